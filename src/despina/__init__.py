@@ -1,0 +1,1 @@
+"""Despina: a compiler for the Triton language in pure Python."""

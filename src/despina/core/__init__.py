@@ -1,0 +1,1 @@
+"""Number types, targets, options and errors: what every other package shares."""

@@ -1,0 +1,96 @@
+"""Element types. They are interned, so `is` compares them, and they are the objects that kernels see as `tl.dtype`."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+# name: (kind, bits, stored mantissa bits, exponent bias)
+_SCALARS: dict[str, tuple[str, int, int, int]] = {
+    "void": ("void", 0, 0, 0),
+    "int1": ("bool", 1, 0, 0),
+    **{f"int{bits}": ("int", bits, 0, 0) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": ("uint", bits, 0, 0) for bits in (8, 16, 32, 64)},
+    "fp8e4nv": ("float", 8, 3, 7),
+    "fp8e5": ("float", 8, 2, 15),
+    "fp8e4b15": ("float", 8, 3, 15),
+    "fp8e4b8": ("float", 8, 3, 8),
+    "fp8e5b16": ("float", 8, 2, 16),
+    "fp16": ("float", 16, 10, 15),
+    "bf16": ("float", 16, 7, 127),
+    "fp32": ("float", 32, 23, 127),
+    "fp64": ("float", 64, 52, 1023),
+}
+
+
+class DType:
+    """A scalar type. `kind` is "bool", "int", "uint", "float", "pointer" or "void"."""
+
+    _interned: ClassVar[dict[str, DType]] = {}
+    name: str
+    kind: str
+    bits: int
+    fp_mantissa_width: int
+    exponent_bias: int
+
+    def __new__(cls, name: str) -> DType:
+        if name not in cls._interned:
+            if name not in _SCALARS:
+                raise ValueError(f"{name!r} is not a dtype; choose from {', '.join(_SCALARS)}")
+            made = object.__new__(cls)
+            made.name = name
+            made.kind, made.bits, made.fp_mantissa_width, made.exponent_bias = _SCALARS[name]
+            cls._interned.setdefault(name, made)
+        return cls._interned[name]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return DType, (self.name,)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def bytes(self) -> int:
+        return (self.bits + 7) // 8
+
+    @property
+    def integral(self) -> bool:
+        """True of signed and unsigned integers, but not of booleans."""
+        return self.kind in ("int", "uint")
+
+    def wrap(self, value: int) -> int:
+        """The integer of this type that has the same low bits as `value`."""
+        value &= (1 << self.bits) - 1
+        if self.kind == "int" and value >> (self.bits - 1):
+            value -= 1 << self.bits
+        return value
+
+
+class PointerType(DType):
+    """A 64-bit address of `element_ty` values in global memory."""
+
+    _pointers: ClassVar[dict[tuple[DType, bool], PointerType]] = {}
+    element_ty: DType
+    const: bool
+
+    def __new__(cls, element_ty: DType, address_space: object = 1, const: bool = False) -> PointerType:
+        if (element_ty, const) not in cls._pointers:
+            made = object.__new__(cls)
+            made.name = f"{'const_' * const}pointer<{element_ty.name}>"
+            made.kind, made.bits, made.element_ty, made.const = "pointer", 64, element_ty, const
+            cls._pointers.setdefault((element_ty, const), made)
+        return cls._pointers[element_ty, const]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PointerType, (self.element_ty, 1, self.const)
+
+
+void, int1 = DType("void"), DType("int1")
+int8, int16, int32, int64 = (DType(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DType(f"uint{bits}") for bits in (8, 16, 32, 64))
+float8e4nv, float8e5 = DType("fp8e4nv"), DType("fp8e5")
+float8e4b15, float8e4b8, float8e5b16 = DType("fp8e4b15"), DType("fp8e4b8"), DType("fp8e5b16")
+float16, bfloat16, float32, float64 = DType("fp16"), DType("bf16"), DType("fp32"), DType("fp64")
+
+
+def integer_type(bits: int, signed: bool) -> DType:
+    return int1 if bits == 1 else DType(f"int{bits}" if signed else f"uint{bits}")

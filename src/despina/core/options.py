@@ -1,0 +1,18 @@
+"""The choices that a caller makes for one compilation."""
+
+from typing import NamedTuple
+
+
+class CompileOptions(NamedTuple):
+    num_warps: int = 4
+    # None leaves the depth of software pipelines to the compiler.
+    num_stages: int | None = None
+    maxnreg: int | None = None
+    enable_fp_fusion: bool = True
+    # Keeps `tl.device_assert` and `assert`.
+    debug: bool = False
+    launch_pdl: bool = False
+    # Refuse a `num_stages` that does not fit, instead of lowering it.
+    strict: bool = False
+    # False for the variant that runs when a launch fails the guard of the fast one.
+    guarded: bool = True

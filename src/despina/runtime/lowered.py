@@ -1,0 +1,74 @@
+"""What the compiler hands to the launcher: PTX, and everything needed to launch it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class TensorMap(NamedTuple):
+    """A TMA descriptor that the launcher encodes, innermost dimension first.
+
+    `base`, `dims` and `strides` are Python expressions over `p0`, `p1`, ...: the kernel's integer and pointer
+    parameters as Python ints. Strides are in bytes, and start at the second dimension.
+    """
+
+    base: str
+    dims: tuple[str, ...]
+    strides: tuple[str, ...]
+    box: tuple[int, ...]
+    element_bytes: int
+    swizzle_bytes: int
+
+
+class Note(NamedTuple):
+    """A decision of the compiler. `kind` is "declined", "emulated", "chosen", or "fitted", which also warns."""
+
+    kind: str
+    text: str
+    file: str = ""
+    line: int = 0
+
+
+class LedgerEntry(NamedTuple):
+    """One owner of shared memory. Entries overlap where their lifetimes do not."""
+
+    owner: str
+    offset: int
+    size: int
+
+
+class LoweredKernel(NamedTuple):
+    """The parameter buffer holds, each at its natural alignment:
+
+    1. the function's parameters (a boolean takes a byte);
+    2. 128 bytes for each of `tensor_maps`, aligned to 64;
+    3. where there are `assertions`, the address of four zeroed, host-visible uint32. One that fails stores its
+       index plus one and the program id there, and traps.
+
+    `guard` is an expression like those of `TensorMap`. A launch for which it is false needs the variant that is lowered
+    with `guarded=False`, whose own guard is empty.
+    """
+
+    name: str
+    ptx: str
+    threads: int
+    shared_bytes: int
+    tensor_maps: tuple[TensorMap, ...] = ()
+    guard: str = ""
+    assertions: tuple[str, ...] = ()
+    ledger: tuple[LedgerEntry, ...] = ()
+    notes: tuple[Note, ...] = ()
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> LoweredKernel:
+        """The inverse of passing one through `json`, which writes tuples as lists."""
+        kernel = LoweredKernel(*_tuples(fields))
+        return kernel._replace(
+            tensor_maps=tuple(TensorMap(*entry) for entry in kernel.tensor_maps),
+            ledger=tuple(LedgerEntry(*entry) for entry in kernel.ledger),
+            notes=tuple(Note(*entry) for entry in kernel.notes),
+        )
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
