@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Callable
 from typing import ClassVar
 
 # name: (kind, bits, stored mantissa bits, exponent bias)
@@ -22,6 +24,14 @@ _SCALARS: dict[str, tuple[str, int, int, int]] = {
 }
 
 
+def _names(*kinds: str) -> list[str]:
+    return [name for name, (kind, *_) in _SCALARS.items() if kind in kinds]
+
+
+def _is_named(name: str) -> Callable[[DType], bool]:
+    return lambda self: self.name == name
+
+
 class DType:
     """A scalar type. `kind` is "bool", "int", "uint", "float", "pointer" or "void"."""
 
@@ -31,6 +41,16 @@ class DType:
     bits: int
     fp_mantissa_width: int
     exponent_bias: int
+
+    SINT_TYPES: ClassVar[list[str]] = _names("int")
+    UINT_TYPES: ClassVar[list[str]] = _names("bool", "uint")
+    FP_TYPES: ClassVar[list[str]] = _names("float")
+    STANDARD_FP_TYPES: ClassVar[list[str]] = ["fp16", "bf16", "fp32", "fp64"]
+    OTHER_TYPES: ClassVar[list[str]] = ["void"]
+
+    class SIGNEDNESS(enum.Enum):
+        SIGNED = 0
+        UNSIGNED = 1
 
     def __new__(cls, name: str) -> DType:
         if name not in cls._interned:
@@ -64,6 +84,85 @@ class DType:
             value -= 1 << self.bits
         return value
 
+    # The rest is what kernels ask of a `tl.dtype`. To them, a boolean is an unsigned integer of one bit.
+
+    @property
+    def scalar(self) -> DType:
+        return self
+
+    @property
+    def primitive_bitwidth(self) -> int:
+        return self.bits
+
+    @property
+    def itemsize(self) -> int:
+        return self.bits // 8
+
+    @property
+    def int_bitwidth(self) -> int:
+        if not self.is_int():
+            raise AttributeError(f"{self} is not an integer type, so it has `primitive_bitwidth` only")
+        return self.bits
+
+    @property
+    def int_signedness(self) -> SIGNEDNESS:
+        return DType.SIGNEDNESS.SIGNED if self.kind == "int" else DType.SIGNEDNESS.UNSIGNED
+
+    @property
+    def cache_key_part(self) -> str:
+        return self.name
+
+    is_void, is_int1, is_bool = _is_named("void"), _is_named("int1"), _is_named("int1")
+    is_int8, is_int16, is_int32, is_int64 = map(_is_named, ("int8", "int16", "int32", "int64"))
+    is_uint8, is_uint16, is_uint32, is_uint64 = map(_is_named, ("uint8", "uint16", "uint32", "uint64"))
+    is_fp16, is_bf16, is_fp32, is_fp64 = map(_is_named, ("fp16", "bf16", "fp32", "fp64"))
+    is_fp8e4nv, is_fp8e5 = map(_is_named, ("fp8e4nv", "fp8e5"))
+    is_fp8e4b15, is_fp8e4b8, is_fp8e5b16 = map(_is_named, ("fp8e4b15", "fp8e4b8", "fp8e5b16"))
+
+    def is_fp8(self) -> bool:
+        return self.kind == "float" and self.bits == 8
+
+    def is_floating(self) -> bool:
+        return self.kind == "float"
+
+    def is_standard_floating(self) -> bool:
+        return self.kind == "float" and self.bits > 8
+
+    def is_int_signed(self) -> bool:
+        return self.kind == "int"
+
+    def is_int_unsigned(self) -> bool:
+        return self.kind in ("bool", "uint")
+
+    def is_int(self) -> bool:
+        return self.kind in ("bool", "int", "uint")
+
+    def is_ptr(self) -> bool:
+        return self.kind == "pointer"
+
+    def is_const(self) -> bool:
+        return isinstance(self, PointerType) and self.const
+
+    def is_block(self) -> bool:
+        return False
+
+    @staticmethod
+    def is_dtype(name: str) -> bool:
+        return name in _SCALARS
+
+    def get_int_max_value(self) -> int:
+        return (1 << (self.int_bitwidth - self.is_int_signed())) - 1
+
+    def get_int_min_value(self) -> int:
+        return -(1 << (self.int_bitwidth - 1)) if self.is_int_signed() else 0
+
+    def codegen_name(self) -> str:
+        """The name of this type in `tl`."""
+        return self.name.replace("fp", "float").replace("bf", "bfloat")
+
+    def with_element_ty(self, element_ty: DType) -> DType:
+        return element_ty
+
 
 class PointerType(DType):
     """A 64-bit address of `element_ty` values in global memory."""
@@ -71,8 +170,12 @@ class PointerType(DType):
     _pointers: ClassVar[dict[tuple[DType, bool], PointerType]] = {}
     element_ty: DType
     const: bool
+    address_space = 1
 
     def __new__(cls, element_ty: DType, address_space: object = 1, const: bool = False) -> PointerType:
+        element_ty = getattr(element_ty, "value", element_ty)
+        if not isinstance(element_ty, DType):
+            raise TypeError(f"a pointer type needs the dtype of its elements, and was given {element_ty!r}")
         if (element_ty, const) not in cls._pointers:
             made = object.__new__(cls)
             made.name = f"{'const_' * const}pointer<{element_ty.name}>"

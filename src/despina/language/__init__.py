@@ -1,0 +1,1 @@
+"""The Triton language: what kernels import as `tl`."""

@@ -1,0 +1,90 @@
+"""The compilation in progress, which the functions of `tl` append to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from despina.core.errors import CompilationError
+from despina.language.constants import constexpr, unwrap
+
+if TYPE_CHECKING:
+    from despina.core.options import CompileOptions
+    from despina.core.targets import Target
+    from despina.ir import Builder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Compilation:
+    """One kernel on its way to IR. The front end supplies `call`."""
+
+    def __init__(self, builder: Builder, options: CompileOptions, target: Target | None) -> None:
+        self.builder, self.options, self.target = builder, options, target
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call anything that a kernel may call. A jit function is inlined."""
+        raise NotImplementedError
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+_active: ContextVar[Compilation | None] = ContextVar("compilation", default=None)
+
+
+def is_compiling() -> bool:
+    return _active.get() is not None
+
+
+def current(user: str = "this operation") -> Compilation:
+    compilation = _active.get()
+    if compilation is None:
+        raise ValueError(f"{user} works only inside a kernel: decorate the function that uses it with @triton.jit")
+    return compilation
+
+
+def builder() -> Builder:
+    return current().builder
+
+
+def require(holds: object, message: str, remedy: str = "") -> None:
+    """The front end adds the location."""
+    if not holds:
+        raise CompilationError(message, remedy)
+
+
+_WRAPPED = (constexpr, list, tuple)
+_COMPILER_KEYWORDS = ("_semantic", "_generator", "_builder")
+
+
+def primitive(fn: Function) -> Function:
+    """Marks a function of `tl` that is written in Python. It receives constants as plain Python values."""
+    name = f"tl.{fn.__name__}"
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        current(name)
+        plain = [unwrap(item) if isinstance(item, _WRAPPED) else item for item in args]
+        return fn(*plain, **{key: unwrap(item) for key, item in kwargs.items() if key not in _COMPILER_KEYWORDS})
+
+    vars(call).update(__triton_builtin__=True, is_primitive=True)
+    return cast(Function, call)
+
+
+def builtin(fn: Function) -> Function:
+    """Marks another project's Python function that kernels may call. It receives constants inside `constexpr`."""
+    vars(fn)["__triton_builtin__"] = True
+    return fn
+
+
+def is_builtin(fn: object) -> bool:
+    return bool(getattr(fn, "__triton_builtin__", False))

@@ -1,0 +1,270 @@
+"""Functions whose source is compiled: their text, their syntax tree, and a key that changes when their meaning may."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from despina.core.errors import CompilationError
+from despina.language.constants import constexpr, unwrap
+from despina.language.context import current, is_compiling
+from despina.language.parameters import KernelParam
+
+MISSING: Any = object()
+# (name, id of the scope): (the object that was read, the scope).
+UsedGlobals = dict[tuple[str, int], tuple[Any, Any]]
+
+
+class SourceText(NamedTuple):
+    """The text from `def` on, without its margin. `line` and `margin` place it in `file`."""
+
+    text: str
+    file: str
+    line: int
+    margin: int
+
+
+def _fetch(fn: Any) -> SourceText:
+    try:
+        lines, first = inspect.getsourcelines(fn)
+    except (OSError, TypeError):
+        raise CompilationError(
+            f"the source of `{getattr(fn, '__name__', fn)}` cannot be found, and a jit function is compiled from it",
+            "define it in a file or a notebook cell, or put the text that you `exec` in `linecache.cache`",
+        ) from None
+    start = next((at for at, line in enumerate(lines) if re.match(r"\s*def\s", line)), None)
+    if start is None:
+        raise CompilationError(f"`{fn.__name__}` is not written with `def`", "replace the lambda with a function")
+    margin = len(lines[start]) - len(lines[start].lstrip())
+    # A comment or a string may start left of the margin, so `textwrap.dedent` will not do.
+    text = "".join(line[margin:] if line[:margin].isspace() and line[margin:] else line for line in lines[start:])
+    return SourceText(text, inspect.unwrap(fn).__code__.co_filename, first + start, margin)
+
+
+class _Closure:
+    """The cells of a function, read as a scope."""
+
+    def __init__(self, fn: Any) -> None:
+        self.cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self.cells[name].cell_contents
+        except (KeyError, ValueError):
+            return default
+
+    def __getitem__(self, name: str) -> Any:
+        return self.cells[name].cell_contents
+
+
+class SourceFunction:
+    """What jit functions and constexpr functions share."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        self.__name__, self.__qualname__ = fn.__name__, fn.__qualname__
+        self.__doc__, self.__module__ = fn.__doc__, fn.__module__
+        self.__globals__: dict[str, Any] = inspect.unwrap(fn).__globals__
+        self.used_global_vals: UsedGlobals = {}
+        # Setting this to None has the key computed again.
+        self.hash: str | None = None
+        self._tree: ast.Module | None = None
+
+    @functools.cached_property
+    def source(self) -> SourceText:
+        return _fetch(self.fn)
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.fn)
+
+    @property
+    def src(self) -> str:
+        return self.source.text
+
+    @property
+    def starting_line_number(self) -> int:
+        return self.source.line
+
+    def _unsafe_update_src(self, text: str) -> None:
+        """Replace the source. The keys of functions that call this one are not refreshed."""
+        self.source = self.source._replace(text=text)
+        self.hash = self._tree = None
+
+    def parse(self) -> ast.Module:
+        """A module that holds the one definition. It is shared, so copy it before changing it."""
+        if self._tree is None:
+            self._tree = ast.parse(textwrap.dedent(self.src) if self.src[:1].isspace() else self.src)
+        return self._tree
+
+    def scope_of(self, name: str) -> Any:
+        """The closure or the globals, whichever a free `name` is read from."""
+        fn = inspect.unwrap(self.fn)
+        return _Closure(fn) if name in fn.__code__.co_freevars else self.__globals__
+
+    def get_capture_scope(self) -> dict[str, Any]:
+        return {**self.__globals__, **inspect.getclosurevars(self.fn).nonlocals}
+
+    @property
+    def cache_key(self) -> str:
+        """A hash of the source, its position, and everything outside it that it names, through all its callees.
+
+        Computing it fills `used_global_vals`. The key is stale once `scope.get(name)` is no longer the object recorded
+        there.
+        """
+        if self.hash is None:
+            dependencies = _Dependencies()
+            text = dependencies.describe(self) + os.environ.get("TRITON_F32_DEFAULT", "")
+            self.used_global_vals = dependencies.used
+            self.hash = hashlib.sha256(text.encode()).hexdigest()
+        return self.hash
+
+
+class KernelFunction(SourceFunction):
+    """A function written in the language. Its source is read at once, before the file can be edited."""
+
+    def __init__(self, fn: Callable[..., Any], **ignored: Any) -> None:
+        super().__init__(fn)
+        if not _is_library(fn):
+            self.source = _fetch(fn)
+
+    @functools.cached_property
+    def params(self) -> list[KernelParam]:
+        return [KernelParam(num, param) for num, param in enumerate(self.signature.parameters.values())]
+
+    @functools.cached_property
+    def arg_names(self) -> list[str]:
+        return list(self.signature.parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return current(self.__name__).call(self, unwrap(args), {name: unwrap(item) for name, item in kwargs.items()})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.__module__}:{self.__qualname__})"
+
+
+class ConstexprFunction(SourceFunction):
+    """Ordinary Python that kernels may call while they are compiled. Host code may call it too."""
+
+    def __call__(self, *args: Any, _semantic: object = None, **kwargs: Any) -> Any:
+        if is_compiling() or any(isinstance(item, constexpr) for item in (*args, *kwargs.values())):
+            return self.fn(*map(unwrap, args), **{name: unwrap(item) for name, item in kwargs.items()})
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"ConstexprFunction({self.__module__}:{self.__qualname__})"
+
+
+def jit(fn: Callable[..., Any]) -> KernelFunction:
+    """Marks a library function that is written in the language. It is parsed when a kernel first calls it."""
+    return KernelFunction(fn)
+
+
+def constexpr_function(fn: Callable[..., Any]) -> ConstexprFunction:
+    """Marks a Python function that kernels may call with constants. Its result is a constant."""
+    return ConstexprFunction(fn)
+
+
+def _is_library(value: object) -> bool:
+    """True of the language's own functions and modules, which change only with the compiler."""
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return isinstance(name, str) and (name == "despina" or name.startswith("despina.language"))
+
+
+def _dotted_names(tree: ast.AST) -> Iterator[tuple[str, ...]]:
+    """Each name that is read, with the attributes that follow it."""
+    pending = [tree]
+    while pending:
+        node, path = pending.pop(), []
+        while isinstance(node, ast.Attribute):
+            path.append(node.attr)
+            node = node.value
+        if isinstance(node, ast.Name):
+            yield (node.id, *reversed(path))
+        else:
+            pending.extend(ast.iter_child_nodes(node))
+
+
+class _Dependencies:
+    """Describes values in text that is the same in every process. Each function is described once."""
+
+    def __init__(self) -> None:
+        self.used: UsedGlobals = {}
+        self.seen: dict[int, int] = {}
+
+    def describe(self, value: Any) -> str:
+        if isinstance(value, constexpr):
+            return f"constexpr({self.describe(value.value)})"
+        if isinstance(value, (tuple, list)):
+            return f"{getattr(value, '_fields', '')}({', '.join(map(self.describe, value))})"
+        if isinstance(value, dict):
+            return self.describe(list(value.items()))
+        if isinstance(value, (set, frozenset)):
+            return str(sorted(map(self.describe, value)))
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if isinstance(value, (staticmethod, classmethod, MethodType)):
+            return self.describe(value.__func__)
+        if isinstance(value, property):
+            return self.describe(value.fget)
+        if not isinstance(value, (SourceFunction, FunctionType, type)):
+            plain = type(value).__repr__ is object.__repr__
+            return self.describe((type(value), getattr(value, "__dict__", None))) if plain else repr(value)
+        if id(value) in self.seen:
+            return f"#{self.seen[id(value)]}"
+        self.seen[id(value)] = len(self.seen)
+        name = f"{value.__module__}.{value.__qualname__}"
+        if _is_library(value):
+            return name
+        return name + (self._class(value) if isinstance(value, type) else self._function(value))
+
+    def _class(self, owner: type) -> str:
+        if not hasattr(owner, "__triton_aggregate__"):
+            members = getattr(owner, "__members__", {})
+            return f"{getattr(owner, '_fields', '')}{getattr(owner, '_field_defaults', '')}{dict(members)}"
+        classes = [base for base in owner.__mro__[:-1] if not _is_library(base)]
+        members = [item for base in classes for item in vars(base).items() if not item[0].startswith("__")]
+        special = [item for base in classes for item in vars(base).items() if item[0][:2] == "__" and callable(item[1])]
+        return self.describe(members + special)
+
+    def _function(self, value: Any) -> str:
+        function = value if isinstance(value, SourceFunction) else SourceFunction(value)
+        with contextlib.suppress(CompilationError):
+            if isinstance(value, (KernelFunction, ConstexprFunction)) or hasattr(value, "__triton_builtin__"):
+                return repr(function.source) + self._reads(function)
+            return function.src
+        code = inspect.unwrap(function.fn).__code__
+        return f"{code.co_code.hex()}{code.co_names}{[item for item in code.co_consts if not inspect.iscode(item)]}"
+
+    def _reads(self, function: SourceFunction) -> str:
+        fn = inspect.unwrap(function.fn)
+        parts = [self.describe((fn.__defaults__, fn.__kwdefaults__))]
+        own = {*fn.__code__.co_varnames, *fn.__code__.co_cellvars}
+        for name, *attributes in sorted(set(_dotted_names(function.parse()))):
+            scope = function.scope_of(name)
+            value = MISSING if name in own else scope.get(name, MISSING)
+            while isinstance(value, ModuleType) and attributes and not _is_library(value):
+                module, name = value, attributes.pop(0)
+                scope, value = vars(module), vars(module).get(name, MISSING)
+            if value is not MISSING and not isinstance(value, ModuleType):
+                if isinstance(value, constexpr) or not callable(value):
+                    self.used[name, id(scope)] = (value, scope)
+                parts.append(f"{name}={self.describe(value)}")
+        return "\n".join(parts)
+
+
+def describe_constant(value: object) -> str:
+    """Text that identifies a constexpr argument in any process, be it a number, a tuple or a jit function."""
+    return _Dependencies().describe(value)
