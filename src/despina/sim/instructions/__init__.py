@@ -1,0 +1,43 @@
+"""One module for each family of instructions. Importing a module registers its decoders."""
+
+from despina.sim.instructions import (
+    async_copy,
+    atomic,
+    barrier,
+    bits,
+    bulk_copy,
+    call,
+    compare,
+    control,
+    convert,
+    floating,
+    integer,
+    matrix_move,
+    mbarrier,
+    memory,
+    mma,
+    move,
+    warp,
+    wgmma,
+)
+
+__all__ = [
+    "async_copy",
+    "atomic",
+    "barrier",
+    "bits",
+    "bulk_copy",
+    "call",
+    "compare",
+    "control",
+    "convert",
+    "floating",
+    "integer",
+    "matrix_move",
+    "mbarrier",
+    "memory",
+    "mma",
+    "move",
+    "warp",
+    "wgmma",
+]
