@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,15 +20,23 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Compilation:
-    """One kernel on its way to IR. The front end supplies `call`."""
+class Compilation(abc.ABC):
+    """One kernel on its way to IR."""
 
     def __init__(self, builder: Builder, options: CompileOptions, target: Target | None) -> None:
         self.builder, self.options, self.target = builder, options, target
 
+    @abc.abstractmethod
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call anything that a kernel may call. A jit function is inlined."""
-        raise NotImplementedError
+
+    @abc.abstractmethod
+    def call_with_wrapped_constants(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call a function that was written against Triton's internals, and may ask for `_semantic`."""
+
+    @abc.abstractmethod
+    def spend(self, statements: int = 1) -> None:
+        """Count unrolled statements, and refuse a kernel that has too many."""
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -1,0 +1,102 @@
+"""Aggregates: classes whose annotated fields hold tensors and constants, and whose methods are jit functions."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, ClassVar
+
+from despina.core.errors import CompilationError
+from despina.language.constants import constexpr, unwrap
+from despina.language.context import current, is_compiling, primitive, require
+from despina.language.conversions import as_tensor, is_number
+from despina.language.values import Record, known, tensor
+
+
+class Aggregate(Record):
+    """The base of every aggregate. Its fields can be assigned only while it is being constructed."""
+
+    __triton_aggregate__ = True
+    is_primitive = True
+    field_annotations: ClassVar[dict[str, Any]] = {}
+    # The constructor that the class was written with, if any.
+    initialise: ClassVar[Any] = None
+
+    def __init__(self, *args: Any, _semantic: object = None, _generator: object = None, **kwargs: Any) -> None:
+        owner = type(self)
+        vars(self)["_under_construction"] = True
+        if owner.initialise is None:
+            self._assign_in_order(args, kwargs)
+        elif is_compiling():
+            current().call_with_wrapped_constants(owner.initialise, (self, *args), kwargs)
+        else:
+            owner.initialise(self, *args, **kwargs)
+        for name in self.field_annotations:
+            if name not in vars(self):
+                require(hasattr(owner, name), f"the constructor of `{owner.__name__}` gives no value to `{name}`")
+                setattr(self, name, getattr(owner, name))
+        del vars(self)["_under_construction"]
+
+    def _assign_in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = list(self.field_annotations)
+        require(
+            len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]),
+            f"`{type(self).__name__}` takes one value for each of {names}",
+        )
+        for name, value in (*zip(names, args), *kwargs.items()):
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        owner = type(self).__name__
+        require(name in self.field_annotations, f"`{owner}` has no field `{name}`", "annotate it in the class")
+        require(
+            "_under_construction" in vars(self),
+            f"the field `{name}` cannot be assigned, because an aggregate is immutable",
+            "make a changed copy with `tl.aggregate_replace`",
+        )
+        vars(self)[name] = self.checked(name, value)
+
+    @classmethod
+    def checked(cls, name: str, value: Any) -> Any:
+        annotation, value = cls.field_annotations[name], unwrap(value)
+        if name not in cls.runtime_fields:
+            value = known(value)
+            fits = not isinstance(value, tensor)
+        else:
+            value = as_tensor(value) if annotation is tensor and is_number(value) else value
+            fits = not isinstance(annotation, type) or isinstance(value, annotation)
+        if not fits:
+            expected = getattr(annotation, "__name__", annotation)
+            raise CompilationError(f"the field `{cls.__name__}.{name}` holds a {expected}, and was given {value!r}")
+        return value
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={part!r}' for name, part in vars(self).items())})"
+
+
+def aggregate(cls: type) -> type:
+    """Make a class usable in kernels. Without an `__init__`, it is constructed from its fields in order."""
+    bases = tuple(base for base in cls.__bases__ if base is not object)
+    if not all(issubclass(base, Aggregate) for base in bases):
+        raise TypeError(f"an aggregate can inherit only from aggregates, and {cls.__name__} has the bases {bases}")
+    annotations: dict[str, Any] = {}
+    for base in reversed(bases):
+        annotations.update(base.field_annotations)  # type: ignore[attr-defined]
+    annotations.update(inspect.get_annotations(cls))
+    members = {name: member for name, member in vars(cls).items() if name not in ("__dict__", "__weakref__")}
+    members["initialise"] = members.pop("__init__", None)
+    members["field_annotations"] = annotations
+    members["runtime_fields"] = tuple(
+        name
+        for name, annotation in annotations.items()
+        if annotation is not constexpr and not (isinstance(annotation, str) and annotation.endswith("constexpr"))
+    )
+    return type(cls.__name__, bases or (Aggregate,), {**members, "__qualname__": cls.__qualname__})
+
+
+@primitive
+def aggregate_replace(instance: Any, **changes: Any) -> Any:
+    """A copy of an aggregate with some fields changed."""
+    require(isinstance(instance, Aggregate), f"`aggregate_replace` takes an aggregate, and was given {instance!r}")
+    for name in changes:
+        require(name in instance.field_annotations, f"`{type(instance).__name__}` has no field `{name}`")
+    return instance.replaced(**{name: instance.checked(name, value) for name, value in changes.items()})

@@ -1,0 +1,54 @@
+"""What the syntax of a function says of its variables. Answers are kept on the nodes, which outlive a compilation."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+Position = tuple[int, int]
+
+
+def assigned_in(node: ast.AST) -> tuple[str, ...]:
+    """The names that `node` may assign, in the order of the source."""
+    names = vars(node).get("assigned")
+    if names is None:
+        if isinstance(node, ast.Name):
+            names = (node.id,) if isinstance(node.ctx, ast.Store) else ()
+        elif isinstance(node, ast.comprehension):
+            names = ()
+        else:
+            names = assigned_in_all(ast.iter_child_nodes(node))
+        vars(node)["assigned"] = names
+    return names
+
+
+def assigned_in_all(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for node in nodes for name in assigned_in(node)))
+
+
+def loop_indices(node: ast.stmt) -> frozenset[str]:
+    """The variables of this loop and of those inside it. They are never carried."""
+    if "indices" not in vars(node):
+        loops = [inner for inner in ast.walk(node) if isinstance(inner, ast.For)]
+        vars(node)["indices"] = frozenset(assigned_in_all(loop.target for loop in loops))
+    return vars(node)["indices"]
+
+
+def last_reads(definition: ast.FunctionDef) -> dict[str, Position]:
+    """Where each name is last read. `x += 1` reads `x`."""
+    reads = vars(definition).get("last_reads")
+    if reads is None:
+        reads = vars(definition)["last_reads"] = {}
+        for node in ast.walk(definition):
+            name = node.target if isinstance(node, ast.AugAssign) else node
+            if isinstance(name, ast.Name) and (name is not node or isinstance(name.ctx, ast.Load)):
+                reads[name.id] = max(reads.get(name.id, (0, 0)), start_of(name))
+    return reads
+
+
+def start_of(node: ast.stmt | ast.expr) -> Position:
+    return node.lineno, node.col_offset
+
+
+def end_of(node: ast.stmt | ast.expr) -> Position:
+    return node.end_lineno or node.lineno, node.end_col_offset or 0
