@@ -1,1 +1,56 @@
-"""Despina: a compiler for the Triton language in pure Python."""
+"""Despina: a compiler for the Triton language in pure Python.
+
+Importing it loads no framework, driver or back end, and changes nothing for a real Triton.
+"""
+
+from despina import language
+from despina.compat import install
+from despina.core.errors import CompilationError, DespinaError, DespinaWarning, OutOfResources
+from despina.core.settings import configure
+from despina.language.source import constexpr_function
+from despina.runtime import testing
+from despina.runtime.ahead import AsyncCompileMode, compile
+from despina.runtime.arrays import MockTensor, TensorWrapper, reinterpret
+from despina.runtime.autotuner import Autotuner, Heuristics, autotune, heuristics
+from despina.runtime.compiled import CompiledKernel
+from despina.runtime.config import Config
+from despina.runtime.descriptor import TensorDescriptor
+from despina.runtime.device_memory import DeviceArray, synchronize
+from despina.runtime.helpers import cdiv, next_power_of_2, set_allocator
+from despina.runtime.jit import JITFunction, KernelInterface, jit
+from despina.runtime.signature import ASTSource
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ASTSource",
+    "AsyncCompileMode",
+    "Autotuner",
+    "CompilationError",
+    "CompiledKernel",
+    "Config",
+    "DespinaError",
+    "DespinaWarning",
+    "DeviceArray",
+    "Heuristics",
+    "JITFunction",
+    "KernelInterface",
+    "MockTensor",
+    "OutOfResources",
+    "TensorDescriptor",
+    "TensorWrapper",
+    "autotune",
+    "cdiv",
+    "compile",
+    "configure",
+    "constexpr_function",
+    "heuristics",
+    "install",
+    "jit",
+    "language",
+    "next_power_of_2",
+    "reinterpret",
+    "set_allocator",
+    "synchronize",
+    "testing",
+]

@@ -1,0 +1,117 @@
+"""Settings, from environment variables or from `configure`.
+
+They are read whenever a kernel is compiled or run on the CPU, and never by a repeated launch on a GPU.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from despina.core.errors import TargetError
+from despina.core.targets import TARGETS, Target, target_named
+
+_TRUE = ("1", "true", "on", "yes", "y")
+
+
+class Settings(NamedTuple):
+    """`ptxas` is a path, "none" for the driver's JIT, or empty to search."""
+
+    target: Target | None
+    disable: tuple[str, ...]
+    strict: bool
+    cache_dir: str
+    dump_dir: str
+    ptxas: str
+    traceback: bool
+    interpret: bool
+    debug: bool
+    always_compile: bool
+    fp_fusion: bool
+    print_autotuning: bool
+    cache_autotuning: bool
+
+
+_overrides: dict[str, Any] = {}
+# Launchers key their tables on this, so a change retires them all without a look at the environment.
+generation = 0
+
+
+def flag(variable: str, default: bool = False) -> bool:
+    text = os.environ.get(variable)
+    return text.strip().lower() in _TRUE if text else default
+
+
+def current() -> Settings:
+    read = os.environ.get
+    return Settings(
+        target=_target(read("DESPINA_TARGET")),
+        disable=_capabilities(read("DESPINA_DISABLE", "")),
+        strict=flag("DESPINA_STRICT"),
+        cache_dir=read("DESPINA_CACHE_DIR") or _default_cache_dir(),
+        dump_dir=read("DESPINA_DUMP_DIR", ""),
+        ptxas=read("DESPINA_PTXAS", ""),
+        traceback=flag("DESPINA_TRACEBACK"),
+        interpret=flag("TRITON_INTERPRET"),
+        debug=flag("TRITON_DEBUG"),
+        always_compile=flag("TRITON_ALWAYS_COMPILE"),
+        fp_fusion=flag("TRITON_DEFAULT_FP_FUSION", True),
+        print_autotuning=flag("TRITON_PRINT_AUTOTUNING"),
+        cache_autotuning=flag("TRITON_CACHE_AUTOTUNING"),
+    )._replace(**_overrides)
+
+
+def refresh() -> None:
+    """Have every kernel read the settings again at its next launch."""
+    global generation
+    generation += 1
+
+
+class configure:
+    """Override settings in this process: for good, or in a `with` statement until its end.
+
+    with despina.configure(target="sm_90", disable=["tma"]):
+        kernel[grid](...)
+    """
+
+    def __init__(self, **changes: Any) -> None:
+        if unknown := changes.keys() - set(Settings._fields):
+            raise TypeError(f"unknown setting {', '.join(sorted(unknown))}; choose from {', '.join(Settings._fields)}")
+        conversions: dict[str, Any] = {"target": _target, "disable": _capabilities}
+        conversions |= dict.fromkeys(("cache_dir", "dump_dir", "ptxas"), os.fspath)
+        converted = {name: conversions.get(name, bool)(value) for name, value in changes.items()}
+        self._previous = dict(_overrides)
+        _overrides.update(converted)
+        refresh()
+
+    def __enter__(self) -> Settings:
+        return current()
+
+    def __exit__(self, *exception: object) -> None:
+        _overrides.clear()
+        _overrides.update(self._previous)
+        refresh()
+
+
+def _target(name: str | Target | None) -> Target | None:
+    if isinstance(name, Target):
+        return name
+    return target_named(name) if name else None
+
+
+def _capabilities(names: str | Iterable[str]) -> tuple[str, ...]:
+    listed = names.split(",") if isinstance(names, str) else names
+    capabilities = tuple(sorted({name.strip() for name in listed if name.strip()}))
+    try:
+        TARGETS["sm_80"].without(capabilities)
+    except TargetError as error:
+        raise TargetError(f"cannot disable an {error}") from None
+    return capabilities
+
+
+def _default_cache_dir() -> str:
+    for variable in ("TRITON_CACHE_DIR", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+        if parent := os.environ.get(variable):
+            return os.path.join(parent, "despina")
+    return os.path.join(os.path.expanduser("~"), ".cache", "despina")

@@ -1,0 +1,83 @@
+"""Compiling ahead of a launch, and assembling several kernels at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from despina.core import settings
+from despina.core.errors import TargetError
+from despina.core.targets import TARGETS, Target, target_named, target_of_card
+from despina.runtime import cuda
+from despina.runtime.arrays import CPU
+from despina.runtime.compiled import CompiledKernel
+from despina.runtime.errors import ArgumentError, without_compiler_frames
+from despina.runtime.jit import Prepared, warmup_listener
+from despina.runtime.options import IGNORED_OPTIONS, OPTION_NAMES, parse_options
+from despina.runtime.placement import default_device, place_on
+from despina.runtime.signature import ASTSource, GPUTarget
+from despina.runtime.variant import Variant
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+
+def resolve_target(target: GPUTarget | Target | str | None) -> Target | None:
+    """None stands for the interpreter. Given None, this answers for the place where a kernel would run now."""
+    current = settings.current()
+    if target is None:
+        return place_on(default_device(current), current).target
+    if isinstance(target, GPUTarget):
+        if target.backend == "cpu":
+            return place_on(CPU, current).target
+        if target.backend != "cuda":
+            raise TargetError(f"Despina compiles for NVIDIA GPUs only, not for {target}; use Triton for that target")
+        # A card that is newer than every known one is assumed to have the least shared memory of any.
+        sm, least_shared = int(target.arch), min(known.shared_limit for known in TARGETS.values())
+        target = TARGETS.get(f"sm_{sm}") or target_of_card("the target", *divmod(sm, 10), least_shared)
+    return (target_named(target) if isinstance(target, str) else target).without(current.disable)
+
+
+@without_compiler_frames
+def compile(
+    src: ASTSource, target: GPUTarget | Target | str | None = None, options: Mapping[str, Any] | None = None
+) -> CompiledKernel:
+    """Compile and assemble one variant. With an explicit `target` this needs no GPU, and does not initialise CUDA."""
+    if not isinstance(src, ASTSource):
+        raise ArgumentError(f"Despina compiles an ASTSource, and cannot read files of Triton's IR such as {src!r}")
+    # Callers pass the options of every vendor and release alike.
+    known = {name: value for name, value in (options or {}).items() if name in (*OPTION_NAMES, *IGNORED_OPTIONS)}
+    parsed = parse_options({"debug": getattr(src.fn, "debug", None), **known}, settings.current())
+    compiled = CompiledKernel(Variant(src.fn, src.arguments(), parsed, resolve_target(target)))
+    compiled.src = src
+    if compiled.lowered is not None:
+        compiled.assemble()
+        # The result may be pickled to a process that lacks the kernel's Python function.
+        if compiled.lowered.guard:
+            compiled.fallback()
+    return compiled
+
+
+class AsyncCompileMode:
+    """Inside this, `warmup` leaves assembly to `executor`, and its end waits for that. `prepared` lists the launches."""
+
+    def __init__(self, executor: Executor, *, ignore_errors: bool = False) -> None:
+        self._executor, self._ignore_errors = executor, ignore_errors
+        self._futures: dict[CompiledKernel, Future[Any]] = {}
+        self.prepared: list[Prepared] = []
+
+    def _submit(self, prepared: Prepared) -> None:
+        self.prepared.append(prepared)
+        compiled, _, device = prepared
+        if device != CPU and compiled not in self._futures:
+            self._futures[compiled] = self._executor.submit(compiled.assemble, cuda.card(device))
+
+    def __enter__(self) -> AsyncCompileMode:
+        self._token = warmup_listener.set(self._submit)
+        return self
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        warmup_listener.reset(self._token)
+        errors = [error for future in self._futures.values() if (error := future.exception())]
+        if errors and kind is None and not self._ignore_errors:
+            raise errors[0]

@@ -1,0 +1,177 @@
+"""The generated functions that take a repeated launch from `kernel[grid](...)` to its launcher.
+
+The *entry* has the kernel's own signature, so Python binds the arguments, and it looks up their classes. That gives a
+*selector*, written for those classes, which looks up everything that the kernel was specialised on. Either look-up may
+miss, and then the launch takes the general path, which checks it and fills the tables.
+
+A selector's key may tell apart launches that the compiler does not, but never the other way round.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from despina.core import settings
+from despina.language.parameters import KernelParam
+from despina.language.source import KernelFunction
+from despina.runtime import cuda
+from despina.runtime.arrays import is_torch_type
+from despina.runtime.binding import (
+    DIVISOR,
+    PLAIN_CONSTANTS,
+    Binding,
+    argument_key,
+    constant_key,
+    integer_type,
+    specialize,
+)
+from despina.runtime.compiled import CompiledKernel
+from despina.runtime.descriptor import TensorDescriptor
+from despina.runtime.errors import ArgumentError
+from despina.runtime.launcher import Launch, generate
+from despina.runtime.parameters import checked_grid
+
+# It takes the grid, a value for each parameter, the launch options, and the key that missed.
+GeneralPath = Callable[[Any, Sequence[Any], dict[str, Any], Hashable], Any]
+
+# Python compares integers below 2**30 on its quickest path.
+_SMALL = 2**30 - 1
+_MOST_KEYS = 1 << 14
+
+
+def _define(kernel: KernelFunction, leading: Sequence[str], body: str, scope: dict[str, Any]) -> Any:
+    """A function with the kernel's name and parameters, so that Python reports a missing argument in its terms."""
+    parts = [*leading, "/"] if leading else []
+    for name, parameter in kernel.signature.parameters.items():
+        if parameter.kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD):
+            raise ArgumentError(
+                f"`{kernel.__name__}` cannot be launched, as it takes {parameter}; pass a tuple instead"
+            )
+        if parameter.kind is inspect.Parameter.KEYWORD_ONLY and "*" not in parts:
+            parts.append("*")
+        scope[f"__default_{name}"] = parameter.default
+        parts.append(name if parameter.default is parameter.empty else f"{name}=__default_{name}")
+    function = generate("entry", [f"def entry({', '.join([*parts, '**__options'])}):", f"  return {body}"], scope)
+    function.__name__ = function.__qualname__ = kernel.__name__
+    return function
+
+
+def make_binder(kernel: KernelFunction) -> Callable[..., tuple[list[Any], dict[str, Any]]]:
+    """A function from a call's arguments to a value for each parameter, and the remaining keywords."""
+    return _define(kernel, (), f"[{', '.join(kernel.arg_names)}], __options", {})  # type: ignore[no-any-return]
+
+
+class Dispatcher:
+    """`entry` takes the grid, followed by the arguments of a launch."""
+
+    def __init__(self, kernel: KernelFunction, general: GeneralPath) -> None:
+        self._kernel, self._general = kernel, general
+        self._selectors: dict[tuple[type, ...], Callable[..., Any]] = {}
+        self._tables: dict[tuple[type, ...], dict[Hashable, tuple[Launch, CompiledKernel]]] = {}
+        classes = "".join(f"__type({name}), " for name in kernel.arg_names)
+        call = ", ".join(["__grid", "__options", *kernel.arg_names])
+        scope = {"__type": type, "__selector": self._selectors.get, "__unknown": self._unknown}
+        self.entry = _define(kernel, ["__grid"], f"__selector(({classes}), __unknown)({call})", scope)
+
+    def _unknown(self, grid: Any, options: dict[str, Any], *values: Any) -> Any:
+        return self._general(grid, values, options, None)
+
+    def remember(self, values: Sequence[Any], key: Hashable, launch: Launch, compiled: CompiledKernel) -> None:
+        """Note a launch on a GPU that took the general path. The first of its classes only gets them a selector."""
+        classes = tuple(map(type, values))
+        if classes not in self._selectors:
+            table = self._tables.setdefault(classes, {})
+            self._selectors[classes] = _generate_selector(self._kernel, classes, table, self._general)
+        elif key is not None:
+            table = self._tables[classes]
+            if len(table) >= _MOST_KEYS:
+                table.clear()
+            table[key] = (launch, compiled)
+
+
+def _generate_selector(
+    kernel: KernelFunction, classes: Sequence[type], table: dict[Hashable, Any], general: GeneralPath
+) -> Callable[..., Any]:
+    names = [f"a{index}" for index in range(len(classes))]
+    several_gpus = cuda.device_count() > 1
+    lines = [f"def select({', '.join(['grid', 'options', *names])}):", "  key = None", "  try:"]
+    lines.append(f"    device = {'current_device()' if several_gpus else 0}")
+    key, slots = ["settings.generation", *["device"] * several_gpus], []
+    for index, (name, param, kind) in enumerate(zip(names, kernel.params, classes)):
+        slot = name
+        if kind in PLAIN_CONSTANTS and (param.is_constexpr or kind not in (int, bool)):
+            key.append(name)
+        elif param.is_constexpr:
+            key.append(f"{name}.hex()" if kind is float else f"constant_key({name})")
+        elif kind is int:
+            hint = "0" if param.do_not_specialize else f"2 if {name} == 1 else not {name} & {DIVISOR - 1}"
+            key.append(f"({hint}) if 0 <= {name} <= {_SMALL} else wide_key({name})")
+        elif is_torch_type(kind):
+            slot = f"p{index}"
+            lines.append(f"    {slot} = {name}.data_ptr()")
+            key += [f"{name}.dtype", f"not {slot} & {DIVISOR - 1}"]
+            key.append(f"{name}.get_device()" if several_gpus else f"{name}.is_cuda")
+        elif kind not in (float, bool):
+            slot, flatten = f"*s{index}", "flatten_descriptor" if kind is TensorDescriptor else "flatten"
+            lines.append(f"    k{index}, s{index} = {flatten}(params[{index}], {name})")
+            key.append(f"k{index}")
+        slots.append(slot)
+    scope: dict[str, Any] = {}
+    unchanged = []
+    for index, ((name, _), (value, home)) in enumerate(kernel.used_global_vals.items()):
+        scope |= {f"read{index}": home.get, f"value{index}": value}
+        unchanged.append(f"read{index}({name!r}) is value{index}")
+    bound = ", ".join(f"{parameter!r}: {name}" for parameter, name in zip(kernel.arg_names, names))
+    lines += [
+        f"    key = ({', '.join(key)},)",
+        "    if options: key += (*options.items(),)",
+        "    launch, compiled = table[key]",
+        "  except (KeyError, TypeError): launch = None",
+        f"  if launch is None{''.join(f' or not {test}' for test in unchanged)}:",
+        f"    return general(grid, [{', '.join(names)}], options, key)",
+        f"  if callable(grid): grid = grid({{{bound}}})",
+        "  try: x, y, z = grid + padding[len(grid)]",
+        "  except (TypeError, LookupError, ValueError): x, y, z = checked_grid(grid)",
+        f"  launch({', '.join(['x, y, z, current_stream(device)', *slots])})",
+        "  return compiled",
+    ]
+    torch = cuda.torch_on_gpu()
+    readers = cuda.torch_readers(torch) if torch else (cuda.current_device, cuda.current_stream)
+    scope |= {
+        "current_device": readers[0],
+        "current_stream": readers[1],
+        "settings": settings,
+        "table": table,
+        "general": general,
+        "params": kernel.params,
+        "padding": {1: (1, 1), 2: (1,), 3: ()},
+        "checked_grid": checked_grid,
+        "constant_key": constant_key,
+        "wide_key": _wide_key,
+        "flatten": _flatten,
+        "flatten_descriptor": _flatten_descriptor,
+    }
+    return generate("select", lines, scope)  # type: ignore[no-any-return]
+
+
+def _wide_key(value: int) -> Hashable:
+    return integer_type(value), value % DIVISOR == 0
+
+
+def _flatten(param: KernelParam, value: Any) -> tuple[Hashable, Sequence[Any]]:
+    """The key and the slots of any kind of argument."""
+    argument = specialize(param, value)
+    binding = Binding([param.name], [argument], [value])
+    places = [(array.device, array.stream) for _, array in binding.arrays.values()]
+    return (argument_key(argument), *places), binding.slots
+
+
+def _flatten_descriptor(param: KernelParam, descriptor: TensorDescriptor) -> tuple[Hashable, Sequence[Any]]:
+    base, shape = descriptor.base, descriptor.shape
+    if not is_torch_type(type(base)):
+        return _flatten(param, descriptor)
+    divisible = [extent % DIVISOR == 0 for extent in shape]
+    key = (base.dtype, base.get_device(), descriptor.padding, *descriptor.block_shape, *divisible)
+    return key, (base.data_ptr(), *shape, *descriptor.strides[:-1])

@@ -1,0 +1,148 @@
+"""Launches on the CPU: the IR on the interpreter, or PTX in the simulator."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import struct
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from despina.core import dtypes
+from despina.core.dtypes import DType
+from despina.runtime import assertions, cuda
+from despina.runtime.accesses import Accesses
+from despina.runtime.arrays import CPU, Span, allocation_span, is_read_only
+from despina.runtime.binding import Binding
+from despina.runtime.errors import ArgumentError
+from despina.runtime.lowered import LoweredKernel, TensorMap
+from despina.runtime.parameters import Conditions, Grid, checked_number, packable, parameter_layout
+
+# A copy of GPU memory keeps its address modulo this, and so every alignment that a kernel was specialised on.
+_KEPT_ALIGNMENT = 1024
+
+
+class HostLaunch(NamedTuple):
+    """A number for each parameter, and the name, address and size of each range of memory that may be touched."""
+
+    parameters: list[Any]
+    regions: list[tuple[str, int, int]]
+
+
+@contextmanager
+def on_host(
+    binding: Binding, slot_types: Sequence[DType | None], accesses: Callable[[], Accesses]
+) -> Iterator[HostLaunch]:
+    """Arrays on a GPU are copied to the host, and back afterwards."""
+    indices = [index for index, dtype in enumerate(slot_types) if dtype is not None]
+    slots, regions = list(binding.slots), []
+    spans = {index: _span(binding, index) for index in binding.arrays}
+    for index, (name, array) in binding.arrays.items():
+        if is_read_only(array) and indices.index(index) in accesses().written:
+            raise ArgumentError(f"the kernel writes to `{name}`, which is a read-only array; pass a copy of it")
+    on_gpu = [index for index, (_, array) in binding.arrays.items() if array.device != CPU and spans[index].nbytes]
+    with _copies([spans[index] for index in on_gpu]) as shift_of:
+        for index, (name, _) in binding.arrays.items():
+            shift = shift_of(spans[index]) if index in on_gpu else 0
+            slots[index] += shift
+            regions.append((name, spans[index].address + shift, spans[index].nbytes))
+        types = [dtype for dtype in slot_types if dtype is not None]
+        if any(map(_may_hold_address, types)) and None in accesses().read | accesses().written:
+            regions += _live_tensors()
+        yield HostLaunch([checked_number(slots[index], dtype) for index, dtype in zip(indices, types)], regions)
+
+
+def _span(binding: Binding, index: int) -> Span:
+    name, array = binding.arrays[index]
+    span = allocation_span(array)
+    if span is None:
+        raise ArgumentError(
+            f"`{name}` does not tell its size, and every access on the CPU is checked\n"
+            f"  Fix: give {type(array.source).__name__} an `nbytes` or a `shape` attribute"
+        )
+    return span
+
+
+def _may_hold_address(dtype: DType) -> bool:
+    return getattr(dtype, "element_ty", dtype) in (dtypes.int64, dtypes.uint64)
+
+
+def _live_tensors() -> list[tuple[str, int, int]]:
+    """A kernel that follows a table of addresses may reach any tensor, be it an argument or not."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return []
+    kinds = (torch.Tensor, torch.nn.Parameter)
+    tensors = [item for item in gc.get_objects() if type(item) in kinds and item.is_cpu]
+    storages = [tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)]
+    return sorted({("a tensor that is not an argument", item.data_ptr(), item.nbytes()) for item in storages})
+
+
+@contextmanager
+def _copies(spans: Sequence[Span]) -> Iterator[Callable[[Span], int]]:
+    """Gives a function from a span of GPU memory to the distance of its copy. Spans that overlap share one copy."""
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and merged[-1].overlaps(span):
+            start, nbytes = merged.pop()
+            span = Span(start, max(nbytes, span.address + span.nbytes - start))
+        merged.append(span)
+    rooms = [ctypes.create_string_buffer(span.nbytes + _KEPT_ALIGNMENT) for span in merged]
+    starts = map(ctypes.addressof, rooms)
+    copies = {span: start + (span.address - start) % _KEPT_ALIGNMENT for span, start in zip(merged, starts)}
+    _transfer([(copy, *span) for span, copy in copies.items()])
+    yield lambda inner: next(copy - span.address for span, copy in copies.items() if span.overlaps(inner))
+    _transfer([(span.address, copy, span.nbytes) for span, copy in copies.items()])
+
+
+def _transfer(moves: Sequence[tuple[int, int, int]]) -> None:
+    if moves:
+        with cuda.current_card().active():
+            cuda.call("cuCtxSynchronize")
+            for destination, source, nbytes in moves:
+                cuda.call("cuMemcpy", destination, source, nbytes)
+            cuda.call("cuCtxSynchronize")
+
+
+class Simulation:
+    """One lowered kernel, parsed for the simulator."""
+
+    def __init__(self, lowered: LoweredKernel, types: Sequence[DType]) -> None:
+        from despina import sim
+
+        self._lowered, self._types = lowered, types
+        self._program = sim.load(lowered.ptx)
+        self._conditions = Conditions(lowered)
+        self._format = "<" + parameter_layout(types, lowered).codes
+
+    def launch(self, grid: Grid, launch: HostLaunch) -> Any:
+        """The simulator's report, or None if the guard fails and nothing was run."""
+        from despina import sim
+
+        lowered = self._lowered
+        maps = self._conditions.encode([launch.parameters[index] for index in self._conditions.inputs], _encode)
+        if maps is None:
+            return None
+        record = assertions.Record()
+        fields = [*packable(launch.parameters, self._types), *maps]
+        regions = [sim.Region(*region) for region in launch.regions]
+        if lowered.assertions:
+            fields.append(ctypes.addressof(record))
+            regions.append(sim.Region("the record of assertions", ctypes.addressof(record), ctypes.sizeof(record)))
+        buffer = struct.pack(self._format, *fields)
+        try:
+            return sim.launch(self._program, grid, lowered.threads, lowered.shared_bytes, buffer, regions)
+        except sim.SimulatorError:
+            if failure := assertions.describe_failure(lowered.name, lowered.assertions, list(record)):
+                raise assertions.assertion_error(failure) from None
+            raise
+
+
+def _encode(tensor_map: TensorMap, base: int, dims: Sequence[int], strides: Sequence[int]) -> bytes:
+    from despina import sim
+
+    return sim.encode_tensor_map(
+        base, tensor_map.element_bytes, dims, strides, tensor_map.box, tensor_map.swizzle_bytes
+    )

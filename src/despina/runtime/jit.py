@@ -1,0 +1,260 @@
+"""`@jit`, and the general path of a launch: specialise, place, compile, run."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from types import MethodType, SimpleNamespace
+from typing import Any, Generic, NamedTuple, TypeVar, overload
+
+from despina.core import settings
+from despina.language.parameters import KernelParam
+from despina.language.source import MISSING, KernelFunction
+from despina.runtime import cuda
+from despina.runtime.arrays import CPU, MockTensor
+from despina.runtime.binding import Binding, argument_key, constant_key, specialize
+from despina.runtime.compiled import CompiledKernel
+from despina.runtime.dispatch import Dispatcher, make_binder
+from despina.runtime.errors import GlobalChangedError, without_compiler_frames
+from despina.runtime.hooks import hooks
+from despina.runtime.options import OPTION_NAMES, parse_options
+from despina.runtime.parameters import checked_grid
+from despina.runtime.placement import place_of
+from despina.runtime.signature import ASTSource
+from despina.runtime.variant import Variant
+
+T = TypeVar("T")
+
+
+class Prepared(NamedTuple):
+    """A launch that is compiled and has not run. `device` is a GPU's index or `CPU`."""
+
+    compiled: CompiledKernel
+    binding: Binding
+    device: int
+
+
+# While this is set, `warmup` hands its launches here, and does not assemble them.
+warmup_listener: ContextVar[Callable[[Prepared], None] | None] = ContextVar("warmup_listener", default=None)
+
+
+class KernelInterface(Generic[T]):
+    """Whatever can be launched as `kernel[grid](...)`."""
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define `run`")
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        """Compile without launching. A PyTorch dtype may stand for a tensor."""
+        return self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+
+def _device_cache() -> tuple[dict[Hashable, CompiledKernel]]:
+    return ({},)
+
+
+class JITFunction(KernelFunction, KernelInterface[T]):
+    """A function in the language, which may be launched as a kernel or called from one."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        version: object = None,
+        do_not_specialize: Iterable[int | str] | None = None,
+        do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+        debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[[Any], str] | None = None,
+        launch_metadata: Callable[..., dict[str, Any]] | None = None,
+    ) -> None:
+        super().__init__(fn)
+        self.module, self.version, self.debug, self.noinline = fn.__module__, version, debug, noinline
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.launch_metadata, self._repr = launch_metadata, repr
+        self.pre_run_hooks: list[Callable[..., object]] = []
+        # The first item for each device holds its compiled kernels.
+        self.device_caches: dict[int, tuple[dict[Hashable, CompiledKernel]]] = defaultdict(_device_cache)
+
+    @functools.cached_property
+    def params(self) -> list[KernelParam]:
+        def is_listed(num: int, name: str, listed: list[int | str]) -> bool:
+            return num in listed or name in listed
+
+        return [
+            KernelParam(
+                num,
+                parameter,
+                is_listed(num, name, self.do_not_specialize),
+                is_listed(num, name, self.do_not_specialize_on_alignment),
+            )
+            for num, (name, parameter) in enumerate(self.signature.parameters.items())
+        ]
+
+    @property
+    def constexprs(self) -> list[int]:
+        return [param.num for param in self.params if param.is_constexpr]
+
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self, self._launch)
+
+    @functools.cached_property
+    def _bind(self) -> Callable[..., tuple[list[Any], dict[str, Any]]]:
+        return make_binder(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Generated functions and loaded kernels belong to this process."""
+        kept = {name: value for name, value in vars(self).items() if name not in ("_dispatcher", "_bind")}
+        return kept | {"device_caches": defaultdict(_device_cache), "_tree": None}
+
+    def _unsafe_update_src(self, text: str) -> None:
+        super()._unsafe_update_src(text)
+        vars(self).pop("_dispatcher", None)
+
+    def repr(self, specialization: Any) -> str:
+        return self._repr(specialization) if self._repr else f"{self.module}.{self.__qualname__}"
+
+    def is_gluon(self) -> bool:
+        return False
+
+    def add_pre_run_hook(self, hook: Callable[..., object]) -> None:
+        """`hook` receives the arguments of every launch."""
+        self.pre_run_hooks.append(hook)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        # A launch skips `run` unless someone has replaced or hooked it.
+        if type(self).run is _OWN_RUN and not self.pre_run_hooks and "run" not in self.__dict__ and grid is not None:
+            return MethodType(self._dispatcher.entry, grid)
+        return super().__getitem__(grid)
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        if warmup:
+            return self._warm_up(*self._bind(*args, **kwargs))
+        return self._dispatcher.entry(grid, *args, **kwargs)
+
+    @without_compiler_frames
+    def _warm_up(self, values: Sequence[Any], options: dict[str, Any]) -> CompiledKernel | None:
+        prepared = self._prepare(values, options, is_warmup=True)
+        if prepared is None:
+            return None
+        if listener := warmup_listener.get():
+            listener(prepared)
+        elif prepared.device != CPU:
+            prepared.compiled.assemble(cuda.card(prepared.device))
+        return prepared.compiled
+
+    @without_compiler_frames
+    def _launch(self, grid: Any, values: Sequence[Any], options: dict[str, Any], key: Hashable) -> Any:
+        prepared = self._prepare(values, options, is_warmup=False)
+        if prepared is None:
+            return None
+        compiled, binding, device = prepared
+        sizes = checked_grid(grid(dict(zip(self.arg_names, values))) if callable(grid) else grid)
+        launch = None if device == CPU else compiled.launcher(cuda.card(device))
+        metadata = compiled.launch_metadata(sizes, cuda.current_stream(device) if launch else None, *values)
+        if metadata and hooks.launch_enter_hook:
+            hooks.launch_enter_hook(metadata)
+        compiled.execute(sizes, binding, device)
+        if metadata and hooks.launch_exit_hook:
+            hooks.launch_exit_hook(metadata)
+        # No key tells pinned host memory from the rest, and a selector does not order streams.
+        if launch and not metadata and all(a.device == device and not a.stream for _, a in binding.arrays.values()):
+            self._dispatcher.remember(values, key if _is_hashable(key) else None, launch, compiled)
+        return compiled
+
+    def _prepare(self, values: Sequence[Any], given: dict[str, Any], is_warmup: bool) -> Prepared | None:
+        """None if a hook cancels the compilation."""
+        current = settings.current()
+        arguments = tuple(map(specialize, self.params, values))
+        binding = Binding(self.arg_names, arguments, values)
+        device, target = place_of(binding, current)
+        # A constexpr parameter with the name of a launch option is that option too.
+        named = {
+            param.name: value
+            for param, value in zip(self.params, values)
+            if param.is_constexpr and param.name in OPTION_NAMES
+        }
+        options = parse_options({"debug": self.debug, **named, **given}, current)
+        self._check_globals()
+        kernels = self.device_caches[device][0]
+        key = (self.cache_key, tuple(map(argument_key, arguments)), options, target)
+        if key not in kernels:
+            variant = Variant(self, arguments, options, target)
+            if self._call_hook(hooks.jit_cache_hook, variant, device, is_warmup):
+                return None
+            kernels.setdefault(key, CompiledKernel(variant))
+            self._call_hook(hooks.jit_post_compile_hook, variant, device, is_warmup)
+        return Prepared(kernels[key], binding, device)
+
+    def _check_globals(self) -> None:
+        if self.hash is None:
+            return
+        for (name, _), (compiled_with, scope) in self.used_global_vals.items():
+            value = scope.get(name, MISSING)
+            if value is compiled_with or constant_key(value) == constant_key(compiled_with):
+                continue
+            if not any(kernels for (kernels,) in self.device_caches.values()):
+                self.hash = None
+                return
+            raise GlobalChangedError(
+                f"Global variable {name} has changed since `{self.__name__}` was compiled, "
+                f"from {compiled_with} to {'nothing' if value is MISSING else value}\n"
+                "  Fix: pass it as a `tl.constexpr` argument, so that each value gets its own compilation"
+            )
+
+    def _call_hook(self, hook: Any, variant: Variant, device: int, is_warmup: bool) -> Any:
+        if not hook:
+            return None
+        source, options, key = ASTSource.describing(self, variant.arguments), variant.options, variant.key()
+        details = {
+            "key": key,
+            "signature": source.signature,
+            "device": device,
+            "constants": source.constants,
+            "configs": [source.attrs],
+            "num_ctas": options.num_ctas,
+            "launch_cooperative_grid": options.cooperative,
+            "is_warmup": is_warmup,
+            **options.compile._asdict(),
+        }
+        types = ", ".join(f"{name}: {entry}" for name, entry in source.signature.items())
+        return hook(
+            key=key,
+            repr=f"{self.__qualname__}[num_warps={options.compile.num_warps}]({types})",
+            fn=SimpleNamespace(module=self.module, name=self.__qualname__, jit_function=self),
+            compile=details,
+            is_manual_warmup=is_warmup,
+            already_compiled=False,
+        )
+
+
+_OWN_RUN = JITFunction.run
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+@overload
+def jit(fn: T, **options: Any) -> JITFunction[T]: ...
+
+
+@overload
+def jit(**options: Any) -> Callable[[T], JITFunction[T]]: ...
+
+
+def jit(fn: Any = None, **options: Any) -> Any:
+    """Mark a function as written in the language. The keywords are those of `JITFunction`."""
+    return functools.partial(JITFunction, **options) if fn is None else JITFunction(fn, **options)

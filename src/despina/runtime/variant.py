@@ -1,0 +1,79 @@
+"""One variant of a kernel, and its way through the compiler and the disk cache."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from despina.core.settings import Settings
+from despina.core.targets import Target
+from despina.language.arguments import Argument
+from despina.language.source import KernelFunction
+from despina.runtime import cache
+from despina.runtime.binding import argument_key
+from despina.runtime.errors import warn
+from despina.runtime.lowered import LoweredKernel, Note
+from despina.runtime.options import LaunchOptions
+
+if TYPE_CHECKING:
+    from despina.ir import Function
+
+
+class Variant(NamedTuple):
+    """A kernel with everything that it is specialised on. With no `target` it is for the interpreter."""
+
+    kernel: KernelFunction
+    arguments: tuple[Argument, ...]
+    options: LaunchOptions
+    target: Target | None
+
+    def key(self) -> str:
+        target = self.target and (*self.target[:-1], sorted(self.target.capabilities))
+        arguments = [argument_key(argument) for argument in self.arguments]
+        return cache.key_of(cache.compiler_fingerprint(), self.kernel.cache_key, arguments, self.options, target)
+
+    def unguarded(self) -> Variant:
+        return self._replace(options=self.options._replace(compile=self.options.compile._replace(guarded=False)))
+
+    def build_ir(self) -> Function:
+        from despina.language.frontend import build_ir
+
+        arguments = dict(zip(self.kernel.arg_names, self.arguments))
+        return build_ir(self.kernel, arguments, self.options.compile, self.target)
+
+
+def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKernel:
+    """From the disk cache if it is there, in which case the compiler is not even imported."""
+    assert variant.target is not None
+    entry = None if settings.always_compile else cache.load(settings.cache_dir, f"{key}.kernel")
+    if entry:
+        return LoweredKernel.from_json(entry[0])
+    from despina.runtime.pipeline import lower
+
+    lowered = lower(variant.build_ir(), variant.target, variant.options.compile)
+    cache.store(settings.cache_dir, f"{key}.kernel", lowered)
+    return lowered
+
+
+def format_note(note: Note) -> str:
+    return f"{note.kind}: {note.text}" + (f" ({note.file}:{note.line})" if note.file else "")
+
+
+def warn_of_fitting(name: str, notes: Sequence[Note]) -> None:
+    for note in notes:
+        if note.kind == "fitted":
+            warn(f"`{name}` was {format_note(note)}")
+
+
+def dump(directory: str, name: str, key: str, files: dict[str, str | bytes]) -> None:
+    """Write a file for each suffix. The user asked for these, so a failure is reported."""
+    stem = os.path.join(directory, f"{re.sub(r'[^A-Za-z0-9_]', '_', name)[:100]}-{key[:12]}")
+    try:
+        os.makedirs(directory, exist_ok=True)
+        for suffix, content in files.items():
+            with open(f"{stem}.{suffix}", "wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+    except OSError as error:
+        warn(f"cannot write to DESPINA_DUMP_DIR: {error}")

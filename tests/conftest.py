@@ -1,0 +1,75 @@
+"""What every test shares: a cache of its own, the `gpu` marker, and the places where a kernel can run."""
+
+import functools
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+
+import despina
+from despina.compat import SITE
+from despina.runtime import cuda
+
+
+@functools.cache
+def has_gpu():
+    """Both Despina and PyTorch can use a card."""
+    if not cuda.device_count():
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_settings(tmp_path_factory):
+    """No test sees the user's cache or target."""
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in ("DESPINA_TARGET", "DESPINA_STRICT", "TRITON_INTERPRET", "TRITON_DEBUG"):
+            patch.delenv(variable, raising=False)
+        for variable in ("DESPINA_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            patch.setenv(variable, str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+class Backend(NamedTuple):
+    """`name` is "interpreter", a target that is simulated, or "cuda". Put tensors on `device`."""
+
+    name: str
+    device: str
+
+    @property
+    def target(self):
+        return self.name if self.name.startswith("sm_") else None
+
+
+@pytest.fixture(params=["interpreter", "sm_80", "sm_90", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """Runs a test in each place. For some only: `@pytest.mark.parametrize("backend", [...], indirect=True)`."""
+    chosen = Backend(request.param, "cuda" if request.param == "cuda" else "cpu")
+    with despina.configure(target=chosen.target):
+        yield chosen
+
+
+@pytest.fixture
+def python():
+    """Runs Python with these arguments in a new process, where keywords are environment variables."""
+
+    def run(*arguments, check=True, cwd=None, timeout=600, **variables):
+        environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+        # The child finds this Despina wherever it runs, and no alias that this process may have installed.
+        paths = [os.path.dirname(despina.__path__[0]), *environment.get("PYTHONPATH", "").split(os.pathsep)]
+        environment["PYTHONPATH"] = os.pathsep.join(path for path in paths if path not in ("", SITE))
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+    return run
