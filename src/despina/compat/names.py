@@ -42,7 +42,8 @@ ASSEMBLED: dict[str, dict[str, str]] = {
         "despina": f"{_WRAPPERS} AsyncCompileMode CompilationError Config OutOfResources autotune cdiv compile "
         "constexpr_function heuristics jit next_power_of_2 set_allocator TritonError=DespinaError",
         _CORE_ERRORS: "InterpreterError=KernelError",
-        _UTILITIES: "aggregate must_use_result",
+        "despina.language.aggregates": "aggregate",
+        _UTILITIES: "must_use_result",
     },
     "triton.errors": {_CORE_ERRORS: "TritonError=DespinaError"},
     "triton._utils": {

@@ -1,4 +1,4 @@
-"""Modules for Gluon and for other vendors. Programs import them unconditionally, so they fail only when they are used."""
+"""Modules for Gluon and other vendors. Programs import them unconditionally, so they fail only when used."""
 
 from __future__ import annotations
 

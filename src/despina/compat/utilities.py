@@ -73,16 +73,9 @@ def get_cache_invalidating_env_vars() -> dict[str, str]:
     return {}
 
 
-def aggregate(cls: type) -> Any:
-    from despina.language import core
-
-    return core._aggregate(cls)
-
-
-def must_use_result(*args: Any, **kwargs: Any) -> Any:
-    from despina.language import core
-
-    return core.must_use_result(*args, **kwargs)
+def must_use_result(fn: Any, reason: Any = True) -> Any:
+    """Triton warns when the result of a function with this mark is dropped. Here it is only accepted."""
+    return (lambda decorated: decorated) if isinstance(fn, str) else fn
 
 
 class InterpretedFunction(JITFunction[Any]):

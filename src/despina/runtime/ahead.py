@@ -59,7 +59,7 @@ def compile(
 
 
 class AsyncCompileMode:
-    """Inside this, `warmup` leaves assembly to `executor`, and its end waits for that. `prepared` lists the launches."""
+    """Inside this, `warmup` leaves assembly to `executor`, and the end waits for it. `prepared` lists the launches."""
 
     def __init__(self, executor: Executor, *, ignore_errors: bool = False) -> None:
         self._executor, self._ignore_errors = executor, ignore_errors
