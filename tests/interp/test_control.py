@@ -67,10 +67,10 @@ def test_scan_keeps_order_through_a_branching_combiner(sketch, reverse, with_bar
 
 def test_print_has_a_line_for_each_element(sketch, capsys):
     kernel = sketch()
-    kernel.create("print", [kernel.reshape(kernel.emit("iota", size=32), (2, 16))], {"prefix": " x: "})
-    kernel.create("print", [kernel.const(1.5, float32), kernel.const(-1, int32)], {"prefix": ": "})
-    kernel.create("print", [kernel.const(-2, int32)], {"prefix": " h: ", "hex": True})
-    kernel.create("print", [], {"prefix": " done"})
+    kernel.create("print", [kernel.reshape(kernel.emit("iota", size=32), (2, 16))], {"prefix": "x"})
+    kernel.create("print", [kernel.const(1.5, float32), kernel.const(-1, int32)], {"prefix": ""})
+    kernel.create("print", [kernel.const(-2, int32)], {"prefix": "h: ", "hex": True})
+    kernel.create("print", [], {"prefix": "done"})
     kernel.launch()
     lines = capsys.readouterr().out.splitlines()
     assert lines[19] == "pid (0, 0, 0) idx (1,  3) x: 19"

@@ -23,8 +23,15 @@ def _texts(values: Array, dtype: DType, hexadecimal: bool) -> list[str]:
     return [str(int(number)) for number in values.ravel().tolist()]
 
 
+def _spaced(prefix: str, has_operands: bool) -> str:
+    """Triton ends a prefix with a colon where values follow, and sets all but the shortest off with a space."""
+    if has_operands and not prefix.endswith(": "):
+        prefix = prefix.removesuffix(" ") + ": "
+    return f" {prefix}" if len(prefix) > 2 and not prefix.startswith(" ") else prefix
+
+
 def print_step(op: Op) -> Step:
-    prefix = op.attrs["prefix"]
+    prefix = _spaced(op.attrs["prefix"], bool(op.operands))
 
     def step(frame: Frame) -> None:
         lines = [] if op.operands else [f"pid {frame.program_id}{prefix}\n"]

@@ -1,0 +1,3 @@
+"""The math library, under its other name."""
+
+from despina.language.extra.libdevice import *  # noqa: F403
