@@ -95,5 +95,13 @@ def builtin(fn: Function) -> Function:
     return fn
 
 
+def must_use_result(subject: Any, advice: str = "") -> Any:
+    """Makes it an error to call a function and discard its result. `@must_use_result("advice")` adds to the error."""
+    if isinstance(subject, str):
+        return functools.partial(must_use_result, advice=subject)
+    subject.advice_if_unused = advice
+    return subject
+
+
 def is_builtin(fn: object) -> bool:
     return bool(getattr(fn, "__triton_builtin__", False))

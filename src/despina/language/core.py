@@ -50,7 +50,7 @@ from despina.language.atomics import (
     atomic_xor,
 )  # fmt: skip
 from despina.language.constants import RuntimeValue, const, constexpr, constexpr_type, unwrap
-from despina.language.context import builtin, is_builtin, primitive
+from despina.language.context import builtin, is_builtin, must_use_result, primitive
 from despina.language.conversions import cast, to_tensor
 from despina.language.debugging import (
     assume,

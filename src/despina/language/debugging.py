@@ -36,6 +36,9 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
     """Print every element of `args` while the kernel runs."""
     require(isinstance(prefix, str), f"a print starts with a string, and not {describe(prefix)}", 'use `print("x", x)`')
     require(prefix.isascii(), f"the text of a print must be ASCII, and is {prefix!r}")
+    # The text follows the program's and the element's indices on each line.
+    prefix = f"{prefix.removesuffix(' ').removesuffix(':')}: " if args else prefix
+    prefix = f" {prefix.removeprefix(' ')}" if len(prefix) > 2 else prefix
     effect("print", *map(as_tensor, args), prefix=prefix, hex=bool(hex) or None)
 
 

@@ -156,11 +156,11 @@ def _dequantise(rows: tensor, scale: Any, format: str, along_k: bool, dtype: DTy
     if scale is None:
         return convert(rows, dtype)
     *outer, depth = rows.shape
-    groups = [depth // size for size in ((16, 32) if scale.dtype.is_floating() else (32, 16))]
+    groups = [depth // size for size in ((16, 32) if scale.dtype.is_floating() else (32,))]
     require(
         scale.shape[:-1] == tuple(outer) and scale.shape[-1] in groups,
         f"the scales of this operand must have the shape {[*outer, groups[0]]}, and have {list(scale.shape)}",
-        "give one scale to each 32 elements along K, or 16; K is the last axis of both operands' scales",
+        "an E8M0 scale covers 32 elements along K, and an E4M3 one 16; K is the last axis of both operands' scales",
     )
     factors = reshaped(_scale_values(scale, fast_math), (*scale.shape, 1))
     factors = reshaped(stretched(factors, (*scale.shape, depth // scale.shape[-1])), rows.shape)

@@ -162,7 +162,7 @@ class Expressions:
         self.point_at(node)
         if name in assigned_in_all(self.definition.body):
             remedy = "assign it before the `if` or the loop, so that it has a value on every path"
-            raise CompilationError(f"`{name}` is not defined on every path that leads here", remedy)
+            raise CompilationError(f"`{name}` is not defined, with one type, on every path that leads here", remedy)
         if value is MISSING:
             similar = difflib.get_close_matches(name, [*self.variables, *self.function.__globals__], 1)
             raise CompilationError(f"`{name}` is not defined", f"did you mean `{similar[0]}`?" if similar else "")
@@ -306,13 +306,16 @@ class Expressions:
         branches.finish()
         return result
 
-    def _Call(self, node: ast.Call) -> Any:
+    def _Call(self, node: ast.Call, discarded: bool = False) -> Any:
         function = self.evaluate(node.func)
-        args, kwargs = list(self._items(node.args)), {}
+        args = list(self._items(node.args))
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             kwargs.update(value if keyword.arg is None else {keyword.arg: value})
         self.point_at(node)
+        if discarded and isinstance(advice := getattr(function, "advice_if_unused", None), str):
+            raise CompilationError(f"the result of `{ast.unparse(node.func)}` is not being used", advice)
         result = self.compilation.call(function, args, kwargs)
         if any(function is hint for hint in HINTS) and node.args:
             # A hint is also a fact about its operand, so kernels often discard the result.

@@ -144,7 +144,7 @@ class Loop:
                     block.args = (*block.args[:first], *(args[at] for at in kept))
         return kept
 
-    def _with_exit(self, operands: list[Value], exports: Any) -> tuple[Sequence[Value], Any]:
+    def _with_exit(self, operands: list[Value], exports: Any) -> tuple[tuple[Value, ...], Any]:
         """A `while` over (*carried, still going, [index], *exports)."""
         body, count = self.body, len(operands)
         state = [self.bounds.entered(), self.bounds.start] if self.bounds else [as_flag(True)]

@@ -9,7 +9,7 @@ from despina.core import dtypes
 from despina.core.dtypes import DType, PointerType
 from despina.core.errors import CompilationError
 from despina.ir.table import pointee
-from despina.language.context import primitive, require
+from despina.language.context import must_use_result, primitive, require
 from despina.language.conversions import as_tensor, constant, convert, reinterpret
 from despina.language.shapes import common_shape, stretched
 from despina.language.values import (
@@ -99,6 +99,7 @@ class BlockPointer(Record):
         require(all(0 <= axis < rank for axis in axes), f"`boundary_check={axes}` must name axes below {rank}")
         return box(self.base, self.extents, self.strides, self.offsets, self.block_shape, axes)
 
+    @must_use_result("assign it, as in `pointer = pointer.advance(offsets)`")
     def advance(self, offsets: Any) -> BlockPointer:
         return advance(self, offsets)
 
@@ -134,6 +135,7 @@ def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shap
     return BlockPointer(addressable(base)[0], extents, strides, index_scalars(offsets, rank, "`offsets`"), block_shape)
 
 
+@must_use_result("assign it, as in `pointer = tl.advance(pointer, offsets)`")
 @primitive
 def advance(base: BlockPointer, offsets: Any) -> BlockPointer:
     """A block pointer that is moved by `offsets`. The original stays where it is."""
@@ -184,7 +186,8 @@ def load(
     pointer = as_pointers(pointer, "load")
     wanted = pointee(pointer.dtype)
     if pointer.shape:
-        pointer = stretched(pointer, common_shape(*(part for part in (pointer, mask, other) if isinstance(part, tensor))))
+        tiles = [part for part in (pointer, mask, other) if isinstance(part, tensor)]
+        pointer = stretched(pointer, common_shape(*tiles))
     check_covers(pointer, mask, "a mask")
     pointer, stored = addressable(pointer)
     loaded = operation(

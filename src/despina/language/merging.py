@@ -48,9 +48,8 @@ def zip_leaves(left: Any, right: Any, join: Callable[[Any, Any], Any]) -> Any:
         if any(name not in fields and part != vars(right)[name] for name, part in vars(left).items()):
             raise Mismatch(left, right)
         return left.replaced(**{name: zip_leaves(getattr(left, name), getattr(right, name), join) for name in fields})
-    if not isinstance(left, tensor) and not isinstance(right, tensor):
-        if left is right or (type(left) is type(right) and left == right):
-            return left
+    if not isinstance(left, tensor) and (left is right or (type(left) is type(right) and left == right)):
+        return left
     if all(isinstance(side, tensor) or is_number(side) for side in (left, right)):
         return join(left, right)
     raise Mismatch(left, right)

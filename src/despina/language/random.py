@@ -44,11 +44,11 @@ def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: 
 def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = 10) -> Words:
     """Four random words for a counter of four words. The key is the 64 bits of `seed`, low word first."""
     require(as_tensor(seed).dtype.is_int(), f"a seed must be an integer, and is {seed!r}")
-    key, counter = convert(seed, dtypes.uint64), [_word(word, "philox") for word in (c0, c1, c2, c3)]
-    if counter[0].dtype.bits == 64:
-        return philox_impl(*counter, key, constant(0, dtypes.uint64), n_rounds)  # type: ignore[call-arg]
-    low, high = convert(key, dtypes.uint32), convert(key >> 32, dtypes.uint32)
-    return philox_impl(*counter, low, high, n_rounds)  # type: ignore[call-arg]
+    key = convert(seed, dtypes.uint64)
+    c0, c1, c2, c3 = (_word(word, "philox") for word in (c0, c1, c2, c3))
+    if c0.dtype.bits == 64:
+        return philox_impl(c0, c1, c2, c3, key, constant(0, dtypes.uint64), n_rounds)
+    return philox_impl(c0, c1, c2, c3, convert(key, dtypes.uint32), convert(key >> 32, dtypes.uint32), n_rounds)
 
 
 @primitive

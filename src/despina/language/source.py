@@ -8,46 +8,20 @@ import functools
 import hashlib
 import inspect
 import os
-import re
 import textwrap
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from despina.core.errors import CompilationError
 from despina.language.constants import constexpr, unwrap
 from despina.language.context import current, is_compiling
 from despina.language.parameters import KernelParam
+from despina.language.source_text import SourceText, fetch
 
 MISSING: Any = object()
 # (name, id of the scope): (the object that was read, the scope).
 UsedGlobals = dict[tuple[str, int], tuple[Any, Any]]
-
-
-class SourceText(NamedTuple):
-    """The text from `def` on, without its margin. `line` and `margin` place it in `file`."""
-
-    text: str
-    file: str
-    line: int
-    margin: int
-
-
-def _fetch(fn: Any) -> SourceText:
-    try:
-        lines, first = inspect.getsourcelines(fn)
-    except (OSError, TypeError):
-        raise CompilationError(
-            f"the source of `{getattr(fn, '__name__', fn)}` cannot be found, and a jit function is compiled from it",
-            "define it in a file or a notebook cell, or put the text that you `exec` in `linecache.cache`",
-        ) from None
-    start = next((at for at, line in enumerate(lines) if re.match(r"\s*def\s", line)), None)
-    if start is None:
-        raise CompilationError(f"`{fn.__name__}` is not written with `def`", "replace the lambda with a function")
-    margin = len(lines[start]) - len(lines[start].lstrip())
-    # A comment or a string may start left of the margin, so `textwrap.dedent` will not do.
-    text = "".join(line[margin:] if line[:margin].isspace() and line[margin:] else line for line in lines[start:])
-    return SourceText(text, inspect.unwrap(fn).__code__.co_filename, first + start, margin)
 
 
 class _Closure:
@@ -81,7 +55,7 @@ class SourceFunction:
 
     @functools.cached_property
     def source(self) -> SourceText:
-        return _fetch(self.fn)
+        return fetch(self.fn)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -135,7 +109,7 @@ class KernelFunction(SourceFunction):
     def __init__(self, fn: Callable[..., Any], **ignored: Any) -> None:
         super().__init__(fn)
         if not _is_library(fn):
-            self.source = _fetch(fn)
+            self.source = fetch(fn)
 
     @functools.cached_property
     def params(self) -> list[KernelParam]:

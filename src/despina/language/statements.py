@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from despina.core.errors import CompilationError, Location
 from despina.language import ranges
@@ -20,7 +21,6 @@ from despina.language.conversions import as_tensor, is_number
 from despina.language.debugging import device_assert
 from despina.language.expressions import Deferred, Expressions
 from despina.language.loops import Bounds, Carries, Loop
-from despina.language.memory import BlockPointer
 from despina.language.merging import Branches, Mismatch, as_flag
 from despina.language.source import KernelFunction
 from despina.language.values import known, tensor
@@ -37,7 +37,16 @@ from despina.language.variables import (
 # Each flag implies those before it: the rest of the iteration is skipped; the loop ends; the function has returned.
 SKIPPING, LEAVING, RETURNED = _FLAGS = "<skipping>", "<leaving>", "<returned>"
 RESULT = "<result>"
+# What an iteration that returns hands to the code after its loop.
+_EXPORTS = "<exports>"
 _NO_EXIT = dict.fromkeys(_FLAGS, False)
+
+
+class _EnclosingLoop(NamedTuple):
+    """`carried` is None if the loop is unrolled."""
+
+    start: Position
+    carried: Collection[str] | None
 
 
 def _typed(value: Any, remember: bool = False) -> Any:
@@ -54,8 +63,7 @@ class Statements(Expressions):
         self, compilation: Compilation, function: KernelFunction, variables: dict[str, Any], caller: Location | None
     ) -> None:
         super().__init__(compilation, function, {**variables, **_NO_EXIT}, caller)
-        # For each enclosing loop: where it starts, and the variables that existed when its iteration began.
-        self.loops: list[tuple[Position, Collection[str]]] = []
+        self.loops: list[_EnclosingLoop] = []
 
     def run_function(self) -> Any:
         self.run(self.definition.body)
@@ -65,7 +73,7 @@ class Statements(Expressions):
         for at, statement in enumerate(statements):
             if self.variables[SKIPPING] is not False:
                 rest = statements[at:]
-                self._unless_skipping(lambda rest=rest: self.run(rest), rest, statements[-1])  # type: ignore[misc]
+                self._unless_skipping(functools.partial(self.run, rest), rest, statements[-1])
                 return
             self.point_at(statement)
             self.compilation.spend()
@@ -95,12 +103,10 @@ class Statements(Expressions):
         return
 
     def _run_Expr(self, node: ast.Expr) -> None:
-        if isinstance(self.evaluate(node.value), BlockPointer):
-            self.point_at(node)
-            raise CompilationError(
-                "the result of `tl.advance` is not being used, and it does not move the block pointer in place",
-                "assign it, as in `pointer = tl.advance(pointer, offsets)`",
-            )
+        if isinstance(node.value, ast.Call):
+            self._Call(node.value, discarded=True)
+        else:
+            self.evaluate(node.value)
 
     def _run_Assign(self, node: ast.Assign) -> None:
         value = _typed(self.evaluate(node.value))
@@ -178,7 +184,7 @@ class Statements(Expressions):
             outcomes.append(self.variables)
         self.point_at(node)
         self.variables = before
-        reads, horizon = last_reads(self.definition), self.loops[0][0] if self.loops else end_of(node)
+        reads, horizon = last_reads(self.definition), self.loops[0].start if self.loops else end_of(node)
         for name in assigned:
             if reads.get(name, (0, 0)) >= horizon:
                 self._join_variable(branches, name, outcomes)
@@ -195,25 +201,29 @@ class Statements(Expressions):
         branches.finish()
 
     def _join_variable(self, branches: Branches, name: str, outcomes: list[dict[str, Any]]) -> None:
-        looping = any(name in names for _, names in self.loops)
-        # A side that has left cannot read the variable again, unless a loop carries it.
-        readers = [
-            side
-            for side, outcome in enumerate(outcomes)
-            if outcome[RETURNED] is not True and (looping or outcome[SKIPPING] is not True)
-        ]
-        if looping and len(readers) < 2:
-            # The loop still yields the variable on the path that returned.
-            readers = readers or [0]
-        defined = all(name in outcomes[side] and type(outcomes[side][name]) is not Deferred for side in readers)
-        if not readers or not defined:
-            self.variables.pop(name, None)
-        elif len(readers) == 1:
+        def has_value(side: int) -> bool:
+            return name in outcomes[side] and type(outcomes[side][name]) is not Deferred
+
+        def may_read(side: int) -> bool:
+            if outcomes[side][SKIPPING] is not True:
+                return True
+            # After `break` or `continue`, a loop passes on what it carries, and an unrolled one everything.
+            carried = self.loops[-1].carried if self.loops else ()
+            return outcomes[side][RETURNED] is not True and has_value(side) and (carried is None or name in carried)
+
+        readers = [side for side in (0, 1) if may_read(side)]
+        self.variables.pop(name, None)
+        if not readers or not all(map(has_value, readers)):
+            return
+        if len(readers) == 1:
             self.variables[name] = branches.lift(readers[0], outcomes[readers[0]][name])
-        else:
-            try:
-                self.variables[name] = branches.join(outcomes[0][name], outcomes[1][name])
-            except Mismatch as mismatch:
+            return
+        try:
+            self.variables[name] = branches.join(outcomes[0][name], outcomes[1][name])
+        except Mismatch as mismatch:
+            # Where one side has left an unrolled iteration, the variable is a fault only if it is read.
+            exited = any(outcome[SKIPPING] is True for outcome in outcomes)
+            if not exited or any(name in (loop.carried or ()) for loop in self.loops):
                 raise mismatch.error(f"`{name}`", "on one side of this branch", "on the other") from None
 
     def _join_result(self, branches: Branches, outcomes: list[dict[str, Any]]) -> None:
@@ -244,17 +254,17 @@ class Statements(Expressions):
         )
         if isinstance(iterable, ranges.static_range):
             self.compilation.spend(len(iterable))
+        self.loops.append(_EnclosingLoop(start_of(node), None))
         for value in iterable:
             if self.variables[SKIPPING] is True:
                 break
-            self._unless_skipping(lambda value=value: self._unrolled(node, value), [node], node.iter)  # type: ignore
+            self._unless_skipping(functools.partial(self._unrolled, node, value), [node], node)
+        self.loops.pop()
         self._after_loop()
 
     def _unrolled(self, node: ast.For, value: Any) -> None:
-        self.loops.append((start_of(node), set(self.variables).difference(assigned_in(node.target))))
         self.assign(node.target, unwrap(value))
         self.run(node.body)
-        self.loops.pop()
         self.variables[SKIPPING] = self.variables[LEAVING]
 
     def _after_loop(self) -> None:
@@ -290,9 +300,9 @@ class Statements(Expressions):
                 self.assign(node.target, tensor(body.args[0]))
             if self._iteration(node, loop):
                 break
-            carries = carries.widened({**carries.variables, **self.variables})
+            carries = carries.widened(self.variables)
         last, self.variables = self.variables, before
-        variables, exports = loop.finish(last[LEAVING], last["<exports>"], num_stages)
+        variables, exports = loop.finish(last[LEAVING], last[_EXPORTS], num_stages)
         for name in assigned_in(node):
             before.pop(name, None)
         before.update(variables)
@@ -301,18 +311,18 @@ class Statements(Expressions):
 
     def _iteration(self, node: ast.For | ast.While, loop: Loop) -> bool:
         """Fill the loop's body. False means that it changed a constant, and must be lowered again."""
-        self.loops.append((start_of(node), loop.carries.variables))
+        self.loops.append(_EnclosingLoop(start_of(node), loop.carries.variables))
         entry = dict(self.variables)
         with self.builder.inside(loop.body):
             self.run(node.body)
             self.point_at(node)
-            # A variable that is never read again is dropped where branches join, and may keep its value.
+            # A variable that no path reads again is dropped where branches join, so any value will do for it.
             last = self.variables = {**entry, **self.variables}
             yields = loop.carries.next_values(last)
             if yields is not None:
                 loop.body.yields = yields
-                last["<exports>"] = () if last[RETURNED] is False else (as_flag(last[RETURNED]), last[RESULT])
+                last[_EXPORTS] = () if last[RETURNED] is False else (as_flag(last[RETURNED]), last[RESULT])
                 if last[LEAVING] is not False:
-                    loop.yield_exit(last[LEAVING], last["<exports>"])
+                    loop.yield_exit(last[LEAVING], last[_EXPORTS])
         self.loops.pop()
         return yields is not None
