@@ -29,7 +29,7 @@ from despina.language.extra.libdevice.signatures import Tile, of_floats
 from despina.language.source import jit
 
 # Significands are taken from here to twice this, so that a number near 1 has the exponent 0 and nothing cancels.
-_LOWEST = tl.constexpr(0.5**0.5)
+_LOWEST: Tile = tl.constexpr(0.5**0.5)
 
 
 @jit

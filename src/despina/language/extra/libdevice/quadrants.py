@@ -32,7 +32,7 @@ from despina.language.source import jit
 
 _WINDOW_WORDS = 3
 # pi/2 in fixed point, with 62 bits of fraction.
-_QUARTER_TURN = tl.constexpr((1 << (TWO_OVER_PI.bit_length() + 62)) // TWO_OVER_PI)
+_QUARTER_TURN: Tile = tl.constexpr((1 << (TWO_OVER_PI.bit_length() + 62)) // TWO_OVER_PI)
 
 
 @primitive

@@ -1,0 +1,47 @@
+"""A fixed, quick set of the fuzzer's seeds, and the fuzzer's own machinery. `fuzz.py --help` tells how to run more."""
+
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parent
+FUZZ = FOLDER / "fuzz.py"
+
+
+@pytest.mark.parametrize(("target", "seeds"), [("interpreter", "0:60"), ("sm_80", "0:30"), ("sm_90", "30:60")])
+def test_seeds_on_the_cpu(python, target, seeds):
+    assert ", 0 failed" in python(FUZZ, "--seeds", seeds, "--target", target).stdout
+
+
+@pytest.mark.gpu
+def test_seeds_on_the_card(python):
+    assert ", 0 failed" in python(FUZZ, "--seeds", "0:60", "--device", "cuda").stdout
+
+
+def test_a_program_that_takes_too_long_is_reported_and_the_next_one_runs(python):
+    done = python(FUZZ, "--seeds", "0:2", "--target", "interpreter", "--timeout", "0", check=False)
+    assert done.returncode == 1
+    assert "2 x no result in time" in done.stdout
+
+
+def test_a_failure_shrinks_to_a_script_that_runs(python, tmp_path):
+    """The fault here is pretended: any program with a scan has it."""
+    driver = """
+from choices import Choices
+from programs import generate
+from shrink import script, shrink
+from trial import Failure, Setup
+
+def attempt(program):
+    return Failure("a scan", "") if "tl.cumsum" in program.source else None
+
+programs = ((seed, generate(Choices(seed), "tiles")) for seed in range(1000))
+seed = next(seed for seed, program in programs if attempt(program) and program.source.count("\\n") > 40)
+print(script(shrink(seed, "tiles", attempt, 30)[0], Setup(None), "Shrunk."))
+"""
+    text = python("-c", driver, cwd=FOLDER).stdout
+    kernel = text[text.index("def kernel") : text.index("LAUNCH =")]
+    assert "tl.cumsum" in kernel
+    assert kernel.count("\n") < 15
+    (tmp_path / "shrunk.py").write_text(text)
+    python(tmp_path / "shrunk.py")

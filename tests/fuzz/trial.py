@@ -1,0 +1,125 @@
+"""One trial of one program, in a process that can be replaced if the trial crashes it or hangs."""
+
+import linecache
+import multiprocessing
+import re
+import time
+import traceback
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+# The compiler may refuse a kernel that does not fit. That is reported, and is no failure.
+REFUSED = "refused: out of resources"
+_STARTUP_SECONDS = 120
+
+
+class Setup(NamedTuple):
+    """Where a program runs. `target` is None for the interpreter, or for the card's own target."""
+
+    target: str | None
+    device: str = "cpu"
+    disable: tuple = ()
+    assemble: bool = False
+
+    def __str__(self):
+        return self.target or ("the interpreter" if self.device == "cpu" else self.device)
+
+
+class Failure(NamedTuple):
+    """`cause` leaves out what varies between programs, so failures with one cause are probably one fault."""
+
+    cause: str
+    detail: str
+
+
+def _describe(stage, error):
+    text = str(error)
+    summary = re.sub(r"\b0x\w+|[\d.]*\d", "N", re.split(r"\n|, and was given", text)[0])[:110]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "despina" in Path(frame.filename).parts]
+    place = f" [{Path(frames[-1].filename).name}: {frames[-1].name}]" if frames else ""
+    trace = "".join(traceback.format_list(frames[-3:]))
+    return Failure(f"{stage}{type(error).__name__}: {summary}{place}", f"{trace}{type(error).__name__}: {text}")
+
+
+def run_trial(program, setup):
+    """None if the program is right."""
+    import harness
+
+    import despina
+
+    filename, scope = "<fuzz>", {**vars(harness), "__name__": "fuzzed"}
+    linecache.cache[filename] = (len(program.source), None, program.source.splitlines(keepends=True), filename)
+    try:
+        exec(compile(program.source, filename, "exec"), scope)
+        expected = harness.interpret_as_written(scope["kernel"], program.launch)
+    except Exception as error:
+        return _describe("in the reference run, ", error)
+    try:
+        compiled = harness.check(scope["kernel"], program.launch, expected, setup.target, setup.device, setup.disable)
+        if setup.assemble and compiled.assemble() is None:
+            return Failure("there is no ptxas for this target", "")
+    except despina.OutOfResources as error:
+        return Failure(REFUSED, str(error))
+    except Exception as error:
+        return _describe("", error)
+    return None
+
+
+def _serve(connection, cache_dir):
+    import torch
+
+    import despina
+
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", despina.DespinaWarning)
+    despina.configure(cache_dir=cache_dir, traceback=True)
+    connection.send(None)
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        connection.send(run_trial(*request))
+
+
+class Worker:
+    def __init__(self, cache_dir, timeout):
+        self.cache_dir, self.timeout = cache_dir, timeout
+        self.process = self.connection = None
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, self.cache_dir), daemon=True)
+        self.process.start()
+        theirs.close()
+        if not self.connection.poll(_STARTUP_SECONDS):
+            raise TimeoutError("a worker did not start")
+        self.connection.recv()
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.join()
+            self.connection.close()
+            self.process = None
+
+    def run(self, program, setup):
+        if self.process is None:
+            self._start()
+        self.connection.send((program, setup))
+        began = time.monotonic()
+        try:
+            if self.connection.poll(self.timeout):
+                failure = self.connection.recv()
+                # A fault on a card spoils the context for the rest of the process.
+                if failure and setup.device != "cpu" and re.search("CUDA|cuda", failure.detail):
+                    self.stop()
+                return failure
+            failure = Failure("no result in time", f"it was stopped after {time.monotonic() - began:.0f} s")
+        except (EOFError, OSError):
+            self.process.join()
+            failure = Failure("the process died", f"its exit code was {self.process.exitcode}")
+        self.stop()
+        return failure
