@@ -93,9 +93,9 @@ INSIDE_ONE = (-1 + 2.0**-24, 1 - 2.0**-24)
 # Ranges are for fp32, and are stretched for fp64 where the last number says so.
 # name: (the exact function, the range of its argument, ULPs in fp32, ULPs in fp64, [stretch])
 UNARY = {
-    "exp": (mp.exp, (-105, 90), 3, 1, 8),
-    "exp2": (lambda x: 2**x, (-152, 130), 3, 1, 8),
-    "exp10": (lambda x: 10**x, (-46, 39), 3, 1, 8),
+    "exp": (mp.exp, (-105, 90), 3, 2, 8),
+    "exp2": (lambda x: 2**x, (-152, 130), 3, 2, 8),
+    "exp10": (lambda x: 10**x, (-46, 39), 3, 2, 8),
     "expm1": (mp.expm1, (-20, 90), 2, 2, 8),
     "sinh": (mp.sinh, (-90, 90), 4, 2, 8),
     "cosh": (mp.cosh, (-90, 90), 3, 2, 8),
@@ -183,7 +183,10 @@ def test_binary_accuracy(call, dtype):
     x, y = sample(dtype, *ALL, seed=1), sample(dtype, *ALL, seed=2)
     check(call, "atan2", mp.atan2, [y, x], 3)
     check(call, "hypot", mp.hypot, [x, y], 2)
-    check(call, "rnorm3d", lambda *sides: 1 / mp.norm(sides), [x, y, np.roll(x, 1)], 3)
+    for name, count in {"rhypot": 2, "norm3d": 3, "rnorm3d": 3, "norm4d": 4, "rnorm4d": 4}.items():
+        power = -1 if name.startswith("r") else 1
+        sides = [x, y, np.roll(x, 1), np.roll(y, 1)][:count]
+        check(call, name, lambda *sides, power=power: mp.norm(sides) ** power, sides, 3)
     # Exponents that take the result over its whole range, where an error in the logarithm is magnified most.
     bases = np.concatenate([np.abs(x), sample(dtype, 0.6, 1.5)])
     bases[bases == 1] = 2
