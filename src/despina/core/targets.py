@@ -13,6 +13,7 @@ CAPABILITIES = {
     "fp8": "FP8 conversions and FP8 mma.sync",
     "bf16": "BF16 add, multiply, compare and atomics",
     "stmatrix": "stmatrix",
+    "vector_atomics": "atomic additions of 8 and 16 bytes",
     "tma": "the tensor memory accelerator, with mbarrier transaction counts",
     "setmaxnreg": "moving registers between warpgroups",
     "pdl": "programmatic dependent launch",
@@ -46,7 +47,7 @@ class Target(NamedTuple):
 
 _AMPERE: frozenset[str] = frozenset()
 _ADA = _AMPERE | {"fp8"}
-_PORTABLE = _ADA | {"bf16", "stmatrix", "tma", "pdl"}
+_PORTABLE = _ADA | {"bf16", "stmatrix", "vector_atomics", "tma", "pdl"}
 _BLACKWELL = _PORTABLE | {"setmaxnreg"}
 _HOPPER = _BLACKWELL | {"wgmma"}
 

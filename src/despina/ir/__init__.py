@@ -3,11 +3,13 @@
 from despina.ir.builder import Builder
 from despina.ir.nodes import Block, Function, Op, Param, Type, Value, constant_of
 from despina.ir.printer import format_function
-from despina.ir.table import OPS, Effect, OpSpec, effects_of
+from despina.ir.specs import SPECS, effects_of, own_effects
+from despina.ir.table import OPS, Effect, OpSpec
 from despina.ir.verify import verify
 
 __all__ = [
     "OPS",
+    "SPECS",
     "Block",
     "Builder",
     "Effect",
@@ -20,5 +22,6 @@ __all__ = [
     "constant_of",
     "effects_of",
     "format_function",
+    "own_effects",
     "verify",
 ]

@@ -11,7 +11,8 @@ from despina.core.errors import InternalError, Location
 from despina.core.floats import round_float
 from despina.ir.fold import fold
 from despina.ir.nodes import Block, Function, Op, Shape, Type, Value
-from despina.ir.table import OPS, Effect, effects_of
+from despina.ir.specs import SPECS, effects_of
+from despina.ir.table import Effect
 
 
 class Builder:
@@ -42,7 +43,7 @@ class Builder:
         operands = tuple(operands)
         types = [operand.type for operand in operands]
         try:
-            result_types = OPS[name].rule(types, attrs, regions)
+            result_types = SPECS[name].rule(types, attrs, regions)
         except InternalError as broken:
             raise InternalError(f"`{name}` {broken}, and was given {types} with {attrs}") from None
         if self.simplify and not regions and (folded := fold(self, name, operands, attrs, result_types)) is not None:

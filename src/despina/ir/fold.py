@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from despina.ir.nodes import Type, Value, constant_of
-from despina.ir.table import OPS, Attrs
+from despina.ir.specs import SPECS
+from despina.ir.table import Attrs
 
 if TYPE_CHECKING:
     from despina.ir.builder import Builder
@@ -43,7 +44,7 @@ def fold(
     builder: Builder, name: str, operands: tuple[Value, ...], attrs: Attrs, types: Sequence[Type]
 ) -> tuple[Value, ...] | None:
     """Results that make the operation needless, or None."""
-    if OPS[name].elementwise:
+    if SPECS[name].elementwise:
         result = _fold_elementwise(builder, name, operands, attrs, types[0])
     elif name in ("broadcast", "reshape", "permute"):
         result = _fold_movement(builder, name, operands[0], attrs, types[0])

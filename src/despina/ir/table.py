@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from despina.core import dtypes
 from despina.core.dtypes import DType, PointerType
 from despina.core.errors import InternalError
-from despina.ir.nodes import Block, Op, Type
+from despina.ir.nodes import Block, Type
 
 Attrs = dict[str, Any]
 Rule = Callable[[Sequence[Type], Attrs, Sequence[Block]], Sequence[Type]]
@@ -31,7 +31,7 @@ class Effect(enum.IntFlag):
 
 
 class OpSpec(NamedTuple):
-    """`effects` may depend on attributes; `effects_of` adds those of an operation's regions."""
+    """`effects` may depend on attributes, and leaves out those of an operation's regions."""
 
     rule: Rule
     effects: Effect | Callable[[Attrs], Effect] = Effect.NONE
@@ -343,12 +343,3 @@ OPS: dict[str, OpSpec] = {
     # (condition), and two regions without arguments.
     "if": OpSpec(_if),
 }
-
-
-def effects_of(op: Op) -> Effect:
-    declared = OPS[op.name].effects
-    effects = declared(op.attrs) if callable(declared) else declared
-    for region in op.regions:
-        for inner in region.ops:
-            effects |= effects_of(inner)
-    return effects

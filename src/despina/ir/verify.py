@@ -2,7 +2,7 @@
 
 from despina.core.errors import InternalError
 from despina.ir.nodes import Block, Function, Value
-from despina.ir.table import OPS
+from despina.ir.specs import SPECS
 
 
 def verify(function: Function) -> None:
@@ -16,7 +16,7 @@ def _verify_block(block: Block, visible: set[Value]) -> None:
             raise InternalError(f"{op} uses a value that is not in scope")
         for region in op.regions:
             _verify_block(region, visible)
-        expected = OPS[op.name].rule([operand.type for operand in op.operands], op.attrs, op.regions)
+        expected = SPECS[op.name].rule([operand.type for operand in op.operands], op.attrs, op.regions)
         if list(expected) != [result.type for result in op.results]:
             raise InternalError(f"{op} should give {expected}")
         if any(extent < 1 or extent & (extent - 1) for type in expected for extent in type.shape):

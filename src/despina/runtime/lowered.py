@@ -43,10 +43,13 @@ class LoweredKernel(NamedTuple):
     1. the function's parameters (a boolean takes a byte);
     2. 128 bytes for each of `tensor_maps`, aligned to 64;
     3. where there are `assertions`, the address of four zeroed, host-visible uint32. One that fails stores its
-       index plus one and the program id there, and traps.
+       index plus one and the program id there, and traps;
+    4. where `resident` is set, the three extents of the grid as uint32. The kernel is then persistent: it is launched
+       on a line of `resident` blocks for each SM, or of one for each program if that is fewer.
 
-    `guard` is an expression like those of `TensorMap`. A launch for which it is false needs the variant that is lowered
-    with `guarded=False`, whose own guard is empty.
+    `guard` is an expression like those of `TensorMap`, which may also name the grid as `g0`, `g1` and `g2`. `disjoint`
+    lists pairs of pointer parameters whose tensors must not overlap. A launch that fails either needs the variant that
+    is lowered with `guarded=False`, which has neither.
     """
 
     name: str
@@ -58,6 +61,8 @@ class LoweredKernel(NamedTuple):
     assertions: tuple[str, ...] = ()
     ledger: tuple[LedgerEntry, ...] = ()
     notes: tuple[Note, ...] = ()
+    disjoint: tuple[tuple[int, int], ...] = ()
+    resident: int = 0
 
     @staticmethod
     def from_json(fields: list[Any]) -> LoweredKernel:

@@ -1,0 +1,134 @@
+"""What scheduling adds to the IR: shared-memory buffers, rings, asynchronous operations and roles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from despina.core import dtypes
+from despina.core.dtypes import DType
+from despina.ir.nodes import Block, Type
+from despina.ir.table import Attrs, Effect, OpSpec, nothing, require
+from despina.layout.shared import SWIZZLE_ALIGNMENT, SharedLayout, panelled
+
+LOOPS = ("for", "while", "each_program")
+MBARRIER_BYTES = 8
+
+
+class Buffer:
+    """Shared memory with an owner to name in the ledger. Allocation sets `offset`."""
+
+    def __init__(self, owner: str, size: int, alignment: int = 16) -> None:
+        self.owner, self.size, self.alignment, self.offset = owner, size, alignment, -1
+
+    def overlaps(self, other: Buffer) -> bool:
+        return self.offset < other.offset + other.size and other.offset < self.offset + self.size
+
+    def __repr__(self) -> str:
+        return f"<{self.owner}>"
+
+
+class TileBuffer(Buffer):
+    """`slots` copies of a tile, each panelled along `contiguous_axis`."""
+
+    def __init__(self, owner: str, type: Type, contiguous_axis: int, slots: int = 1) -> None:
+        self.type, self.contiguous_axis, self.slots = type, contiguous_axis, slots
+        self.layout = panelled(type.shape, contiguous_axis, type.dtype.bytes)
+        # TMA writes only to multiples of 128.
+        self.slot_bytes = max(self.layout.size, 128)
+        super().__init__(owner, self.slot_bytes * slots, min(self.slot_bytes, SWIZZLE_ALIGNMENT))
+        # Whether wgmma reads it, which ordinary writes must then be fenced for.
+        self.feeds_wgmma = False
+
+
+class Ring(Buffer):
+    """Buffers that a producer fills and consumers read, slot by slot. Its own memory is each slot's two mbarriers."""
+
+    def __init__(self, owner: str, buffers: Sequence[TileBuffer]) -> None:
+        self.buffers, self.slots = tuple(buffers), buffers[0].slots
+        super().__init__(owner, 2 * MBARRIER_BYTES * self.slots, MBARRIER_BYTES)
+
+
+class SharedOperand(NamedTuple):
+    """A wgmma operand in `buffer`. `layout` is that of the operand, which may be a transpose of the buffer's tile."""
+
+    buffer: TileBuffer
+    layout: SharedLayout
+    depth_major: bool
+
+    def __repr__(self) -> str:
+        return f"{self.buffer}{'' if self.depth_major else ' transposed'}"
+
+
+class Boxes(NamedTuple):
+    """How TMA moves a tile: with tensor map number `map`, whose dimension i runs along `axes[i]` (None for none)."""
+
+    map: int
+    axes: tuple[int | None, ...]
+    box: tuple[int, ...]
+
+
+class InFlight(DType):
+    """An accumulator that the tensor cores own. Only `wgmma` and `settle` accept it, so nothing else can touch it."""
+
+    settled: DType
+
+
+@cache
+def in_flight(dtype: DType) -> InFlight:
+    made = object.__new__(InFlight)
+    made.name, made.kind, made.bits, made.settled = f"in_flight<{dtype.name}>", "in_flight", dtype.bits, dtype
+    return made
+
+
+def _settle(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    settled = [Type(type.dtype.settled, type.shape) for type in types if isinstance(type.dtype, InFlight)]
+    require(len(settled) == len(types), "takes accumulators that are in flight")
+    return settled
+
+
+def _slot(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    return [Type(dtypes.int32)]
+
+
+# READS keeps an operation from being merged or moved, and REPORTS from being removed as well.
+_KEPT = Effect.REPORTS
+
+SCHEDULED_OPS: dict[str, OpSpec] = {
+    # (tile): the same tile in another layout.
+    "convert": OpSpec(lambda types, attrs, regions: types),
+    # (tile), buffer: writes slot 0.
+    "stage": OpSpec(nothing, _KEPT),
+    # (slot), buffer.
+    "read": OpSpec(lambda types, attrs, regions: [attrs["buffer"].type], Effect.READS),
+    # (pointers, mask, slot, enabled), buffer: starts to copy the tile, with zeros where it is masked.
+    "copy_async": OpSpec(nothing, Effect.READS | _KEPT),
+    # Closes a group of copies.
+    "commit_copies": OpSpec(nothing, _KEPT),
+    # pending, buffers: waits until at most `pending` of this thread's groups are unfinished.
+    "await_copies": OpSpec(nothing, _KEPT),
+    # (tile): hands a copy of it to the tensor cores.
+    "launch": OpSpec(lambda types, attrs, regions: [Type(in_flight(types[0].dtype), types[0].shape)], Effect.READS),
+    # (total, A or its slot, B's slot), [a] and b as shared operands, [fresh] to ignore the total. It is one group.
+    "wgmma": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
+    # (*accumulators), pending, buffers: waits until at most `pending` groups run. The others no longer read `buffers`.
+    "settle": OpSpec(_settle, _KEPT),
+    # rings, and regions for the producer and the consumers, which run side by side.
+    "roles": OpSpec(nothing),
+    # Runs its region for each program that this block takes from the grid.
+    "each_program": OpSpec(nothing),
+    # ring: the producer waits for the next slot to be free.
+    "acquire": OpSpec(_slot, _KEPT),
+    # (slot, *coordinates), ring, buffer, boxes.
+    "tma_load": OpSpec(nothing, Effect.READS | _KEPT),
+    # ring: a consumer waits for the next slot to be full.
+    "receive": OpSpec(_slot, _KEPT),
+    # (slot), ring, [optional] where the slot may be -1 for none, [after_read] where threads themselves read it.
+    "release": OpSpec(nothing, _KEPT),
+    # (tile, *coordinates), buffer, boxes: each warp stages its own rows and sends them off.
+    "tma_store": OpSpec(nothing, Effect.WRITES),
+    # Two warpgroups use the tensor cores in turns, from `take_turn` to `pass_turn`.
+    "take_turn": OpSpec(nothing, _KEPT),
+    "pass_turn": OpSpec(nothing, _KEPT),
+}

@@ -1,0 +1,1 @@
+"""Analyses and target-independent rewrites of the tile IR."""

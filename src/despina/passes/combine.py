@@ -1,0 +1,75 @@
+"""Contracts a product and the sum that uses it, and states each dot in a form that the target can run.
+
+Fusing is decided here and not by the assembler, so that the simulator and the hardware round alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from despina.core import dtypes
+from despina.core.targets import Target
+from despina.ir import Function, Op, Value, constant_of
+from despina.ir.rewrite import Rewriter, blocks_of, produced_by, users_of
+from despina.passes.notes import Notes
+
+
+def combine(function: Function, target: Target, fuse: bool, notes: Notes) -> Function:
+    return _Combiner(function, target, fuse, notes).run(function)
+
+
+def is_fp8(value: Value) -> bool:
+    return value.dtype.kind == "float" and value.dtype.bits == 8
+
+
+class _Combiner(Rewriter):
+    def __init__(self, function: Function, target: Target, fuse: bool, notes: Notes) -> None:
+        super().__init__(self.builder_like(function))
+        self.target, self.fuse, self.notes = target, fuse, notes
+        self.users = users_of(function.body)
+        self.block_of = {op: block for block in blocks_of(function.body) for op in block.ops}
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name == "dot":
+            return [self._dot(op, self.new(op.operands[2]))]
+        if op.name in ("add", "sub") and "rounding" not in op.attrs:
+            for side in (0, 1):
+                if contracted := self._contract(op, side):
+                    return [contracted]
+        return self.copy(op)
+
+    def _contract(self, op: Op, side: int) -> Value | None:
+        product, addend = produced_by(op.operands[side], "mul", "dot"), self.new(op.operands[1 - side])
+        if not product or len(self.users[product.result]) > 1 or self.block_of[product] is not self.block_of[op]:
+            return None
+        if product.name == "dot":
+            # FP8 tensor cores sum at reduced precision, and a separate addition is how a kernel avoids that.
+            exact = not is_fp8(product.operands[0]) and addend.dtype is not dtypes.float16
+            folds = op.name == "add" and exact and constant_of(product.operands[2]) == 0
+            return self._dot(product, addend) if folds else None
+        if not self.fuse or addend.dtype.kind != "float" or "rounding" in product.attrs:
+            return None
+        left, right = self.all_new(product.operands)
+        if op.name == "sub" and side == 0:
+            addend = self.builder.emit("neg", addend)
+        elif op.name == "sub":
+            right = self.builder.emit("neg", right)
+        return self.builder.emit("fma", left, right, addend)
+
+    def _dot(self, op: Op, total: Value) -> Value:
+        builder, (a, b) = self.builder, self.all_new(op.operands[:2])
+        precision, depth = op.attrs.get("precision"), a.shape[-1]
+        imprecise = op.attrs.get("max_imprecise") if is_fp8(a) else None
+        if is_fp8(a) and (reason := self._reason_to_widen(total, depth, imprecise)):
+            self.notes.add("emulated", f"the FP8 dot runs in FP16, which holds its operands exactly: {reason}", op)
+            a, b = builder.cast(a, dtypes.float16), builder.cast(b, dtypes.float16)
+        elif imprecise is not None and imprecise < 2**30 and constant_of(total) != 0:
+            return builder.emit("add", total, builder.emit("dot", a, b, builder.const(0, *total.type)))
+        return builder.emit("dot", a, b, total, precision=precision)
+
+    def _reason_to_widen(self, total: Value, depth: int, imprecise: int | None) -> str:
+        if not self.target.has("fp8"):
+            return f"{self.target.name} has no FP8 tensor cores"
+        if imprecise is not None and imprecise < depth:
+            return f"max_num_imprecise_acc={imprecise} is less than its depth of {depth}"
+        return "it accumulates in FP16" if total.dtype is dtypes.float16 else ""

@@ -1,0 +1,61 @@
+"""Expands tensor-descriptor accesses into pointers and masks, for those that TMA does not take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from despina.core import dtypes
+from despina.ir import Function, Op, Value
+from despina.ir.rewrite import Rewriter
+from despina.ir.table import pointee
+
+
+class Window(NamedTuple):
+    base: Value
+    extents: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    starts: tuple[Value, ...]
+
+    @staticmethod
+    def of(operands: tuple[Value, ...], rank: int) -> Window:
+        return Window(operands[0], *(operands[1 + part * rank : 1 + (part + 1) * rank] for part in range(3)))
+
+
+def expand_windows(function: Function) -> Function:
+    if not any(op.name in ("load_window", "store_window") for op in function.body.walk()):
+        return function
+    return _Expander(Rewriter.builder_like(function)).run(function)
+
+
+class _Expander(Rewriter):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name not in ("load_window", "store_window"):
+            return self.copy(op)
+        builder, shape, operands = self.builder, op.attrs["shape"], self.all_new(op.operands)
+        window = Window.of(operands, len(shape))
+        element = pointee(window.base.dtype)
+
+        def aligned(value: Value, divisor: int) -> Value:
+            return builder.emit("hint", value, kind="multiple_of", values=(divisor,))
+
+        pointers, mask = builder.broadcast(aligned(window.base, 16), shape), builder.const(True, dtypes.int1, shape)
+        for axis, size in enumerate(shape):
+            along = tuple(size if other == axis else 1 for other in range(len(shape)))
+            start, stride = window.starts[axis], aligned(window.strides[axis], 16 // element.bytes)
+            if axis == len(shape) - 1:
+                start, stride = aligned(start, 16 // element.bytes), builder.const(1, dtypes.int64)
+            steps = builder.reshape(builder.emit("iota", size=size), along)
+            index = builder.emit("add", builder.broadcast(start, along), steps)
+            wide = builder.cast(index, dtypes.int64, implicit=True)
+            offsets = builder.emit("mul", wide, builder.broadcast(stride, along))
+            pointers = builder.emit("addptr", pointers, builder.broadcast(offsets, shape))
+            # As unsigned numbers, negative indices lie beyond any extent.
+            sides = index, builder.broadcast(window.extents[axis], along)
+            inside = builder.emit("cmp", *(builder.cast(side, dtypes.uint32) for side in sides), relation="lt")
+            mask = builder.emit("and", mask, builder.broadcast(inside, shape))
+        if op.name == "store_window":
+            return builder.create("store", (pointers, operands[-1], mask))
+        fill = builder.const(math.nan if op.attrs.get("nan_fill") else 0, element, shape)
+        return builder.create("load", (pointers, mask, fill))

@@ -1,0 +1,1 @@
+"""Writes PTX from scheduled IR, with one module for each family of instructions."""

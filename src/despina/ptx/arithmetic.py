@@ -1,0 +1,117 @@
+"""Elementwise operations. Floating-point ones always name their rounding, which keeps the assembler from fusing them."""
+
+from __future__ import annotations
+
+from despina.core import dtypes
+from despina.core.dtypes import DType
+from despina.core.targets import Target
+from despina.ir import Op
+from despina.ir.table import pointee
+from despina.ptx import integers
+from despina.ptx.casts import cast, type_name
+from despina.ptx.elements import Tile, both, constant, extend, kind_of, pack, select, truncate, unpack
+from despina.ptx.writer import Writer
+
+_ROUNDED = ("add", "sub", "mul", "fma")
+_BITWISE = ("and", "or", "xor")
+
+
+def elementwise(writer: Writer, target: Target, op: Op, tiles: list[Tile]) -> Tile:
+    name, dtype = op.name, op.operands[-1].dtype
+    if name == "bitcast":
+        return tiles[0]
+    if name == "cast":
+        return cast(writer, target, tiles[0], dtype, op.result.dtype, op.attrs.get("rounding", "rn"))
+    if name == "select":
+        return [select(writer, condition, chosen, other, dtype) for condition, chosen, other in zip(*tiles)]
+    if name == "cmp":
+        return compare(writer, target, op.attrs["relation"], tiles, dtype)
+    if name == "addptr":
+        size, is_signed = pointee(op.result.dtype).bytes, dtype.kind == "int"
+        offsets = (integers.widen(writer, extend(writer, offset, dtype), is_signed) for offset in tiles[1])
+        return [integers.add(writer, p, integers.multiply_constant(writer, o, size)) for p, o in zip(tiles[0], offsets)]
+    if dtype.kind == "bool":
+        return [both(writer, a, b) if name == "and" else writer.pure("p", f"{name}.pred", a, b) for a, b in zip(*tiles)]
+    if dtype.kind != "float":
+        return integer_arithmetic(writer, name, tiles, dtype, op.attrs.get("function", ""))
+    if dtype.bits == 16:
+        words = zip(*(pack(writer, tile, dtype) for tile in tiles))
+        return unpack([_half_pair(writer, target, op, dtype, *operands) for operands in words], dtype, len(tiles[0]))
+    return _float(writer, op, tiles, dtype)
+
+
+def compare(writer: Writer, target: Target, relation: str, tiles: list[Tile], dtype: DType) -> Tile:
+    if dtype.kind == "float":
+        wide = dtypes.float64 if dtype.bits == 64 else dtypes.float32
+        tiles, dtype = [cast(writer, target, tile, dtype, wide) for tile in tiles], wide
+        relation = "neu" if relation == "ne" else relation
+    opcode = f"setp.{relation}.{type_name(dtype)}"
+    return [writer.pure("p", opcode, extend(writer, a, dtype), extend(writer, b, dtype)) for a, b in zip(*tiles)]
+
+
+def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DType, function: str = "") -> Tile:
+    kind, width, is_signed = kind_of(dtype), max(32, dtype.bits), dtype.kind == "int"
+    if name in _BITWISE:
+        words = zip(*(pack(writer, tile, dtype) for tile in tiles))
+        return unpack([writer.pure(kind, f"{name}.b{width}", a, b) for a, b in words], dtype, len(tiles[0]))
+
+    def one(first: str, second: str = "") -> str:
+        if name == "sub" and second in writer.constants:
+            return integers.add_constant(writer, first, -writer.constants[second])
+        if name in ("add", "mul"):
+            return (integers.add if name == "add" else integers.multiply)(writer, first, second)
+        if name in ("div", "rem"):
+            return (integers.divide if name == "div" else integers.remainder)(writer, first, second, is_signed)
+        if name == "bits" and function != "brev":
+            count = writer.pure("r", f"{function}.b{width}", first)
+            return integers.widen(writer, count, False) if width == 64 else count
+        if name in ("shl", "shr") and width == 64:
+            second = writer.pure("r", "cvt.u32.u64", second)
+        opcode = {
+            "shl": f"shl.b{width}",
+            "bits": f"brev.b{width}",
+            "neg": f"neg.s{width}",
+            "mulhi": f"mul.hi.{type_name(dtype)}",
+        }.get(name, f"{name}.{type_name(dtype)}")
+        return writer.pure(kind, opcode, first, second) if second else writer.pure(kind, opcode, first)
+
+    extended = zip(*([extend(writer, element, dtype) for element in tile] for tile in tiles))
+    return [truncate(writer, one(*operands), dtype) for operands in extended]
+
+
+def _half_pair(writer: Writer, target: Target, op: Op, dtype: DType, *words: str) -> str:
+    name, pair = op.name, f"{type_name(dtype)}x2"
+    if name in ("neg", "abs"):
+        return writer.pure(
+            "r", *(("xor.b32", *words, "0x80008000") if name == "neg" else ("and.b32", *words, "0x7fff7fff"))
+        )
+    if name in ("min", "max"):
+        return writer.pure("r", f"{name}{'.NaN' if op.attrs.get('propagate_nan') else ''}.{pair}", *words)
+    if name != "fma" and dtype is dtypes.bfloat16 and not target.has("bf16"):
+        # Only the fused operation exists. Adding -0 changes no product, not even a zero.
+        left, right = words
+        extra = constant(writer, {"add": 1.0, "sub": -1.0, "mul": -0.0}[name], dtype)[0]
+        name, words = "fma", (left, right, extra) if name == "mul" else (right, extra, left)
+    return writer.pure("r", f"{name}.rn.{pair}", *words)
+
+
+def _float(writer: Writer, op: Op, tiles: list[Tile], dtype: DType) -> Tile:
+    name, attrs, kind, suffix = op.name, op.attrs, kind_of(dtype), type_name(dtype)
+    if name in _ROUNDED:
+        name += "." + attrs.get("rounding", "rn")
+    elif name == "fdiv":
+        name = "div." + attrs["mode"]
+    elif name == "sqrt":
+        name += ".approx.ftz" if attrs["mode"] == "approx" else "." + attrs["mode"]
+    elif name == "approx":
+        name = f"{attrs['function']}.approx{'.ftz' if attrs.get('ftz') and attrs['function'] != 'tanh' else ''}"
+    elif name == "round":
+        name = f"cvt.{attrs['rounding']}i.{suffix}"
+    elif attrs.get("propagate_nan") and dtype.bits == 32:
+        name += ".NaN"
+    results = [writer.pure(kind, f"{name}.{suffix}", *operands) for operands in zip(*tiles)]
+    if attrs.get("propagate_nan") and dtype.bits == 64:
+        nan = constant(writer, float("nan"), dtype)
+        unordered = (writer.pure("p", "setp.nan.f64", a, b) for a, b in zip(*tiles))
+        results = [select(writer, either, nan, result, dtype) for either, result in zip(unordered, results)]
+    return results

@@ -1,0 +1,119 @@
+"""Warpgroup matrix instructions. An accumulator in flight is updated in place, and no other instruction names it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from despina.ir import Op, Value, constant_of
+from despina.ir.scheduled import InFlight, SharedOperand
+from despina.layout.bits import axis_bits, log2, span, without
+from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS, WGMMA_MOST_COLUMNS
+from despina.layout.shared import BANK_ROW_BYTES
+from despina.ptx import integers
+from despina.ptx.casts import type_name
+from despina.ptx.elements import Tile, fresh_words, pack, unpack, word_count
+from despina.ptx.emitter import Emitter
+from despina.ptx.mma import operand_type
+from despina.ptx.shared_memory import slot_address
+from despina.ptx.writer import braces
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+# A descriptor counts addresses and offsets in units of 16 bytes, and has 14 bits for each.
+_UNIT_BITS, _FIELD_BITS = 4, 14
+
+
+def launch(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, (value,), count = emitter.writer, op.operands, emitter.layouts[op.result].count
+    words = emitter.homes.get(op.result) or fresh_words(writer, value.dtype, count)
+    overwritten = all(isinstance(user, Op) and user.attrs.get("fresh") for user in emitter.users[op.result])
+    if not (overwritten and constant_of(value) == 0):
+        for word, source in zip(words, pack(writer, emitter.operands(op)[0], value.dtype)):
+            writer.move(word, source)
+    return [unpack(words, value.dtype, count)]
+
+
+def settle(emitter: Emitter, op: Op) -> list[Tile]:
+    """The results are copies, because a loop launches its next accumulator in the same registers."""
+    writer = emitter.writer
+    writer.statement("wgmma.wait_group.sync.aligned", op.attrs["pending"])
+    tiles = []
+    for accumulator, result in zip(op.operands, op.results):
+        tile = emitter.tiles[accumulator]
+        tiles.append(unpack([writer.copy(word) for word in pack(writer, tile, result.dtype)], result.dtype, len(tile)))
+    return tiles
+
+
+def _descriptors(
+    emitter: Emitter,
+    operand: SharedOperand,
+    slot: Value,
+    outer: tuple[int, ...],
+    depth: tuple[int, ...],
+    groups: list[int],
+) -> Callable[[int], str]:
+    """Gives the descriptor of the part that starts at an index of the operand.
+
+    `outer` and `depth` are the operand's bits along M or N and along K. `groups` is the index at which each warpgroup
+    bit makes it start.
+    """
+    writer, layout = emitter.writer, operand.layout
+    along, across = (depth, outer) if operand.depth_major else (outer, depth)
+    width = min(BANK_ROW_BYTES, layout.element_bytes << len(along))
+    in_panel = log2(width // layout.element_bytes)
+    next_panel = layout.offset(along[in_panel]) if in_panel < len(along) and not operand.depth_major else 0
+    eight_rows = layout.offset(across[3]) if len(across) > 3 else 8 * width
+    own = integers.spread_bits(writer, emitter.warp(), (0,) * log2(WARPGROUP_WARPS) + tuple(map(layout.offset, groups)))
+    address = integers.add(writer, slot_address(emitter, operand.buffer, slot), own)
+    low = writer.pure("r", "bfe.u32", address, _UNIT_BITS, _FIELD_BITS)
+    high = writer.constant("r", eight_rows >> _UNIT_BITS | _SWIZZLE_CODES[width] << 30)
+
+    def descriptor(index: int) -> str:
+        start = integers.add_constant(writer, low, (layout.offset(index) | next_panel << 16) >> _UNIT_BITS)
+        return writer.pure_text("d", "mov.b64 {0}, {{{1}, {2}}};", start, high)[0]
+
+    return descriptor
+
+
+def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, layout, (rows, columns) = emitter.writer, emitter.layouts[op.result], op.result.shape
+    (total, a, b), shared_a, shared_b = op.operands, op.attrs.get("a"), op.attrs["b"]
+    assert isinstance(total.dtype, InFlight)
+    dtype, b_type = total.dtype.settled, shared_b.buffer.type.dtype
+    a_type = shared_a.buffer.type.dtype if shared_a else a.dtype
+    depth, step = shared_b.buffer.type.size // columns, DEPTH_BYTES // b_type.bytes
+    groups = [divmod(bit, columns) for bit in layout.warps[log2(WARPGROUP_WARPS) :]]
+    b_bits = axis_bits((depth, columns), 1), axis_bits((depth, columns), 0)
+    b_part = _descriptors(emitter, shared_b, b, *b_bits, [column for _, column in groups])
+    if shared_a:
+        a_bits = axis_bits((rows, depth), 0), axis_bits((rows, depth), 1)
+        a_part = _descriptors(emitter, shared_a, a, *a_bits, [row * depth for row, _ in groups])
+    else:
+        _, a_layout = emitter.layouts.dot_demands(op)[0]
+        words, each = pack(writer, emitter.tile(a, a_layout), a_type), 16 // a_type.bytes
+        a_part = {
+            index: braces(words[4 * n : 4 * n + 4]) for n, index in enumerate(span(a_layout.registers)[::each])
+        }.__getitem__
+
+    width = min(WGMMA_MOST_COLUMNS, 1 << len(without(axis_bits((rows, columns), 1), layout.warps)))
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{type_name(dtype)}.{operand_type(a_type)}.{operand_type(b_type)}"
+    tail = [1, 1] * (not dtype.integral)
+    if b_type.bits == 16:
+        tail += [int(not shared.depth_major) for shared in (shared_a, shared_b) if shared]
+    registers, each_part = pack(writer, emitter.tiles[total], dtype), word_count(dtype, width // 2)
+    instructions = []
+    for k in range(0, depth, step):
+        for number, corner in enumerate(span(layout.registers)[:: width // 2]):
+            row, column = divmod(corner, columns)
+            accumulator = braces(registers[number * each_part : (number + 1) * each_part])
+            accumulates = int(k > 0 or not op.attrs.get("fresh"))
+            instructions.append(
+                (accumulator, a_part(row * depth + k), b_part(k * columns + column), accumulates, *tail)
+            )
+    writer.statement("wgmma.fence.sync.aligned")
+    for operands in instructions:
+        writer.statement(opcode, *operands)
+    writer.statement("wgmma.commit_group.sync.aligned")
+    return [emitter.tiles[total]]
+
+
+LOWERINGS = {"launch": launch, "settle": settle, "wgmma": wgmma}

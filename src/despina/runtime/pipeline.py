@@ -1,0 +1,109 @@
+"""From the front end's IR to PTX: simplify, schedule until the kernel fits the card, and emit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from despina.core.errors import OutOfResources
+from despina.core.options import CompileOptions
+from despina.core.targets import Target
+from despina.ir import Function
+from despina.passes.carried_tiles import scalarise_carried_tiles
+from despina.passes.combine import combine
+from despina.passes.dead_code import remove_dead_code
+from despina.passes.hoist import hoist_invariants
+from despina.passes.host import Guard
+from despina.passes.notes import Notes
+from despina.ptx.module import emit
+from despina.runtime.lowered import LedgerEntry, LoweredKernel, Note, TensorMap
+from despina.schedule.context import Choices, Context
+from despina.schedule.plan import SMALL_SCRATCH_BUDGET, Schedule, schedule
+
+_DEFAULT_STAGES = 3
+_SCRATCH_BUDGET = 32 * 1024
+_MOST_THREADS = 1024
+
+
+def lower(function: Function, target: Target, options: CompileOptions) -> LoweredKernel:
+    if 32 * options.num_warps > _MOST_THREADS:
+        raise OutOfResources(32 * options.num_warps, _MOST_THREADS, "threads", remedy="use a num_warps of 32 or less")
+    notes = Notes()
+    function = simplify(function, target, options, notes)
+    planned, context = fit(function, target, options, notes)
+    module = emit(planned, target, options)
+    return LoweredKernel(
+        name=module.name,
+        ptx=module.text,
+        threads=module.threads,
+        shared_bytes=planned.shared_bytes,
+        tensor_maps=tuple(TensorMap(*spec) for spec in planned.maps),
+        guard=" and ".join(sorted(context.guard.conditions)),
+        assertions=module.assertions,
+        ledger=_ledger(planned),
+        notes=tuple(Note(*entry) for entry in notes.entries | context.notes.entries),
+        disjoint=tuple(sorted(context.guard.disjoint)),
+        resident=planned.registers.blocks if planned.registers and module.persistent else 0,
+    )
+
+
+def simplify(function: Function, target: Target, options: CompileOptions, notes: Notes) -> Function:
+    remove_dead_code(function.body)
+    function = scalarise_carried_tiles(function)
+    function = combine(function, target, options.enable_fp_fusion, notes)
+    remove_dead_code(function.body)
+    hoist_invariants(function.body)
+    return function
+
+
+def fit(function: Function, target: Target, options: CompileOptions, notes: Notes) -> tuple[Schedule, Context]:
+    """The first schedule that fits. The compiler gives up its own choices before it lowers the caller's depth."""
+    stages = _DEFAULT_STAGES if options.num_stages is None else max(1, options.num_stages)
+    asked = [op.attrs["num_stages"] for op in function.body.walk() if "num_stages" in op.attrs]
+    deepest, by_caller = max([stages, *asked]), options.num_stages is not None or bool(asked)
+    refused: Schedule | None = None
+    for ceiling in range(deepest, 0, -1):
+        for planned, context in _attempts(function, target, options, stages, ceiling):
+            if planned.shared_bytes > target.shared_limit:
+                smallest = planned
+            elif refused is None:
+                return planned, context
+            elif options.strict and by_caller:
+                raise _out_of_memory(refused, target, f"num_stages={ceiling} would fit")
+            else:
+                text = (
+                    f"num_stages={deepest} needs {refused.shared_bytes} bytes of shared memory and {target.name} has "
+                    f"{target.shared_limit}, so `{function.name}` uses num_stages={ceiling}"
+                )
+                notes.add("fitted" if by_caller else "chosen", text)
+                return planned, context
+        refused = refused or smallest
+    factor = 1 << ((smallest.shared_bytes - 1) // target.shared_limit).bit_length()
+    raise _out_of_memory(smallest, target, f"make the tiles above {factor} times smaller; num_stages is already 1")
+
+
+def _attempts(
+    function: Function, target: Target, options: CompileOptions, stages: int, ceiling: int
+) -> Iterator[tuple[Schedule, Context]]:
+    """Schedules of one depth, from the fastest to the smallest."""
+    choices = Choices(stages, ceiling, roles=options.maxnreg is None, persistent=True, scratch_budget=_SCRATCH_BUDGET)
+    while True:
+        context = Context(target, options.num_warps, choices, Guard(options.guarded), Notes())
+        planned = schedule(function, context)
+        yield planned, context
+        if any(op.name == "each_program" for op in planned.function.body.walk()):
+            choices = choices._replace(persistent=False)
+        elif choices.scratch_budget > SMALL_SCRATCH_BUDGET:
+            choices = choices._replace(scratch_budget=SMALL_SCRATCH_BUDGET)
+        elif planned.registers:
+            choices = choices._replace(roles=False, scratch_budget=_SCRATCH_BUDGET)
+        else:
+            return
+
+
+def _ledger(planned: Schedule) -> tuple[LedgerEntry, ...]:
+    return tuple(LedgerEntry(buffer.owner, buffer.offset, buffer.size) for buffer in planned.buffers)
+
+
+def _out_of_memory(planned: Schedule, target: Target, remedy: str) -> OutOfResources:
+    owners = "\n".join(f"  {entry.size:>8} bytes at {entry.offset:<8} {entry.owner}" for entry in _ledger(planned))
+    return OutOfResources(planned.shared_bytes, target.shared_limit, "shared memory", owners, remedy)

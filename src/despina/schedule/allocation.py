@@ -1,0 +1,68 @@
+"""Gives each buffer an offset in shared memory. Buffers share bytes where their lifetimes do not meet."""
+
+from __future__ import annotations
+
+from despina.ir import Block, Op
+from despina.ir.scheduled import LOOPS, Buffer, Ring
+
+# Scratch this small keeps its own bytes, up to a total, because sharing them would cost a barrier each time.
+_SMALL_BYTES = 512
+_SMALL_TOTAL = 2048
+
+
+def buffers_of(op: Op) -> list[Buffer]:
+    attrs = op.attrs
+    found = [attrs[key] for key in ("buffer", "scratch") if key in attrs]
+    found += attrs.get("buffers", ())
+    found += [attrs[side].buffer for side in "ab" if op.name == "wgmma" and side in attrs]
+    return found + [buffer for ring in attrs.get("rings", ()) for buffer in (ring, *ring.buffers)]
+
+
+def _lifetimes(body: Block) -> dict[Buffer, list[int]]:
+    """The first and last position of each buffer. One that is live on entering a loop that uses it lasts through it."""
+    lifetimes: dict[Buffer, list[int]] = {}
+    forever: set[Buffer] = set()
+    position = 0
+
+    def visit(block: Block, outermost_loop: int | None) -> None:
+        nonlocal position
+        for op in block.ops:
+            start = position = position + 1
+            for buffer in buffers_of(op):
+                lifetimes.setdefault(buffer, [position, position])[1] = position
+                if op.name == "tma_store":
+                    # TMA goes on reading it, into the next iteration and to the end of the kernel.
+                    lifetimes[buffer][0] = outermost_loop or position
+                if op.name == "tma_store" or isinstance(buffer, Ring):
+                    forever.add(buffer)
+            for region in op.regions:
+                visit(region, outermost_loop or (start if op.name in LOOPS else None))
+            if op.name in LOOPS:
+                for lifetime in lifetimes.values():
+                    if lifetime[0] < start <= lifetime[1]:
+                        lifetime[1] = position
+
+    visit(body, None)
+    for buffer in forever:
+        lifetimes[buffer][1] = position
+    return lifetimes
+
+
+def allocate(body: Block, thrifty: bool) -> list[Buffer]:
+    """Places the largest buffers first, each at the lowest free offset. `thrifty` shares even the smallest."""
+    lifetimes = _lifetimes(body)
+    spare = 0 if thrifty else _SMALL_TOTAL
+    for buffer in lifetimes:
+        if buffer.size <= min(_SMALL_BYTES, spare):
+            spare -= buffer.size
+            lifetimes[buffer] = [0, 1 << 60]
+    placed: list[Buffer] = []
+    for buffer in sorted(lifetimes, key=lambda buffer: -buffer.size):
+        first, last = lifetimes[buffer]
+        rivals = [other for other in placed if lifetimes[other][0] <= last and first <= lifetimes[other][1]]
+        buffer.offset = 0
+        for other in sorted(rivals, key=lambda other: other.offset):
+            if buffer.overlaps(other):
+                buffer.offset = -(-(other.offset + other.size) // buffer.alignment) * buffer.alignment
+        placed.append(buffer)
+    return sorted(placed, key=lambda buffer: buffer.offset)

@@ -1,0 +1,56 @@
+"""Which values have no layout of their own, and what an operation needs of its operands to give a certain layout.
+
+Ranges, broadcasts, addresses and whatever is computed from them alone are *deferred*: they hold no registers, and are
+evaluated at each use, in the layout wanted there. Most changes of layout therefore never exist.
+"""
+
+from __future__ import annotations
+
+from despina.ir import SPECS, Block, Op, Value
+from despina.layout.bits import all_bits
+from despina.layout.registers import Layout
+from despina.passes.movement import MOVEMENTS, embedding_of
+
+_LOCAL = ("hint", "iota", "join", "split", *MOVEMENTS)
+
+
+def is_local(op: Op) -> bool:
+    """Whether each thread can compute its part of the result from its own parts of the operands."""
+    return SPECS[op.name].elementwise or op.name in _LOCAL
+
+
+def deferred_values(body: Block) -> set[Value]:
+    deferred: set[Value] = set()
+    for op in body.walk():
+        if is_local(op) and op.results[0].shape:
+            from_deferred = all(operand in deferred or not operand.shape for operand in op.operands)
+            if from_deferred or op.name in ("broadcast", "addptr"):
+                deferred.update(op.results)
+    return deferred
+
+
+def pair_embedding(single: Value) -> tuple[int, ...]:
+    """Embeds a tile in the join of two such, whose bit 1 tells them apart."""
+    return all_bits(2 * single.type.size)[1:]
+
+
+def operand_layout(op: Op, layout: Layout) -> Layout:
+    """The layout in which a local operation needs all its operands, to give its results in `layout`."""
+    if op.name in MOVEMENTS:
+        return layout.pull(embedding_of(op))
+    if op.name == "join":
+        return layout.pull(pair_embedding(op.operands[0]))
+    if op.name == "split":
+        return layout.push(pair_embedding(op.results[0])).in_registers((1,))
+    return layout
+
+
+def result_layout(op: Op, layout: Layout) -> Layout:
+    """The layout in which a local operation most cheaply gives its results, from operands in `layout`."""
+    if op.name in MOVEMENTS:
+        return layout.push(embedding_of(op))
+    if op.name == "join":
+        return layout.push(pair_embedding(op.operands[0])).in_registers((1,))
+    if op.name == "split":
+        return layout.pull(pair_embedding(op.results[0]))
+    return layout

@@ -1,0 +1,93 @@
+"""Turns each dot that wgmma can run into a `wgmma`, and finds its operands a place.
+
+B must lie in shared memory. So does A where it was loaded; a computed A stays in registers. A tile that is already in
+a ring is read there, if wgmma can address it; any other is staged, once, in the block that defines it.
+"""
+
+from __future__ import annotations
+
+from despina.core import dtypes
+from despina.ir import Block, Function, Op, Type, Value
+from despina.ir.rewrite import blocks_of, produced_by
+from despina.ir.scheduled import SharedOperand, TileBuffer
+from despina.layout.bits import Bits
+from despina.layout.fragments import DEPTH_BYTES
+from despina.layout.shared import panelled, swizzle_bytes
+from despina.passes.facts import Facts
+from despina.passes.movement import rearranged_source
+from despina.schedule.context import Context, describe
+from despina.schedule.dots import uses_wgmma
+from despina.schedule.vectors import pattern_of
+
+
+def bind_wgmma_operands(function: Function, context: Context) -> None:
+    dots = [op for op in function.body.walk() if uses_wgmma(op, context)]
+    if dots:
+        binder = _Binder(function, context)
+        for dot in dots:
+            binder.bind(dot)
+
+
+def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, depth_axis: int) -> SharedOperand | None:
+    """Only 16-bit operands may be contiguous along M or N."""
+    layout, element_bytes = buffer.layout.moved(embedding), operand.dtype.bytes
+    for axis in (depth_axis, 1 - depth_axis)[: 2 if element_bytes == 2 else 1]:
+        swizzled = swizzle_bytes(operand.shape, axis, element_bytes) >= DEPTH_BYTES
+        if swizzled and layout == panelled(operand.shape, axis, element_bytes):
+            return SharedOperand(buffer, layout, axis == depth_axis)
+    return None
+
+
+class _Binder:
+    def __init__(self, function: Function, context: Context) -> None:
+        self.facts = Facts(function, context.guard)
+        self.home: dict[Op | Value, Block] = {}
+        for block in blocks_of(function.body):
+            self.home.update(dict.fromkeys((*block.args, *block.ops), block))
+        self.staged: dict[Value, list[TileBuffer]] = {}
+
+    def bind(self, dot: Op) -> None:
+        a, b, total = dot.operands
+        attrs, places = {}, []
+        for name, operand, depth_axis in (("a", a, 1), ("b", b, 0)):
+            source, embedding = rearranged_source(operand)
+            read = produced_by(source, "read")
+            if read and (shared := _addressable(read.attrs["buffer"], embedding, operand, depth_axis)):
+                places.append(read.operands[0])
+            elif name == "a" and not self._worth_staging(source, dot):
+                places.append(a)
+                continue
+            else:
+                shared = self._stage(dot, operand, depth_axis)
+                places.append(self._slot_zero(dot))
+            shared.buffer.feeds_wgmma = True
+            attrs[name] = shared
+        dot.name, dot.operands, dot.attrs = "wgmma", (total, *places), attrs
+
+    def _worth_staging(self, source: Value, dot: Op) -> bool:
+        """A tile from outside the dot's loop would otherwise hold registers throughout it."""
+        return produced_by(source, "load") is not None or self.home[source.op or source] is not self.home[dot]
+
+    def _slot_zero(self, dot: Op) -> Value:
+        zero = Op("const", (), {"value": 0, "dtype": dtypes.int32}, (), [Type(dtypes.int32)], dot.location)
+        self.home[dot].ops.insert(self.home[dot].ops.index(dot), zero)
+        return zero.result
+
+    def _stage(self, dot: Op, operand: Value, depth_axis: int) -> SharedOperand:
+        source, embedding = rearranged_source(operand)
+        owner, load = describe(source.op or dot, "dot operand"), produced_by(source, "load")
+        # Staging is fastest along the axis that the tile is contiguous on in memory, or was computed along.
+        natural = pattern_of(load, self.facts).axis if load else len(source.shape) - 1
+        axes = (natural, *range(len(source.shape)))
+        for buffer in (*self.staged.get(source, ()), *(TileBuffer(owner, source.type, axis) for axis in axes)):
+            if shared := _addressable(buffer, embedding, operand, depth_axis):
+                break
+        else:
+            source, buffer = operand, TileBuffer(owner, operand.type, depth_axis)
+            shared = SharedOperand(buffer, buffer.layout, True)
+        if buffer not in self.staged.setdefault(source, []):
+            self.staged[source].append(buffer)
+            ops = self.home[source.op or source].ops
+            before = next(op for op in ops if op is dot or any(dot in region.walk() for region in op.regions))
+            ops.insert(ops.index(before), Op("stage", (source,), {"buffer": buffer}, (), (), dot.location))
+        return shared

@@ -1,0 +1,68 @@
+"""Estimates the registers that a thread needs, and shares an SM's registers between a producer and its consumers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from despina.ir import Block, Value
+from despina.ir.rewrite import inputs_of
+from despina.layout.registers import WARP_SIZE
+from despina.schedule.layouts import Layouts
+
+PRODUCER_THREADS = 128
+_SM_REGISTERS = 1 << 16
+_SM_THREADS = 2048
+# The driver keeps this much of an SM's shared memory for each block.
+_RESERVED_SHARED = 1024
+_GRANULE = 8
+_MOST = 248
+# Addresses, counters and temporaries, beside the tiles.
+_OVERHEAD = 32
+_PRODUCER_CHOICES = (40, 24)
+
+
+class RegisterSplit(NamedTuple):
+    """Every thread starts with `launch` registers; `blocks` of them then fit an SM."""
+
+    launch: int
+    producer: int
+    consumer: int
+    blocks: int
+
+
+def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Value] = frozenset()) -> int:
+    def placed(values: list[Value] | tuple[Value, ...]) -> set[Value]:
+        return {value for value in values if value in layouts.of}
+
+    live, peak = set(live_after) | placed(block.yields), 0
+    for op in reversed(block.ops):
+        words = sum(-(-layouts[value].count * max(8, value.dtype.bits) // 32) for value in live)
+        live -= set(op.results)
+        if op.regions:
+            inner = {value for region in op.regions for nested in region.walk() for value in nested.results}
+            inner |= {
+                arg for nested in (op, *op.regions[-1].walk()) for region in nested.regions for arg in region.args
+            }
+            through = frozenset(live | (placed(inputs_of(op)) - inner - set(op.operands)))
+            words = max(words, *(peak_tile_registers(region, layouts, through) for region in op.regions))
+            live = set(through)
+        elif op.name == "wgmma":
+            words = sum(-(-layouts[value].count * value.dtype.bits // 32) for value in live | placed(op.operands))
+        live |= placed(op.operands)
+        peak = max(peak, words)
+    return peak
+
+
+def split_registers(tile_registers: int, warps: int, shared_bytes: int, shared_limit: int) -> RegisterSplit:
+    """As many blocks on an SM as shared memory allows, while the consumers still get what they need."""
+    consumers = warps * WARP_SIZE
+    threads = consumers + PRODUCER_THREADS
+    by_memory = (shared_limit + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
+    for blocks in range(max(1, min(by_memory, _SM_THREADS // threads)), 0, -1):
+        launch = min(_MOST, _SM_REGISTERS // (blocks * threads) // _GRANULE * _GRANULE)
+        for producer in _PRODUCER_CHOICES:
+            consumer = (launch * threads - producer * PRODUCER_THREADS) // consumers // _GRANULE * _GRANULE
+            split = RegisterSplit(launch, producer, min(consumer, _MOST), blocks)
+            if launch >= producer and split.consumer >= tile_registers + _OVERHEAD:
+                return split
+    return split

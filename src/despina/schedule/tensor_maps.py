@@ -1,0 +1,223 @@
+"""Describes loads and stores to TMA.
+
+A tensor descriptor whose geometry the launcher knows becomes a tensor map directly. A tile of pointers becomes a
+*floating* map, which knows only the strides:
+
+- Two extra dimensions, with strides of 16 bytes and 4 GiB, let the coordinates spell out any aligned address. The
+  tile can thus start anywhere, and the map does not change with the tensors.
+- Each real dimension is exactly one tile long. To keep only the first n of 128 rows, the box starts at row 128 - n and
+  the address moves back by as many rows, so that the rest falls outside the map. A bound may therefore be any scalar,
+  even one loaded from memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from despina.core import dtypes
+from despina.ir import Function, Op, Value
+from despina.ir.rewrite import Rewriter
+from despina.ir.scheduled import Boxes
+from despina.ir.table import pointee
+from despina.layout.bits import Shape
+from despina.layout.registers import VECTOR_BYTES
+from despina.passes.addresses import Addresses, Limit, Polynomial, iota_axis
+from despina.passes.facts import Facts
+from despina.passes.host import Bound, Guard, Host
+from despina.passes.windows import Window
+from despina.schedule.prefetch import fills_with_zeros
+from despina.schedule.vectors import mask_of, pattern_of
+
+MOST_BOX_EXTENT = 256
+_MOST_DIMENSIONS = 5
+_STRIDE_LIMIT = 1 << 40
+# The driver refuses a null base, so a floating map counts from here.
+_FLOATING_BASE = 1 << 12
+_FLOATING_DIMS = (str(1 << 28), str(1 << 26))
+_FLOATING_STRIDES = ("16", str(1 << 32))
+
+
+class MapSpec(NamedTuple):
+    """The fields of `runtime.lowered.TensorMap`."""
+
+    base: str
+    dims: tuple[str, ...]
+    strides: tuple[str, ...]
+    box: tuple[int, ...]
+    element_bytes: int
+    swizzle_bytes: int
+
+
+class Transfer(NamedTuple):
+    """An access that TMA can make where `conditions` hold. `coordinates` builds them through a rewriter."""
+
+    shape: Shape
+    element_bytes: int
+    axes: tuple[int | None, ...]
+    base: str
+    dims: tuple[str, ...]
+    strides: tuple[str, ...]
+    conditions: frozenset[str]
+    coordinates: Callable[[Rewriter], list[Value]]
+
+    @property
+    def inner_axis(self) -> int:
+        assert self.axes[0] is not None
+        return self.axes[0]
+
+    def boxes(self, extents: Shape, swizzle_bytes: int, maps: list[MapSpec]) -> Boxes:
+        """Registers, in `maps`, the map that moves `extents` of the tile at a time."""
+        box = tuple(1 if axis is None else extents[axis] for axis in self.axes)
+        spec = MapSpec(self.base, self.dims, self.strides, box, self.element_bytes, swizzle_bytes)
+        if spec not in maps:
+            maps.append(spec)
+        return Boxes(maps.index(spec), self.axes, box)
+
+
+class Transfers:
+    def __init__(self, function: Function, guard: Guard) -> None:
+        self.facts, self.host = Facts(function, guard), Host(function)
+        self.addresses = Addresses(self.facts)
+
+    def describe(self, access: Op) -> Transfer | str:
+        """The transfer, or the reason that there is none."""
+        found = self._window(access) if access.name.endswith("window") else self._pointers(access)
+        if isinstance(found, str):
+            return found
+        rows = [found.shape[axis] for axis in found.axes[1:] if axis is not None and found.shape[axis] > 1]
+        if len(found.axes) > _MOST_DIMENSIONS or (len(rows) > 1 and max(rows) > MOST_BOX_EXTENT):
+            return "its tile has too many axes, or too long a one"
+        if found.shape[found.inner_axis] * found.element_bytes < VECTOR_BYTES:
+            return "its rows are shorter than 16 bytes"
+        return found
+
+    def _window(self, access: Op) -> Transfer | str:
+        shape = access.attrs["shape"]
+        window = Window.of(access.operands, len(shape))
+        element_bytes = pointee(window.base.dtype).bytes
+        if access.attrs.get("nan_fill"):
+            return "it is padded with NaN"
+        extents = [self.host.exact(extent) for extent in reversed(window.extents)]
+        strides = [self.host.exact(stride) for stride in reversed(window.strides[:-1])]
+        known = [bound for bound in extents + strides if bound is not None]
+        if len(known) < len(extents + strides):
+            return "its extents or strides do not follow from the launch arguments"
+        dims = tuple(bound.text for bound in known[: len(extents)])
+        byte_strides = tuple(f"{bound.text} * {element_bytes}" for bound in known[len(extents) :])
+        conditions = _conditions(known, byte_strides) | {f"{dim} > 0" for dim in dims}
+        axes: tuple[int | None, ...] = tuple(reversed(range(len(shape))))
+        base = self.host.exact(window.base)
+
+        def coordinates(rewriter: Rewriter) -> list[Value]:
+            starts = list(rewriter.all_new(reversed(window.starts)))
+            return starts if base else starts + _spelled(rewriter, _integer(rewriter, window.base))
+
+        if base:
+            conditions |= {f"{base.text} > 0 and {base.text} % 16 == 0"}
+            return Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
+        return _floating(shape, element_bytes, axes, dims, byte_strides, conditions, coordinates)
+
+    def _pointers(self, access: Op) -> Transfer | str:
+        pattern, address = pattern_of(access, self.facts), self.addresses.address(access.operands[0])
+        shape, element_bytes = pattern.shape, pattern.element_bytes
+        if access.name == "load" and not fills_with_zeros(access):
+            return "`other` is not zero"
+        if pattern.width * element_bytes < VECTOR_BYTES:
+            return "it is not known to move 16 aligned bytes at a time"
+        strides = {iota_axis(atom, shape): stride for atom, stride in address.offset.items() if atom}
+        outer = [axis for axis in reversed(range(len(shape))) if axis != pattern.axis and shape[axis] > 1]
+        if address.base.value.shape or strides.keys() != {pattern.axis, *outer} or strides[pattern.axis] != {(): 1}:
+            return "its addresses wrap around or gather, and so form no box"
+        bounds = self.addresses.limits(mask_of(access))
+        if bounds is None:
+            return "its mask is more than an upper bound on each axis"
+        known = [bound for axis in outer if (bound := self._on_host(strides[axis])) is not None]
+        if len(known) < len(outer):
+            return "its strides do not follow from the launch arguments"
+        byte_strides = tuple(f"{bound.text} * {element_bytes}" for bound in known)
+        axes = (pattern.axis, *outer)
+
+        def coordinates(rewriter: Rewriter) -> list[Value]:
+            builder = rewriter.builder
+            offset, starts = _evaluate(rewriter, address.offset.get(None, {})), []
+            for axis in axes:
+                limits = [limit for limit in bounds[0] if limit.axis == axis]
+                # Conditions on the whole tile, and limits on axes of extent 1, empty the innermost axis.
+                others = [limit for limit in bounds[0] if limit.axis not in axes]
+                whole = (others, bounds[1]) if axis == pattern.axis else ([], [])
+                skipped = _skipped(rewriter, shape[axis], limits, *whole)
+                offset = builder.emit("sub", offset, builder.emit("mul", skipped, _evaluate(rewriter, strides[axis])))
+                starts.append(builder.cast(skipped, dtypes.int32))
+            distance = builder.emit("mul", offset, builder.const(element_bytes, dtypes.int64))
+            return starts + _spelled(rewriter, builder.emit("add", _integer(rewriter, address.base.value), distance))
+
+        dims = tuple(str(shape[axis]) for axis in axes)
+        return _floating(shape, element_bytes, axes, dims, byte_strides, _conditions(known, byte_strides), coordinates)
+
+    def _on_host(self, polynomial: Polynomial) -> Bound | None:
+        terms, conditions = [], frozenset[str]()
+        for scalars, factor in polynomial.items():
+            known = [bound for scalar in scalars if (bound := self.host.exact(scalar)) is not None]
+            if len(known) < len(scalars):
+                return None
+            terms.append(" * ".join([str(factor)] * (factor != 1 or not known) + [bound.text for bound in known]))
+            conditions = conditions.union(*(bound.conditions for bound in known))
+        return Bound(f"({' + '.join(terms)})", conditions)
+
+
+def _floating(
+    shape: Shape,
+    element_bytes: int,
+    axes: tuple[int | None, ...],
+    dims: tuple[str, ...],
+    strides: tuple[str, ...],
+    conditions: frozenset[str],
+    coordinates: Callable[[Rewriter], list[Value]],
+) -> Transfer:
+    dims, strides = dims + _FLOATING_DIMS, strides + _FLOATING_STRIDES
+    return Transfer(
+        shape, element_bytes, (*axes, None, None), str(_FLOATING_BASE), dims, strides, conditions, coordinates
+    )
+
+
+def _conditions(bounds: list[Bound], byte_strides: tuple[str, ...]) -> frozenset[str]:
+    valid = frozenset(f"0 < {stride} < {_STRIDE_LIMIT} and {stride} % 16 == 0" for stride in byte_strides)
+    return valid.union(*(bound.conditions for bound in bounds))
+
+
+def _integer(rewriter: Rewriter, pointer: Value) -> Value:
+    return rewriter.builder.emit("bitcast", rewriter.new(pointer), dtype=dtypes.int64)
+
+
+def _evaluate(rewriter: Rewriter, polynomial: Polynomial) -> Value:
+    builder = rewriter.builder
+    total = builder.const(0, dtypes.int64)
+    for scalars, factor in polynomial.items():
+        term = builder.const(factor, dtypes.int64)
+        for scalar in scalars:
+            term = builder.emit("mul", term, builder.cast(rewriter.new(scalar), dtypes.int64))
+        total = builder.emit("add", total, term)
+    return total
+
+
+def _skipped(rewriter: Rewriter, extent: int, limits: list[Limit], flat: list[Limit], conditions: list[Value]) -> Value:
+    """How many elements at the end of an axis are masked off."""
+    builder = rewriter.builder
+    zero, whole = builder.const(0, dtypes.int64), builder.const(extent, dtypes.int64)
+    kept = whole
+    for limit in limits:
+        kept = builder.emit("min", kept, builder.emit("max", _evaluate(rewriter, limit.bound), zero))
+    positive = [builder.emit("cmp", _evaluate(rewriter, limit.bound), zero, relation="gt") for limit in flat]
+    for condition in (*positive, *rewriter.all_new(conditions)):
+        kept = builder.emit("select", condition, kept, zero)
+    return builder.emit("sub", whole, kept)
+
+
+def _spelled(rewriter: Rewriter, address: Value) -> list[Value]:
+    """The coordinates of an address in the two extra dimensions of a floating map."""
+    builder = rewriter.builder
+    distance = builder.emit("sub", address, builder.const(_FLOATING_BASE, dtypes.int64))
+    low = builder.emit("shr", builder.cast(distance, dtypes.uint32), builder.const(4, dtypes.uint32))
+    high = builder.emit("shr", distance, builder.const(32, dtypes.int64))
+    return [builder.cast(low, dtypes.int32), builder.cast(high, dtypes.int32)]
