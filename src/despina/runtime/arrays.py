@@ -218,5 +218,19 @@ def allocation_span(array: Array) -> Span | None:
     return span
 
 
+def overlap(first: Any, second: Any) -> bool:
+    """Whether two array arguments may share memory. This is on the launch path, so PyTorch gets a short cut."""
+    if is_torch_type(type(first)) and is_torch_type(type(second)):
+        one, other = first.untyped_storage(), second.untyped_storage()
+        if not -one.nbytes() < one.data_ptr() - other.data_ptr() < other.nbytes():
+            return False
+    arrays = as_array(first), as_array(second)
+    if arrays[0] is None or arrays[1] is None:
+        # A null pointer overlaps nothing, and a bare address anything.
+        return first is not None and second is not None
+    spans = view_span(arrays[0]), view_span(arrays[1])
+    return spans[0] is None or spans[1] is None or spans[0].overlaps(spans[1])
+
+
 def is_read_only(array: Array) -> bool:
     return _is_numpy(array.source) and not array.source.flags.writeable

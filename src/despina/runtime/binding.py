@@ -143,6 +143,11 @@ class Binding:
         for name, argument, value in zip(names, arguments, values):
             self._add(name, argument, value)
 
+    @property
+    def sources(self) -> list[Any]:
+        """Like `slots`, but with each array in the place of its address."""
+        return [self.arrays[at][1].source if at in self.arrays else slot or None for at, slot in enumerate(self.slots)]
+
     def _add(self, name: str, argument: Argument, value: Any) -> None:
         if isinstance(argument, ConstantArgument):
             self.slots.append(None)

@@ -249,7 +249,7 @@ class CompiledKernel:
         card.adopt_thread()
         for other in others:
             cuda.order_streams(other, stream)
-        launch(*grid, stream, *binding.slots)
+        launch(*grid, stream, *binding.slots, binding.sources)
         for other in others:
             cuda.order_streams(stream, other)
 
@@ -312,7 +312,7 @@ class CompiledKernel:
                 f"    [{', '.join(names)}] = values",
                 f"    direct = metadata is None and stream is not None and {'.is_cuda and '.join(pointers)}.is_cuda",
                 "  except (ValueError, AttributeError): direct = False",
-                f"  if direct: return launch(x, y, z, stream, {slots})",
+                f"  if direct: return launch(x, y, z, stream, {slots}, values)",
             ]
         lines.append("  run_checked((x, y, z), stream, metadata, enter, leave, values)")
         return generate("run", lines, scope)  # type: ignore[no-any-return]

@@ -98,9 +98,9 @@ def _generate_selector(
     several_gpus = cuda.device_count() > 1
     lines = [f"def select({', '.join(['grid', 'options', *names])}):", "  key = None", "  try:"]
     lines.append(f"    device = {'current_device()' if several_gpus else 0}")
-    key, slots = ["settings.generation", *["device"] * several_gpus], []
+    key, slots, sources = ["settings.generation", *["device"] * several_gpus], [], []
     for index, (name, param, kind) in enumerate(zip(names, kernel.params, classes)):
-        slot = name
+        slot = source = name
         if kind in PLAIN_CONSTANTS and (param.is_constexpr or kind not in (int, bool)):
             key.append(name)
         elif param.is_constexpr:
@@ -115,9 +115,11 @@ def _generate_selector(
             key.append(f"{name}.get_device()" if several_gpus else f"{name}.is_cuda")
         elif kind not in (float, bool):
             slot, flatten = f"*s{index}", "flatten_descriptor" if kind is TensorDescriptor else "flatten"
-            lines.append(f"    k{index}, s{index} = {flatten}(params[{index}], {name})")
+            source = f"*o{index}"
+            lines.append(f"    k{index}, s{index}, o{index} = {flatten}(params[{index}], {name})")
             key.append(f"k{index}")
         slots.append(slot)
+        sources.append(source)
     scope: dict[str, Any] = {}
     unchanged = []
     for index, ((name, _), (value, home)) in enumerate(kernel.used_global_vals.items()):
@@ -134,7 +136,7 @@ def _generate_selector(
         f"  if callable(grid): grid = grid({{{bound}}})",
         "  try: x, y, z = grid + padding[len(grid)]",
         "  except (TypeError, LookupError, ValueError): x, y, z = checked_grid(grid)",
-        f"  launch({', '.join(['x, y, z, current_stream(device)', *slots])})",
+        f"  launch({', '.join(['x, y, z, current_stream(device)', *slots])}, [{', '.join(sources)}])",
         "  return compiled",
     ]
     torch = cuda.torch_on_gpu()
@@ -160,18 +162,21 @@ def _wide_key(value: int) -> Hashable:
     return integer_type(value), value % DIVISOR == 0
 
 
-def _flatten(param: KernelParam, value: Any) -> tuple[Hashable, Sequence[Any]]:
-    """The key and the slots of any kind of argument."""
+def _flatten(param: KernelParam, value: Any) -> tuple[Hashable, Sequence[Any], Sequence[Any]]:
+    """The key, the slots and the sources of any kind of argument."""
     argument = specialize(param, value)
     binding = Binding([param.name], [argument], [value])
     places = [(array.device, array.stream) for _, array in binding.arrays.values()]
-    return (argument_key(argument), *places), binding.slots
+    return (argument_key(argument), *places), binding.slots, binding.sources
 
 
-def _flatten_descriptor(param: KernelParam, descriptor: TensorDescriptor) -> tuple[Hashable, Sequence[Any]]:
+def _flatten_descriptor(
+    param: KernelParam, descriptor: TensorDescriptor
+) -> tuple[Hashable, Sequence[Any], Sequence[Any]]:
     base, shape = descriptor.base, descriptor.shape
     if not is_torch_type(type(base)):
         return _flatten(param, descriptor)
     divisible = [extent % DIVISOR == 0 for extent in shape]
     key = (base.dtype, base.get_device(), descriptor.padding, *descriptor.block_shape, *divisible)
-    return key, (base.data_ptr(), *shape, *descriptor.strides[:-1])
+    geometry = (*shape, *descriptor.strides[:-1])
+    return key, (base.data_ptr(), *geometry), (base, *geometry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import math
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.runtime import assertions, cuda
 from despina.runtime.accesses import Accesses
-from despina.runtime.arrays import CPU, Span, allocation_span, is_read_only
+from despina.runtime.arrays import CPU, Span, allocation_span, is_read_only, overlap
 from despina.runtime.binding import Binding
 from despina.runtime.errors import ArgumentError
 from despina.runtime.lowered import LoweredKernel, TensorMap
@@ -22,13 +23,19 @@ from despina.runtime.parameters import Conditions, Grid, checked_number, packabl
 
 # A copy of GPU memory keeps its address modulo this, and so every alignment that a kernel was specialised on.
 _KEPT_ALIGNMENT = 1024
+# So few that even on a small grid, each block of a persistent kernel runs several programs.
+_PERSISTENT_BLOCKS = 2
 
 
 class HostLaunch(NamedTuple):
-    """A number for each parameter, and the name, address and size of each range of memory that may be touched."""
+    """A number for each parameter, and the name, address and size of each range of memory that may be touched.
+
+    `sources` has the array behind each parameter that is a pointer.
+    """
 
     parameters: list[Any]
     regions: list[tuple[str, int, int]]
+    sources: list[Any]
 
 
 @contextmanager
@@ -51,7 +58,8 @@ def on_host(
         types = [dtype for dtype in slot_types if dtype is not None]
         if any(map(_may_hold_address, types)) and None in accesses().read | accesses().written:
             regions += _live_tensors()
-        yield HostLaunch([checked_number(slots[index], dtype) for index, dtype in zip(indices, types)], regions)
+        parameters, sources = [checked_number(slots[at], dtype) for at, dtype in zip(indices, types)], binding.sources
+        yield HostLaunch(parameters, regions, [sources[index] for index in indices])
 
 
 def _span(binding: Binding, index: int) -> Span:
@@ -122,8 +130,8 @@ class Simulation:
         from despina import sim
 
         lowered = self._lowered
-        maps = self._conditions.encode([launch.parameters[index] for index in self._conditions.inputs], _encode)
-        if maps is None:
+        maps = self._conditions.encode(self._conditions.select(launch.parameters, grid), _encode)
+        if maps is None or any(overlap(launch.sources[one], launch.sources[other]) for one, other in lowered.disjoint):
             return None
         record = assertions.Record()
         fields = [*packable(launch.parameters, self._types), *maps]
@@ -131,6 +139,9 @@ class Simulation:
         if lowered.assertions:
             fields.append(ctypes.addressof(record))
             regions.append(sim.Region("the record of assertions", ctypes.addressof(record), ctypes.sizeof(record)))
+        if lowered.resident:
+            fields += grid
+            grid = min(math.prod(grid), _PERSISTENT_BLOCKS), 1, 1
         buffer = struct.pack(self._format, *fields)
         try:
             return sim.launch(self._program, grid, lowered.threads, lowered.shared_bytes, buffer, regions)

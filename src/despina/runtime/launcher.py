@@ -7,6 +7,7 @@ driver's launch configuration, then the parameters, then the table of their addr
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -15,11 +16,12 @@ from typing import Any
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits
 from despina.runtime import assertions, cuda, tensor_maps
+from despina.runtime.arrays import overlap
 from despina.runtime.errors import GENERATED, ArgumentError
 from despina.runtime.lowered import LoweredKernel
 from despina.runtime.parameters import Conditions, checked_grid, is_packed_as_bits, packable, parameter_layout
 
-# It takes the three sizes of the grid, the stream, and the slots.
+# It takes the three sizes of the grid, the stream, the slots, and a sequence with the array behind each pointer slot.
 Launch = Callable[..., None]
 
 # CUlaunchConfig (grid, block, shared bytes, stream, attributes and their count), padded to 64 bytes.
@@ -63,6 +65,7 @@ class Launcher:
         self._attributes = ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(number, 1) for number in wanted))
         self._attribute_fields = (ctypes.addressof(self._attributes) if wanted else 0, len(wanted))
         self._record = (assertions.watch(card, lowered.name, lowered.assertions),) if lowered.assertions else ()
+        self._most_blocks = lowered.resident and lowered.resident * card.attribute("MULTIPROCESSOR_COUNT")
         self.launch: Launch = self._generate()
 
     def _generate(self) -> Launch:
@@ -73,13 +76,20 @@ class Launcher:
             f"float_bits({slot}, types[{index}])" if is_packed_as_bits(dtype) else slot
             for index, (slot, dtype) in enumerate(zip(parameters, self._types))
         ]
-        config = ["x", "y", "z", self._lowered.threads, 1, 1, self._lowered.shared_bytes, "stream"]
-        packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *maps, *self._record]))
-        signature = ", ".join(["x", "y", "z", "stream", *slots])
+        grid = ["x", "y", "z"]
+        blocks, programs = (
+            ([f"min(x * y * z, {self._most_blocks})", "1", "1"], grid) if self._most_blocks else (grid, [])
+        )
+        config = [*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, "stream"]
+        packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *maps, *self._record, *programs]))
+        signature = ", ".join([*grid, "stream", *slots, "sources"])
         lines = [f"def launch({signature}):", "  if not (x and y and z): return"]
+        for pair in self._lowered.disjoint:
+            first, second = (f"sources[{slots.index(parameters[index])}]" for index in pair)
+            lines.append(f"  if overlap({first}, {second}): return fallback()({signature})")
         if self._conditions:
             lines += [
-                f"  key = ({''.join(f'{parameters[index]}, ' for index in self._conditions.inputs)})",
+                f"  key = ({''.join(f'{name}, ' for name in self._conditions.select(parameters, grid))})",
                 "  try: maps = remembered[key]",
                 "  except KeyError: maps = encode_maps(key)",
                 f"  if maps is None: return fallback()({signature})",
@@ -104,6 +114,7 @@ class Launcher:
             "pack_into": self._struct.pack_into,
             "launch_kernel": cuda.bindings().cuLaunchKernelEx,
             "fallback": self._fallback,
+            "overlap": overlap,
             "encode_maps": self._encode_maps,
             "prepare_thread": self._prepare_thread,
             "convert_and_pack": self._convert_and_pack,
@@ -137,11 +148,15 @@ class Launcher:
         """For values that `struct` refuses: they are wrapped, rounded to infinity, or reported."""
         try:
             handle = int(getattr(stream, "cuda_stream", stream) or 0)
-            config = (*checked_grid(grid), self._lowered.threads, 1, 1, self._lowered.shared_bytes, handle)
+            grid = checked_grid(grid)
+            blocks, programs = (
+                ((min(math.prod(grid), self._most_blocks), 1, 1), grid) if self._most_blocks else (grid, ())
+            )
+            config = (*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, handle)
             values = packable(parameters, self._types)
         except ArgumentError as error:
             raise ArgumentError(f"cannot launch `{self._lowered.name}`: {error}") from None
-        self._struct.pack_into(buffer, 0, *config, *self._attribute_fields, *values, *maps, *self._record)
+        self._struct.pack_into(buffer, 0, *config, *self._attribute_fields, *values, *maps, *self._record, *programs)
 
     def _recover(self, status: Any, grid: Any) -> None:
         driver = cuda.bindings()

@@ -85,6 +85,7 @@ def parameter_layout(types: Sequence[DType], lowered: LoweredKernel) -> Paramete
     fields = [(_code(dtype), dtype.bytes) for dtype in types]
     fields += [(f"{TENSOR_MAP_BYTES}s", TENSOR_MAP_ALIGNMENT)] * len(lowered.tensor_maps)
     fields += [("Q", 8)] * bool(lowered.assertions)
+    fields += [("I", 4)] * (3 * bool(lowered.resident))
     codes, offsets, end = "", [], 0
     for code, alignment in fields:
         padding = -end % alignment
@@ -95,15 +96,18 @@ def parameter_layout(types: Sequence[DType], lowered: LoweredKernel) -> Paramete
 
 
 class Conditions:
-    """A kernel's guard and tensor maps, as functions of the parameters that they read, whose indices are `inputs`."""
+    """A kernel's guard and tensor maps, as functions of the `inputs` that they read: "p0", "g1" and the like."""
 
     def __init__(self, lowered: LoweredKernel) -> None:
         self._maps = lowered.tensor_maps
         guard = lowered.guard or "True"
         geometry = "".join(f"({m.base}, [{', '.join(m.dims)}], [{', '.join(m.strides)}]), " for m in self._maps)
-        self.inputs = sorted({int(index) for index in re.findall(r"\bp(\d+)\b", f"{guard} {geometry}")})
-        names = ", ".join(f"p{index}" for index in self.inputs)
+        self.inputs: list[str] = sorted(set(re.findall(r"\b[pg]\d+\b", f"{guard} {geometry}")))
+        names = ", ".join(self.inputs)
         self._evaluate = eval(compile(f"lambda {names}: [{geometry}] if ({guard}) else None", GENERATED, "eval"), {})
+
+    def select(self, parameters: Sequence[Any], grid: Sequence[Any]) -> list[Any]:
+        return [(parameters if name[0] == "p" else grid)[int(name[1:])] for name in self.inputs]
 
     def encode(self, inputs: Sequence[int], encoder: Encoder) -> tuple[bytes, ...] | None:
         """The tensor maps, or None if the guard fails."""
