@@ -61,7 +61,8 @@ def _read_index(draft, extent, masks, place):
     start = _start(draft, extent)
     text, low, high = draft.let("i", f"{start.text}tl.arange(0, {extent})"), start.low, start.high + extent - 1
     if draft.chance("upper mask", 0.4):
-        limit = draft.pick("limit", [high, high + 1, high // 16 * 16, high // 2, high - 2, low])
+        limit = draft.pick("limit", [high, high + 1, high // 16 * 16, high // 2, high - 2])
+        limit = limit if limit > low or draft.chance("empty", 0.15) else high + 1
         masks.append(f"({place(text)} < {draft.number(limit, 0.8)})")
         high = max(low, min(high, limit - 1))
     if draft.chance("lower mask", 0.12):
