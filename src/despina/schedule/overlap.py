@@ -12,7 +12,7 @@ from typing import Any
 
 from despina.core import dtypes
 from despina.ir import Block, Function, Op, Value, constant_of
-from despina.ir.rewrite import Rewriter, inputs_of, users_of
+from despina.ir.rewrite import Rewriter, inputs_of, produced_by, users_of
 from despina.ir.scheduled import TileBuffer
 
 
@@ -42,14 +42,26 @@ class _Overlapper(Rewriter):
         super().__init__(self.builder_like(function))
         self.users = users_of(function.body)
         self.running: list[_Group] = []
+        # Groups that have finished, but whose accumulators may not be read yet.
+        self.unread: list[_Group] = []
+        # The carried accumulator whose registers each wgmma may take over.
+        self.replaces: dict[Op, Value] = {}
 
     def _settle(self, groups: Iterable[_Group]) -> None:
         """Waits for these groups, and so for all before them."""
         count = max((self.running.index(group) + 1 for group in groups), default=0)
-        if not count:
-            return
+        if count:
+            self._wait(count)
+
+    def _wait(self, count: int) -> None:
         done, self.running = self.running[:count], self.running[count:]
-        owned = [(group.stands_for, group.accumulator) for group in done if group.stands_for and group.accumulator]
+        # The assembler does not count groups around a back edge. It serialises every wgmma unless an accumulator from
+        # the last iteration is read only after a wait for all.
+        self.unread += [group for group in done if group.from_last_iteration]
+        readable = [group for group in done if not group.from_last_iteration]
+        if not self.running:
+            readable, self.unread = self.unread + readable, []
+        owned = [(group.stands_for, group.accumulator) for group in readable if group.stands_for and group.accumulator]
         buffers = tuple(dict.fromkeys(buffer for group in done for buffer in _buffers_of(group.source)))
         attrs = {"pending": len(self.running), "buffers": buffers}
         settled = self.builder.create("settle", [accumulator for _, accumulator in owned], attrs)
@@ -59,7 +71,11 @@ class _Overlapper(Rewriter):
                 self.builder.create("release", (slot,), release)
 
     def _settle_values(self, values: Sequence[Value]) -> None:
-        self._settle([group for group in self.running if group.stands_for in values])
+        needed = [group for group in self.unread + self.running if group.stands_for in values]
+        if any(group.from_last_iteration for group in needed):
+            self._wait(len(self.running))
+        else:
+            self._settle(needed)
 
     def inline(self, block: Block, args: Sequence[Value]) -> tuple[Value, ...]:
         super().inline(block, args)
@@ -84,21 +100,23 @@ class _Overlapper(Rewriter):
         if op.name == "for" and (staying := self._staying(op.regions[0])):
             return self._loop(op, staying)
         # A combiner holds no wgmma, and must not wait for those around it.
-        running, self.running = self.running, []
+        outer, self.running, self.unread = (self.running, self.unread), [], []
         results = self.copy(op)
-        self.running = running
+        self.running, self.unread = outer
         return results
 
     def _issue(self, op: Op) -> Sequence[Value]:
         builder, total = self.builder, op.operands[0]
         self._settle_values(op.operands[1:])
-        earlier = next((group for group in self.running if group.stands_for is total), None)
+        earlier = next((group for group in self.unread + self.running if group.stands_for is total), None)
         attrs = op.attrs
-        if earlier and earlier.accumulator and len(self.users[total]) == 1:
+        replaced = self.replaces.get(op)
+        continues = earlier and len(self.users[total]) == 1 and (replaced is total or not earlier.from_last_iteration)
+        if earlier and earlier.accumulator and continues:
             accumulator, earlier.stands_for = earlier.accumulator, None
         else:
             # A loop keeps an accumulator in the same registers, so their last contents must be read out first.
-            self._settle([g for g in self.running if g.stands_for is total or (g.from_last_iteration and g.stands_for)])
+            self._settle_values([total, replaced or total])
             accumulator = builder.emit("launch", self.new(total))
             attrs = attrs | {"fresh": True} if constant_of(total) == 0 else attrs
         builder.location = op.location
@@ -141,8 +159,12 @@ class _Overlapper(Rewriter):
         builder, body = self.builder, loop.regions[0]
         start, stop, step, *initial = self.all_new(loop.operands)
         position = {op: body.yields.index(op.result) for op in staying if op.result in body.yields}
-        for at in position.values():
+        for op, at in position.items():
             initial[at] = builder.emit("launch", initial[at])
+            link: Op | None = op
+            while link in body.ops:
+                self.replaces[link] = body.args[1 + at]
+                link = produced_by(link.operands[0], "wgmma")
         # Each slot that they still read is carried into the next iteration, and released there.
         held = {
             release: readers[-1]
@@ -154,6 +176,7 @@ class _Overlapper(Rewriter):
 
         def resume(old: Sequence[Value], carried: Sequence[Value]) -> None:
             slots = dict(zip(held, carried[len(old) :]))
+            self.unread = []
             self.running = [
                 _Group(
                     op,
@@ -170,6 +193,7 @@ class _Overlapper(Rewriter):
             resume(body.args[1:], block.args[1:])
             self.replay(body.ops)
             self._settle([group for group in self.running if group.from_last_iteration or group.source not in staying])
+            self._settle_values([value for value in body.yields if value.op not in staying])
             block.yields = self.all_new((*body.yields, *(release.operands[0] for release in held)))
         builder.location = loop.location
         results = builder.create("for", (start, stop, step, *initial), loop.attrs, [block])
