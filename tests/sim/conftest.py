@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from .harness import launch
+from .harness import launch, tensor_map
 
 _TYPE_NAMES = {
     "bfloat16": "bf16",
@@ -26,16 +26,20 @@ class Compiled:
     arguments: list
     threads: int
     shared: int
+    arrays: list
 
     def run(self, grid, ptx=None):
         # Triton adds two pointers to scratch memory, which these kernels do not use.
         arguments = [*self.arguments, np.uint64(0), np.uint64(0)]
-        return launch(ptx or self.ptx, arguments, grid=grid, threads=self.threads, shared=self.shared)
+        return launch(ptx or self.ptx, arguments, grid=grid, threads=self.threads, shared=self.shared, arrays=self.arrays)
 
 
 @pytest.fixture(scope="module")
 def triton_compile(tmp_path_factory):
-    """Compile a kernel for these arguments, specialised as Triton's own launcher would."""
+    """Compile a kernel for these arguments, specialised as Triton's own launcher would.
+
+    A pair of an array and a box is a tensor descriptor, with rows of 128 bytes or more.
+    """
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend
@@ -47,15 +51,22 @@ def triton_compile(tmp_path_factory):
             if parameter.is_constexpr or (type(argument) is int and argument == 1):
                 signature[parameter.name], constants[parameter.name] = "constexpr", argument
                 continue
+            if isinstance(argument, tuple):
+                array, box = argument
+                signature[parameter.name] = f"tensordesc<{_TYPE_NAMES[array.dtype.name]}{list(box)}>"
+                strides = [np.uint64(stride // array.itemsize) for stride in array.strides]
+                passed += [tensor_map(array, (*box[:-1], 128 // array.itemsize), 128), *array.shape, *strides]
+                continue
             scalar = "fp32" if isinstance(argument, float) else "i32"
             signature[parameter.name] = f"*{_TYPE_NAMES[argument.dtype.name]}" if is_array else scalar
             if is_array or (scalar == "i32" and argument % 16 == 0):
                 attributes[(index,)] = [["tt.divisibility", 16]]
             passed.append(argument)
         source = triton.compiler.ASTSource(function, signature, constants, attributes)
-        options = {"num_warps": num_warps, "num_stages": num_stages}
+        options = {"num_warps": num_warps, "num_stages": num_stages, "debug": bool(function.debug)}
         kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-        return Compiled(kernel.asm["ptx"], passed, 32 * kernel.metadata.num_warps, kernel.metadata.shared)
+        described = [argument[0] for argument in arguments if isinstance(argument, tuple)]
+        return Compiled(kernel.asm["ptx"], passed, 32 * kernel.metadata.num_warps, kernel.metadata.shared, described)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))

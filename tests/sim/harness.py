@@ -124,3 +124,8 @@ def tensor_map(array, box, swizzle=0, **options):
     """`box` is outermost first, as the array's shape is."""
     dims, strides = array.shape[::-1], array.strides[::-1][1:]
     return sim.encode_tensor_map(array.ctypes.data, array.itemsize, dims, strides, box[::-1], swizzle, **options)
+
+
+def wait(address, parity):
+    """Spin on an mbarrier, in one line."""
+    return f"{{ .reg .pred done; W: mbarrier.try_wait.parity.shared.b64 done, [{address}], {parity}; @!done bra W; }}"

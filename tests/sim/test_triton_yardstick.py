@@ -95,6 +95,15 @@ def test_matmul(triton_compile, capability, dtype):
     assert report.highest_shared_byte == compiled.shared - 1
 
 
+def test_matmul_by_descriptors(triton_compile):
+    m, n, k = 136, 272, 208
+    a, b, c = noise(4, (m, k), bfloat16), noise(5, (n, k), bfloat16), blank((m, n))
+    descriptors = (a, (128, 64)), (b, (256, 64)), (c, (128, 256))
+    report = triton_compile(90, kernels.matmul_descriptors, *descriptors, m, n, k, 128, 256, 64, num_warps=8).run(2)
+    assert relative_error(c, a.astype(np.float64) @ b.astype(np.float64).T) < 3e-3
+    assert report.count("cp.async.bulk.tensor") > 0
+
+
 @both_targets
 @pytest.mark.parametrize(("dim", "causal"), [(128, True), (64, False)])
 def test_attention(triton_compile, capability, dim, causal):

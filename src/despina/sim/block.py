@@ -48,7 +48,7 @@ class Block:
         self.resources, self.site, self.values = resources, site, values
         self.memory = resources.memory
         self.size = align_up(resources.threads, WARP)
-        self.threads = np.arange(self.size)
+        self.threads = np.arange(self.size, dtype=np.int64)
         self.live = self.threads < resources.threads
         self.units: dict[type[Unit], Unit] = {}
         self.polled = False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from despina.sim.errors import BadAddress
-from despina.sim.scalars import Array, align_up
+from despina.sim.scalars import Array, align_up, poison
 from despina.sim.site import Site
 
 ROW = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32)}
@@ -36,6 +36,9 @@ def aligned_buffer(size: int, alignment: int = 256) -> Array:
 def check_alignment(site: Site, space: str, addresses: Array, threads: Array, size: int) -> None:
     if int(np.bitwise_or.reduce(addresses)) & (size - 1):
         culprit = int((addresses & (size - 1)).nonzero()[0][0])
+        if any(abs(int(addresses[culprit]) - poison(bits)) < 1 << 16 for bits in (32, 64)):
+            problem = f"Bad address: this {space} address looks like the contents of a register that was never written."
+            raise site.error(BadAddress, problem, "set the register on every path to here", threads[culprit])
         raise site.error(
             BadAddress,
             f"Misaligned address: {space} address {int(addresses[culprit]):#x} is not a multiple of {size}.",
@@ -72,7 +75,7 @@ class GlobalMemory:
 
     def string(self, site: Site, address: int, threads: Array) -> str:
         """The text at `address`, up to a zero byte or the end of its region."""
-        _, view, (start,) = next(self._locate(site, np.array([address]), threads, 1))
+        _, view, (start,) = next(self._locate(site, np.array([address], np.int64), threads, 1))
         return view[start : start + _LONGEST_STRING].tobytes().partition(b"\0")[0].decode(errors="replace")
 
     def _locate(

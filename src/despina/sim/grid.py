@@ -25,8 +25,8 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _RESIDENT_BLOCKS = 8 * MULTIPROCESSORS
 _IDLE_ROUNDS = 8
 """Rounds with no change to global memory after which blocks are compared with their own past."""
-_IDLE_TURNS = 200_000
-"""Turns with no change to global memory after which even loops that count their tries are called a deadlock."""
+_MOST_IDLE_ROUNDS = 100_000
+"""Rounds with no change to global memory after which even loops that count their tries are called a deadlock."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _check_launch(program: Program, grid: tuple[int, int, int], threads: int, sh
 
 
 def _blocks(program: Program, resources: Resources, grid: tuple[int, int, int], shared_bytes: int) -> Iterator[Block]:
-    threads = np.arange(align_up(resources.threads, WARP))
+    threads = np.arange(align_up(resources.threads, WARP), dtype=np.int64)
     initial = program.symbols.initial_values(len(threads))
     for number, (z, y, x) in enumerate(itertools.product(*(range(size) for size in reversed(grid)))):
         position = Position(threads, (resources.threads, 1, 1), (x, y, z), grid, number, shared_bytes)
@@ -120,5 +120,5 @@ def _run(unstarted: Iterator[Scheduler], memory: GlobalMemory) -> Iterator[Block
         idle_rounds, resident = idle_rounds + 1 if idle else 0, unfinished
         if idle_rounds and idle_rounds % _IDLE_ROUNDS == 0:
             repeating = [scheduler.repeats_itself() for scheduler in resident]
-            if (all(repeating) and idle_rounds > _IDLE_ROUNDS) or idle_rounds * len(resident) > _IDLE_TURNS:
+            if (all(repeating) and idle_rounds > _IDLE_ROUNDS) or idle_rounds > _MOST_IDLE_ROUNDS:
                 raise resident[0].deadlock(f"every running block ({len(resident)}) loops without changing memory")

@@ -42,6 +42,8 @@ class Operands:
 
     def begin(self, statement: Statement) -> None:
         self.texts, self.scope = statement.operands, statement.scope
+        if "" in self.texts:
+            raise InvalidPtx("An operand is empty.")
         self.reads: list[int] = []
         self.writes: list[int] = []
         self.convergence: Convergence | None = None

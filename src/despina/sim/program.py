@@ -40,8 +40,8 @@ def load(ptx: str) -> Program:
     guards: dict[int, tuple[int, bool]] = {}
     borrowed: set[int] = set()
     for pc, statement in enumerate(kernel.statements):
-        operands.begin(statement)
         try:
+            operands.begin(statement)
             program.steps.append(builder_for(statement.opcode)(operands))
             if statement.guard:
                 guards[pc] = operands.source(statement.guard.removeprefix("!"), PRED), statement.guard[0] == "!"

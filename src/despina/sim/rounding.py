@@ -106,7 +106,7 @@ def redirect(nearest: Array, lost: Array, mode: str) -> Array:
     """Round a float64 by `mode`, given its nearest value and the sign of the exact value less that."""
     if mode == "rn":
         return nearest
-    upward = {"rp": True, "rm": False, "rz": nearest < 0}[mode]
+    upward = nearest < 0 if mode == "rz" else np.array(mode == "rp")
     wrong_side = np.where(upward, lost > 0, lost < 0) & ((nearest != 0) | (mode != "rz"))
     return np.where(wrong_side, np.nextafter(nearest, np.where(upward, np.inf, -np.inf)), nearest)
 

@@ -75,7 +75,7 @@ class Scheduler:
         site, parties = self.block.site, []
         for strand in self._strands[:8]:
             if strand.wait:
-                doing = f"waiting for {strand.wait.reason()}"
+                doing = f"waiting for {strand.wait.reason(strand.threads)}"
             else:
                 doing = "waiting for the rest of their warp or warpgroup" if strand.converging else "looping"
             parties.append(site.party(f"{_name_threads(strand.threads)}: {doing}", strand.pc))
@@ -121,6 +121,9 @@ class Scheduler:
                 if absent.any():
                     strand.pc = pc
                     self._split(strand, absent, Strand(pc, absent, converging=True))
+                    if strand.threads.any():
+                        # At once, or the two parts would be joined again.
+                        self._advance(strand)
                     return
             site.pc = pc
             counts[pc] += warps

@@ -144,7 +144,7 @@ class SharedMemory:
 
     def use_mbarrier(self, address: int, threads: Array) -> None:
         """An mbarrier operation must follow the initialisation, and precede any reuse of the memory, as a read must."""
-        _, granules = self._locate(np.full(len(threads), address), threads, 8)
+        _, granules = self._locate(np.full(len(threads), address, np.int64), threads, 8)
         if (self._write_kind[granules[0]] != Kind.MBARRIER_INIT).any():
             written = self._written[granules[0, 0]] != _NEVER
             raise self._site.error(
@@ -216,7 +216,7 @@ class SharedMemory:
                 who[culprit],
             )
         self._check_landed(flat, who, times, "read")
-        for culprit in (~self._ordering.precedes(self._writer[flat], times, who)).nonzero()[0]:
+        for culprit in (~self._ordering.precedes(self._writer[flat], times, who)).nonzero()[0].tolist():
             if not self._follows_equal_store(flat[culprit], who[culprit]):
                 raise self._race("read", flat[culprit], who[culprit], self._last_write(flat[culprit]))
         atomic = self._write_kind[flat] == Kind.ATOMIC
@@ -255,7 +255,7 @@ class SharedMemory:
         if hits.any():
             earlier, who = entries.select(hits), who[hits]
             for culprit in (~self._ordering.precedes(earlier.agents, earlier.times, who)).nonzero()[0]:
-                raise self._race(verb, earlier.granules[culprit], who[culprit], self._logged(earlier, culprit))
+                raise self._race(verb, earlier.granules[culprit], who[culprit], self._logged(earlier, int(culprit)))
         return hits
 
     def _check_landed(self, granules: Array, threads: Array, times: Array, verb: str) -> None:

@@ -23,7 +23,8 @@ class Wait(NamedTuple):
 
     threads: Array
     ready: Callable[[], Array]
-    reason: Callable[[], str]
+    reason: Callable[[Array], str]
+    """Says what some of the threads are waiting for."""
     retry: bool = False
     give_up: Callable[[Array], None] | None = None
     """For a wait that may time out: gives these threads the result that says so."""

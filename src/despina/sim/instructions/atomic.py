@@ -27,6 +27,12 @@ OPERAND_TYPES = {
     **dict.fromkeys((*LOGIC, "exch"), ("b32", "b64")),
     "cas": BITS,
 }
+
+
+def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(old == expected, new, old)
+
+
 _ON_INTEGERS: dict[str, Combine] = {
     **LOGIC,
     "add": np.add,
@@ -35,7 +41,7 @@ _ON_INTEGERS: dict[str, Combine] = {
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": _compare_and_swap,
 }
 
 

@@ -78,12 +78,12 @@ class _Barriers(Unit):
         for number in list(self.open):
             self._try_to_complete(number)
 
-    def describe(self) -> str:
-        states = [
+    def describe(self, threads: Array) -> str:
+        return " and ".join(
             f"barrier {number} ({np.count_nonzero(barrier.arrived)} of {barrier.count or 'all'} threads have arrived)"
             for number, barrier in self.open.items()
-        ]
-        return " or ".join(states)
+            if (barrier.arrived & threads & self.held).any()
+        )
 
     def room(self, number: int, count: int) -> int:
         """How many more warps the barrier takes in this round."""

@@ -99,10 +99,14 @@ def _set(opcode: Opcode) -> Builder:
     return build
 
 
+def _choose(first: Array, second: Array, holds: Array) -> Array:
+    return np.where(holds, first, second)
+
+
 @decodes("selp")
 def _select(opcode: Opcode) -> Builder:
     scalar = opcode.scalar(*_MOVABLE)
-    plain = pure(scalar, [scalar, scalar, PRED], lambda first, second, holds: np.where(holds, first, second))
+    plain = pure(scalar, [scalar, scalar, PRED], _choose)
 
     def build(operands: Operands) -> Step:
         destination, first, second, condition = operands.exactly(4)
@@ -116,4 +120,4 @@ def _select(opcode: Opcode) -> Builder:
 @decodes("slct")
 def _select_by_sign(opcode: Opcode) -> Builder:
     scalar, selector = opcode.scalar(*_MOVABLE), opcode.scalar("s32", "f32")
-    return pure(scalar, [scalar, scalar, selector], lambda a, b, c: np.where(c.view(selector.dtype) >= 0, a, b))
+    return pure(scalar, [scalar, scalar, selector], lambda a, b, c: _choose(a, b, c.view(selector.dtype) >= 0))

@@ -187,7 +187,7 @@ def _invalidate(opcode: Opcode) -> Builder:
         def step(block: Block, mask: Mask) -> None:
             for mbarrier, threads in each_mbarrier(block, address, mask):
                 mbarrier.require_no_copies("an mbarrier is invalidated")
-                block.shared.store(np.array([mbarrier.address]), threads[:1], np.zeros(1, np.uint64))
+                block.shared.store(np.array([mbarrier.address], np.int64), threads[:1], np.zeros(1, np.uint64))
 
         return step
 
@@ -293,4 +293,7 @@ def _suspend(block: Block, flags: Array, awaited: list[tuple[Mbarrier, int, Arra
     def give_up(threads: Array) -> None:
         block.values[destination] = block.values[destination] & ~threads
 
-    return Wait(flags, ready, lambda: " and ".join(each[0].describe() for each in awaited), True, give_up)
+    def reason(waiting: Array) -> str:
+        return " and ".join(mbarrier.describe() for mbarrier, _, threads in awaited if waiting[threads].any())
+
+    return Wait(flags, ready, reason, retry=True, give_up=give_up)
