@@ -42,26 +42,21 @@ class _Overlapper(Rewriter):
         super().__init__(self.builder_like(function))
         self.users = users_of(function.body)
         self.running: list[_Group] = []
-        # Groups that have finished, but whose accumulators may not be read yet.
-        self.unread: list[_Group] = []
-        # The carried accumulator whose registers each wgmma may take over.
-        self.replaces: dict[Op, Value] = {}
+        # The wgmmas that lead to a carried accumulator, and the carried ones that only such a chain goes on adding to.
+        self.ending: set[Op] = set()
+        self.continued: set[Value] = set()
 
     def _settle(self, groups: Iterable[_Group]) -> None:
         """Waits for these groups, and so for all before them."""
         count = max((self.running.index(group) + 1 for group in groups), default=0)
-        if count:
-            self._wait(count)
-
-    def _wait(self, count: int) -> None:
+        if not count:
+            return
+        # The assembler does not count groups around a back edge. It serialises every wgmma if a wait for only some
+        # comes between an accumulator from the last iteration and its first reader.
+        if any(group.from_last_iteration and group.stands_for for group in self.running[:count]):
+            count = len(self.running)
         done, self.running = self.running[:count], self.running[count:]
-        # The assembler does not count groups around a back edge. It serialises every wgmma unless an accumulator from
-        # the last iteration is read only after a wait for all.
-        self.unread += [group for group in done if group.from_last_iteration]
-        readable = [group for group in done if not group.from_last_iteration]
-        if not self.running:
-            readable, self.unread = self.unread + readable, []
-        owned = [(group.stands_for, group.accumulator) for group in readable if group.stands_for and group.accumulator]
+        owned = [(group.stands_for, group.accumulator) for group in done if group.stands_for and group.accumulator]
         buffers = tuple(dict.fromkeys(buffer for group in done for buffer in _buffers_of(group.source)))
         attrs = {"pending": len(self.running), "buffers": buffers}
         settled = self.builder.create("settle", [accumulator for _, accumulator in owned], attrs)
@@ -71,11 +66,7 @@ class _Overlapper(Rewriter):
                 self.builder.create("release", (slot,), release)
 
     def _settle_values(self, values: Sequence[Value]) -> None:
-        needed = [group for group in self.unread + self.running if group.stands_for in values]
-        if any(group.from_last_iteration for group in needed):
-            self._wait(len(self.running))
-        else:
-            self._settle(needed)
+        self._settle([group for group in self.running if group.stands_for in values])
 
     def inline(self, block: Block, args: Sequence[Value]) -> tuple[Value, ...]:
         super().inline(block, args)
@@ -100,23 +91,25 @@ class _Overlapper(Rewriter):
         if op.name == "for" and (staying := self._staying(op.regions[0])):
             return self._loop(op, staying)
         # A combiner holds no wgmma, and must not wait for those around it.
-        outer, self.running, self.unread = (self.running, self.unread), [], []
+        running, self.running = self.running, []
         results = self.copy(op)
-        self.running, self.unread = outer
+        self.running = running
         return results
 
     def _issue(self, op: Op) -> Sequence[Value]:
         builder, total = self.builder, op.operands[0]
         self._settle_values(op.operands[1:])
-        earlier = next((group for group in self.unread + self.running if group.stands_for is total), None)
+        if op in self.ending:
+            # A loop keeps an accumulator in the same registers, so their last contents must be read out first.
+            self._settle([group for group in self.running if group.from_last_iteration and group.stands_for])
+        earlier = next((group for group in self.running if group.stands_for is total), None)
         attrs = op.attrs
-        replaced = self.replaces.get(op)
-        continues = earlier and len(self.users[total]) == 1 and (replaced is total or not earlier.from_last_iteration)
-        if earlier and earlier.accumulator and continues:
+        if total in self.continued:
+            accumulator = self.new(total)
+        elif earlier and earlier.accumulator and len(self.users[total]) == 1 and not earlier.from_last_iteration:
             accumulator, earlier.stands_for = earlier.accumulator, None
         else:
-            # A loop keeps an accumulator in the same registers, so their last contents must be read out first.
-            self._settle_values([total, replaced or total])
+            self._settle_values([total])
             accumulator = builder.emit("launch", self.new(total))
             attrs = attrs | {"fresh": True} if constant_of(total) == 0 else attrs
         builder.location = op.location
@@ -139,7 +132,10 @@ class _Overlapper(Rewriter):
                 if not passed_on or rewritten & set(_buffers_of(op)) or not self._a_survives(op, body):
                     break
                 staying.insert(0, op)
-        return staying
+        # A refill must wait for the last iteration. Unless that can leave this one's dots running, it gains nothing.
+        refills = any(op.name == "copy_async" for op in body.ops)
+        totals = {op.result for op in staying} | {arg for arg in body.args if len(self.users[arg]) == 1}
+        return [] if refills and not totals.issuperset(op.operands[0] for op in staying) else staying
 
     def _a_survives(self, wgmma: Op, body: Block) -> bool:
         """The next iteration overwrites an A in registers, so it must first have had to wait for a later group."""
@@ -161,10 +157,14 @@ class _Overlapper(Rewriter):
         position = {op: body.yields.index(op.result) for op in staying if op.result in body.yields}
         for op, at in position.items():
             initial[at] = builder.emit("launch", initial[at])
-            link: Op | None = op
-            while link in body.ops:
-                self.replaces[link] = body.args[1 + at]
-                link = produced_by(link.operands[0], "wgmma")
+            link, arg = op, body.args[1 + at]
+            self.ending.add(link)
+            while (before := produced_by(link.operands[0], "wgmma")) in body.ops and self.users[before.result] == [
+                link
+            ]:
+                self.ending.add(link := before)
+            if link.operands[0] is arg and self.users[arg] == [link]:
+                self.continued.add(arg)
         # Each slot that they still read is carried into the next iteration, and released there.
         held = {
             release: readers[-1]
@@ -176,11 +176,10 @@ class _Overlapper(Rewriter):
 
         def resume(old: Sequence[Value], carried: Sequence[Value]) -> None:
             slots = dict(zip(held, carried[len(old) :]))
-            self.unread = []
             self.running = [
                 _Group(
                     op,
-                    old[position[op]] if op in position else None,
+                    old[position[op]] if op in position and old[position[op]] not in self.continued else None,
                     carried[position[op]] if op in position else None,
                     True,
                     [(slots[release], release.attrs | {"optional": True}) for release in held if held[release] is op],
@@ -193,7 +192,6 @@ class _Overlapper(Rewriter):
             resume(body.args[1:], block.args[1:])
             self.replay(body.ops)
             self._settle([group for group in self.running if group.from_last_iteration or group.source not in staying])
-            self._settle_values([value for value in body.yields if value.op not in staying])
             block.yields = self.all_new((*body.yields, *(release.operands[0] for release in held)))
         builder.location = loop.location
         results = builder.create("for", (start, stop, step, *initial), loop.attrs, [block])

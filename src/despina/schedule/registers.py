@@ -17,7 +17,7 @@ _RESERVED_SHARED = 1024
 _GRANULE = 8
 _MOST = 248
 # Addresses, counters and temporaries, beside the tiles.
-_OVERHEAD = 32
+_OVERHEAD = 48
 _PRODUCER_CHOICES = (40, 24)
 
 
