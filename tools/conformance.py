@@ -31,10 +31,20 @@ STARTUP_SECONDS = 300
 # Tests that demand an error or a warning where Despina accepts the kernel, as docs/language.md describes.
 EXTENSIONS = {
     "test_min_dot_size": "dots of any size",
+    "test_fp8_support": "every FP8 format on every GPU",
+    "test_return_in_while": "`return` inside a loop",
+    "test_err_in_unary_op": "constant expressions follow Python",
+    "test_constexpr_min_error": "constant expressions follow Python",
+    "test_constexpr_max_error": "constant expressions follow Python",
+    "test_where_warning": "any dtype as a condition",
+    "test_call": "tiles as arguments of `noinline` functions",
+    "test_err_constexpr_and_do_not_specialize": "`do_not_specialize` may name a constexpr",
+    "test_pointer_arguments": "CPU tensors run on the interpreter",
 }
+_NO_ERROR = re.compile("DID NOT (RAISE|WARN)|assert '' != ''")
 # The input or the subject of these tests is Triton's IR, so they have no values to check.
 _ABOUT_TRITON_IR = re.compile(r"Triton's IR|\.tt(g)?ir\b|\.llir\b")
-_NEEDS_CARD = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs", re.IGNORECASE)
+_NEEDS_CARD = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|requires a CUDA", re.IGNORECASE)
 CLASSES = {
     "passed": "passed",
     "text": "fail only on Triton's IR, PTX text or wording",
@@ -49,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("triton", type=Path, help="the root of a Triton checkout")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--target", help="compile for this GPU; with CPU tensors, run in the simulator")
+    parser.add_argument("--unmarked", action="store_true", help="on the interpreter, run the cases meant for GPUs too")
     parser.add_argument("--sample", type=int, metavar="N", help="run at most N cases of each test function")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
     parser.add_argument("--files", nargs="+", metavar="FILE", help="only these files of the suite")
@@ -111,7 +122,8 @@ class Worker:
 
 
 def _environment(arguments: argparse.Namespace) -> dict[str, str]:
-    environment = {name: text for name, text in os.environ.items() if name not in ("TRITON_INTERPRET", "DESPINA_TARGET")}
+    chosen_here = ("TRITON_INTERPRET", "DESPINA_TARGET")
+    environment = {name: text for name, text in os.environ.items() if name not in chosen_here}
     paths = [str(Path(__file__).resolve().parent), *environment.get("PYTHONPATH", "").split(os.pathsep)]
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
     # Some tests draw their parameters from sets, and every worker must number the cases alike.
@@ -119,7 +131,7 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
     environment.setdefault("OMP_NUM_THREADS", "1")
     if arguments.target:
         environment["DESPINA_TARGET"] = arguments.target
-    elif arguments.device == "cpu":
+    elif arguments.device == "cpu" and not arguments.unmarked:
         environment["TRITON_INTERPRET"] = "1"
     return environment
 
@@ -150,7 +162,8 @@ def choose(cases: list[str], arguments: argparse.Namespace) -> list[str]:
         by_function[function_of(case)].append(case)
     chosen = set()
     for function, members in by_function.items():
-        chosen.update(random.Random(f"{arguments.seed} {function}").sample(members, min(arguments.sample, len(members))))
+        generator = random.Random(f"{arguments.seed} {function}")
+        chosen.update(generator.sample(members, min(arguments.sample, len(members))))
     return [case for case in cases if case in chosen]
 
 
@@ -192,7 +205,7 @@ def classify(case: str, result: dict[str, Any], arguments: argparse.Namespace) -
     if result["outcome"] != "failed":
         return result["outcome"]
     cause, function = result["cause"], function_of(case).partition("::")[2]
-    if function in EXTENSIONS and re.search("DID NOT (RAISE|WARN)", cause):
+    if function in EXTENSIONS and _NO_ERROR.search(cause):
         result["cause"] = EXTENSIONS[function]
         return "extension"
     if arguments.device == "cpu" and _NEEDS_CARD.search(cause):

@@ -84,7 +84,7 @@ def _lenient_raises(raises: Any) -> Any:
         with raises(expected) as caught:
             yield caught
         if match and not re.search(match, str(caught.value)):
-            _text_failures.append(f"the message does not match {match!r}")
+            _text_failures.append(f"{match!r} is not in {_first_line(caught.value)}")
 
     return expecting
 
@@ -95,6 +95,7 @@ def _pretend_card(target: str) -> None:
 
     capability = divmod(int(re.sub(r"\D", "", target)), 10)
     torch.cuda.get_device_capability = lambda device=None: capability
+    torch.cuda.device = lambda device: contextlib.nullcontext()
     torch.cuda.synchronize = lambda device=None: None
 
 

@@ -36,6 +36,8 @@ class DType:
     """A scalar type. `kind` is "bool", "int", "uint", "float", "pointer" or "void"."""
 
     _interned: ClassVar[dict[str, DType]] = {}
+    # Code generators write a dtype's `repr` as source. An import alias sets this to the module that they will import.
+    known_in: ClassVar[str] = ""
     name: str
     kind: str
     bits: int
@@ -65,7 +67,12 @@ class DType:
     def __reduce__(self) -> tuple[object, ...]:
         return DType, (self.name,)
 
+    def __str__(self) -> str:
+        return self.name
+
     def __repr__(self) -> str:
+        if self.known_in and self.kind != "pointer":
+            return f"{self.known_in}.{self.codegen_name()}"
         return self.name
 
     @property

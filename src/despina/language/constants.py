@@ -8,13 +8,23 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 
-class constexpr_type(NamedTuple):
+class constexpr_type:
     """The type of a constant, which is the constant itself."""
 
-    value: Any
+    def __init__(self, value: Any) -> None:
+        self.value = unwrap(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, constexpr_type) and self.value == other.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __repr__(self) -> str:
+        return f"constexpr_type[{self.value}]"
 
 
 def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:

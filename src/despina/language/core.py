@@ -102,7 +102,8 @@ pi32_t = pointer_type(int32)
 CONSTEXPR_0 = constexpr(0)
 TRITON_BUILTIN = "__triton_builtin__"
 TRITON_MAX_TENSOR_NUMEL = MAX_TILE_ELEMENTS
-base_value, tensor_descriptor_base = RuntimeValue, tensor_descriptor
+base_value = RuntimeValue
+tensor_descriptor_base = tensor_descriptor_type = tensor_descriptor
 extern, _aggregate, _tensor_member_fn = builtin, aggregate, method
 _unwrap_if_constexpr = _constexpr_to_value = _unwrap_shape = unwrap
 _promote_bfloat16_to_float32 = primitive(without_bfloat16)

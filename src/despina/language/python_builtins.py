@@ -21,9 +21,9 @@ from despina.language.values import Record, as_tuple, known, tensor
 
 
 def type_of(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(type_of, value))
-    return getattr(value, "type", type(value)) if isinstance(value, RuntimeValue) else constexpr_type(value)
+    if is_constant(value):
+        return constexpr_type(value)
+    return tuple(map(type_of, value)) if isinstance(value, tuple) else getattr(value, "type", type(value))
 
 
 def attribute(owner: Any, name: str, default: Any = MISSING) -> Any:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from despina.core.dtypes import DType
 from despina.core.errors import CompilationError
 from despina.language.constants import constexpr, unwrap
 from despina.language.context import current, is_compiling
@@ -189,6 +190,8 @@ class _Dependencies:
             return str(sorted(map(self.describe, value)))
         if isinstance(value, ModuleType):
             return value.__name__
+        if isinstance(value, DType):
+            return value.name
         if isinstance(value, (staticmethod, classmethod, MethodType)):
             return self.describe(value.__func__)
         if isinstance(value, property):
