@@ -31,7 +31,9 @@ class Compiled:
     def run(self, grid, ptx=None):
         # Triton adds two pointers to scratch memory, which these kernels do not use.
         arguments = [*self.arguments, np.uint64(0), np.uint64(0)]
-        return launch(ptx or self.ptx, arguments, grid=grid, threads=self.threads, shared=self.shared, arrays=self.arrays)
+        return launch(
+            ptx or self.ptx, arguments, grid=grid, threads=self.threads, shared=self.shared, arrays=self.arrays
+        )
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """What orders shared accesses, and what does not. Each pattern is run with its synchronisation and without."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -114,6 +116,48 @@ def test_an_old_read_is_remembered_through_a_long_loop():
 def test_uninitialised_reads(body):
     with pytest.raises(sim.UninitializedRead):
         run(body, grid=2)
+
+
+def random_program(generator):
+    """Statements for 128 threads, and whether they race, found by carrying a set of earlier accesses per thread."""
+    lines = ["st.shared.u32 [slot], 0; bar.sync 0;"]
+    accesses, known, races = [], [set() for _ in TID], False
+    for number in range(1, 13):
+        action = generator.choice(["ld", "st", "warp", "named", "named", "block"][: 5 + (number % 4 == 0)])
+        if action in ("ld", "st"):
+            thread, size = generator.choice([0, 1, 32, 33, 64, 96]), generator.choice([1, 2, 4])
+            start = generator.randrange(0, 4, size)
+            touched = set(range(start, start + size))
+            races |= any(
+                touched & other and "st" in (action, kind) and index not in known[thread]
+                for index, (kind, other) in enumerate(accesses)
+            )
+            known[thread].add(len(accesses))
+            accesses.append((action, touched))
+            operands = f"r0, [base+{start}]" if action == "ld" else f"[base+{start}], {number * 0x01010101}"
+            lines.append(f"setp.eq.u32 p0, tid, {thread}; @p0 {action}.shared.b{8 * size} {operands};")
+            continue
+        warps = generator.sample(range(4), {"warp": 1, "named": 2, "block": 4}[action])
+        merged = set().union(*(known[thread] for thread in TID if thread // 32 in warps))
+        known = [set(merged) if thread // 32 in warps else known[thread] for thread in TID]
+        barrier = "bar.warp.sync -1" if action == "warp" else f"bar.sync {number}, {32 * len(warps)}"
+        members = sum(1 << warp for warp in warps)
+        lines.append(f"shr.u32 r1, tid, 5; bfe.u32 r1, {members}, r1, 1; setp.ne.u32 p0, r1, 0; @p0 {barrier};")
+    return "\n".join(lines), races
+
+
+def test_random_programs_against_the_definition_of_a_race():
+    generator, verdicts = random.Random(0), []
+    for _ in range(300):
+        body, races = random_program(generator)
+        try:
+            run(body, threads=128)
+        except sim.RaceError:
+            assert races, body
+        else:
+            assert not races, body
+        verdicts.append(races)
+    assert 50 < sum(verdicts) < 250
 
 
 def test_a_race_report_names_both_parties_their_source_lines_and_a_remedy(tmp_path):

@@ -9,7 +9,8 @@ import numpy as np
 
 from despina.sim.scalars import Array
 
-_COMPACT_ABOVE = 1 << 20
+_MOST_UNMERGED = 1 << 20
+_LEAST_TO_COMPACT = 1 << 14
 
 
 class Kind(IntEnum):
@@ -44,14 +45,15 @@ class AccessLog:
     def clear(self) -> None:
         self._merged = _EMPTY
         self._fresh: list[tuple[Array, Array, int, int, int]] = []
-        self._appended = 0
+        self._unmerged = 0
+        self._compact_above = _LEAST_TO_COMPACT
 
     def append(self, granules: Array, agents: Array, time: int, pc: int, kind: Kind) -> None:
         """`granules` has one row for each of `agents`."""
         self._fresh.append((granules, agents, time, pc, kind))
-        self._appended += granules.size
-        if self._appended > _COMPACT_ABOVE:
-            self._compact()
+        self._unmerged += granules.size
+        if self._unmerged > _MOST_UNMERGED:
+            self.entries()
 
     def entries(self) -> Entries:
         if self._fresh:
@@ -63,7 +65,9 @@ class AccessLog:
                 *([np.repeat(column, sizes)] for column in (times, pcs, kinds)),
             )
             self._merged = Entries(*(np.concatenate([old, *new]) for old, new in zip(self._merged, fresh)))
-            self._fresh = []
+            self._fresh, self._unmerged = [], 0
+            if len(self._merged.granules) > self._compact_above:
+                self._compact()
         return self._merged
 
     def keep(self, chosen: Array) -> None:
@@ -71,8 +75,8 @@ class AccessLog:
 
     def _compact(self) -> None:
         """Of an agent's accesses of one kind to one granule, whatever follows the last follows them all."""
-        entries = self.entries()
+        entries = self._merged
         keys = (entries.granules << 24) | (entries.agents << 4) | entries.kinds
         _, from_end = np.unique(keys[::-1], return_index=True)
         self.keep(np.sort(len(keys) - 1 - from_end))
-        self._appended = 0
+        self._compact_above = max(2 * len(from_end), _LEAST_TO_COMPACT)
