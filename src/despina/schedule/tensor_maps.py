@@ -1,10 +1,10 @@
 """Describes loads and stores to TMA.
 
 A tensor descriptor whose geometry the launcher knows becomes a tensor map directly. A tile of pointers becomes a
-*floating* map, which knows only the strides:
+*floating* map, which knows only an argument's address and the strides:
 
-- Two extra dimensions, with strides of 16 bytes and 4 GiB, let the coordinates spell out any aligned address. The
-  tile can thus start anywhere, and the map does not change with the tensors.
+- Two extra dimensions, with strides of 16 bytes and 8 GiB, let the coordinates spell out any aligned distance from
+  the argument, so the tile can start anywhere. The base itself must be mapped: boxes that leave the map fault otherwise.
 - Each real dimension is exactly one tile long. To keep only the first n of 128 rows, the box starts at row 128 - n and
   the address moves back by as many rows, so that the rest falls outside the map. A bound may therefore be any scalar,
   even one loaded from memory.
@@ -31,11 +31,10 @@ from despina.schedule.vectors import mask_of, pattern_of
 
 MOST_BOX_EXTENT = 256
 _MOST_DIMENSIONS = 5
+_UNKNOWN_BASE = "its pointer does not come from one argument"
 _STRIDE_LIMIT = 1 << 40
-# The driver refuses a null base, so a floating map counts from here.
-_FLOATING_BASE = 1 << 12
-_FLOATING_DIMS = (str(1 << 28), str(1 << 26))
-_FLOATING_STRIDES = ("16", str(1 << 32))
+# A coordinate has 31 bits, and these two dimensions span all 64 of an address. TMA's address arithmetic wraps around.
+_FLOATING_FIELDS = ((4, 29), (33, 31))
 
 
 class MapSpec(NamedTuple):
@@ -107,16 +106,18 @@ class Transfers:
         byte_strides = tuple(f"{bound.text} * {element_bytes}" for bound in known[len(extents) :])
         conditions = _conditions(known, byte_strides) | {f"{dim} > 0" for dim in dims}
         axes: tuple[int | None, ...] = tuple(reversed(range(len(shape))))
-        base = self.host.exact(window.base)
+        address = self.addresses.address(window.base)
+        if (base := self.host.exact(address.base.value)) is None:
+            return _UNKNOWN_BASE
 
         def coordinates(rewriter: Rewriter) -> list[Value]:
             starts = list(rewriter.all_new(reversed(window.starts)))
-            return starts if base else starts + _spelled(rewriter, _integer(rewriter, window.base))
+            offsets = [_evaluate(rewriter, polynomial) for polynomial in address.offset.values()]
+            return starts + [field for offset in offsets for field in _spelled(rewriter, offset, element_bytes)]
 
-        if base:
-            conditions |= {f"{base.text} > 0 and {base.text} % 16 == 0"}
-            return Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
-        return _floating(shape, element_bytes, axes, dims, byte_strides, conditions, coordinates)
+        conditions |= _aligned(base)
+        transfer = Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
+        return _floating(transfer) if address.offset else transfer
 
     def _pointers(self, access: Op) -> Transfer | str:
         pattern, address = pattern_of(access, self.facts), self.addresses.address(access.operands[0])
@@ -129,6 +130,8 @@ class Transfers:
         outer = [axis for axis in reversed(range(len(shape))) if axis != pattern.axis and shape[axis] > 1]
         if address.base.value.shape or strides.keys() != {pattern.axis, *outer} or strides[pattern.axis] != {(): 1}:
             return "its addresses wrap around or gather, and so form no box"
+        if (base := self.host.exact(address.base.value)) is None:
+            return _UNKNOWN_BASE
         bounds = self.addresses.limits(mask_of(access))
         if bounds is None:
             return "its mask is more than an upper bound on each axis"
@@ -149,11 +152,10 @@ class Transfers:
                 skipped = _skipped(rewriter, shape[axis], limits, *whole)
                 offset = builder.emit("sub", offset, builder.emit("mul", skipped, _evaluate(rewriter, strides[axis])))
                 starts.append(builder.cast(skipped, dtypes.int32))
-            distance = builder.emit("mul", offset, builder.const(element_bytes, dtypes.int64))
-            return starts + _spelled(rewriter, builder.emit("add", _integer(rewriter, address.base.value), distance))
+            return starts + _spelled(rewriter, offset, element_bytes)
 
-        dims = tuple(str(shape[axis]) for axis in axes)
-        return _floating(shape, element_bytes, axes, dims, byte_strides, _conditions(known, byte_strides), coordinates)
+        dims, conditions = tuple(str(shape[axis]) for axis in axes), _conditions(known, byte_strides) | _aligned(base)
+        return _floating(Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates))
 
     def _on_host(self, polynomial: Polynomial) -> Bound | None:
         terms, conditions = [], frozenset[str]()
@@ -166,28 +168,21 @@ class Transfers:
         return Bound(f"({' + '.join(terms)})", conditions)
 
 
-def _floating(
-    shape: Shape,
-    element_bytes: int,
-    axes: tuple[int | None, ...],
-    dims: tuple[str, ...],
-    strides: tuple[str, ...],
-    conditions: frozenset[str],
-    coordinates: Callable[[Rewriter], list[Value]],
-) -> Transfer:
-    dims, strides = dims + _FLOATING_DIMS, strides + _FLOATING_STRIDES
-    return Transfer(
-        shape, element_bytes, (*axes, None, None), str(_FLOATING_BASE), dims, strides, conditions, coordinates
+def _floating(transfer: Transfer) -> Transfer:
+    return transfer._replace(
+        axes=(*transfer.axes, None, None),
+        dims=transfer.dims + tuple(str(1 << bits) for _, bits in _FLOATING_FIELDS),
+        strides=transfer.strides + tuple(str(1 << lowest) for lowest, _ in _FLOATING_FIELDS),
     )
+
+
+def _aligned(base: Bound) -> set[str]:
+    return {f"{base.text} > 0 and {base.text} % 16 == 0"}
 
 
 def _conditions(bounds: list[Bound], byte_strides: tuple[str, ...]) -> frozenset[str]:
     valid = frozenset(f"0 < {stride} < {_STRIDE_LIMIT} and {stride} % 16 == 0" for stride in byte_strides)
     return valid.union(*(bound.conditions for bound in bounds))
-
-
-def _integer(rewriter: Rewriter, pointer: Value) -> Value:
-    return rewriter.builder.emit("bitcast", rewriter.new(pointer), dtype=dtypes.int64)
 
 
 def _evaluate(rewriter: Rewriter, polynomial: Polynomial) -> Value:
@@ -214,10 +209,12 @@ def _skipped(rewriter: Rewriter, extent: int, limits: list[Limit], flat: list[Li
     return builder.emit("sub", whole, kept)
 
 
-def _spelled(rewriter: Rewriter, address: Value) -> list[Value]:
-    """The coordinates of an address in the two extra dimensions of a floating map."""
+def _spelled(rewriter: Rewriter, offset: Value, element_bytes: int) -> list[Value]:
+    """The coordinates of an offset in the two extra dimensions of a floating map."""
     builder = rewriter.builder
-    distance = builder.emit("sub", address, builder.const(_FLOATING_BASE, dtypes.int64))
-    low = builder.emit("shr", builder.cast(distance, dtypes.uint32), builder.const(4, dtypes.uint32))
-    high = builder.emit("shr", distance, builder.const(32, dtypes.int64))
-    return [builder.cast(low, dtypes.int32), builder.cast(high, dtypes.int32)]
+    distance = builder.emit("mul", offset, builder.const(element_bytes, dtypes.int64))
+    fields = []
+    for lowest, bits in _FLOATING_FIELDS:
+        shifted = builder.cast(builder.emit("shr", distance, builder.const(lowest, dtypes.int64)), dtypes.int32)
+        fields.append(builder.emit("and", shifted, builder.const((1 << bits) - 1, dtypes.int32)))
+    return fields
