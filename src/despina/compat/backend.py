@@ -78,3 +78,10 @@ def get_ptxas(arch: int | None = None) -> Tool:
         if release := assembler.release_of(program):
             return Tool(program, "{}.{}".format(*release))
     raise AssemblerError("there is no ptxas here, and Despina brings none; put the CUDA toolkit's on the PATH")
+
+
+def ptx_get_version(cuda_version: str) -> int:
+    """The PTX version of a CUDA release, such as 87 for "12.8"."""
+    major, minor = map(int, cuda_version.split(".")[:2])
+    # CUDA 12.6 brought no new PTX.
+    return 10 * (major - 4) + minor - (major == 12 and minor >= 6)

@@ -11,9 +11,14 @@ class CublasLt:
         self.workspace = workspace
 
     def matmul(self, a: Any, b: Any, out: Any) -> None:
-        """`out = a @ b.T`. FP8 operands are widened first, which is exact."""
-        left, right = (operand.half() if operand.element_size() == 1 else operand for operand in (a, b))
-        out.copy_(left @ right.T)
+        """`out = a @ b.T`. FP8 is summed at the tensor cores' own precision, as kernels sum it."""
+        import torch
+
+        if a.element_size() == 1:
+            one = torch.ones((), device=a.device)
+            out.copy_(torch._scaled_mm(a, b.T, one, one, out_dtype=out.dtype, use_fast_accum=True))
+        else:
+            torch.matmul(a, b.T, out=out)
 
 
 nvidia = SimpleNamespace(cublas=SimpleNamespace(CublasLt=CublasLt))

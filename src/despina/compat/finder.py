@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 import despina
-from despina.compat import SITE
+from despina.compat import SITE, pytorch
 from despina.compat.names import ASSEMBLED, LANGUAGE_LEVEL, OUT_OF_SCOPE, SAME_MODULES
 
 
@@ -30,6 +31,8 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name == "triton":
             return importlib.util.spec_from_file_location(name, os.path.join(SITE, "triton", "__init__.py"))
+        if name in pytorch.ADAPTERS:
+            return _adapted(name, path)
         if not name.startswith("triton."):
             return None
         execute = _provider(name)
@@ -45,6 +48,23 @@ _FINDER = _Finder()
 def register() -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+        for name, adapt in pytorch.ADAPTERS.items():
+            if name in sys.modules:
+                adapt(sys.modules[name])
+
+
+def _adapted(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """A module of PyTorch, loaded as usual and then adapted."""
+    spec = PathFinder.find_spec(name, path)
+    if spec is not None and spec.loader is not None:
+        execute = spec.loader.exec_module
+
+        def execute_and_adapt(module: ModuleType) -> None:
+            execute(module)
+            pytorch.ADAPTERS[name](module)
+
+        vars(spec.loader)["exec_module"] = execute_and_adapt
+    return spec
 
 
 def _provider(name: str) -> Callable[[ModuleType], None] | None:
@@ -76,7 +96,9 @@ def _replacement(own: str) -> Callable[[ModuleType], None]:
     """An import gives whatever `sys.modules` holds after the module has run, so the real one keeps its own spec."""
 
     def replace(module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(own)
+        real = sys.modules[module.__name__] = importlib.import_module(own)
+        # Some projects run the spec themselves, and keep the module that they made from it.
+        vars(module)["__getattr__"] = functools.partial(getattr, real)
 
     return replace
 

@@ -56,7 +56,7 @@ ASSEMBLED: dict[str, dict[str, str]] = {
     "triton.backends.compiler": {_BACKEND: "BaseBackend Language", "despina.runtime.signature": "GPUTarget"},
     "triton.backends.driver": {_DRIVER: "DriverBase GPUDriver=CudaDriver"},
     "triton.backends.nvidia": {},
-    "triton.backends.nvidia.compiler": {_BACKEND: "CUDABackend CUDAOptions get_ptxas"},
+    "triton.backends.nvidia.compiler": {_BACKEND: "CUDABackend CUDAOptions get_ptxas ptx_get_version"},
     "triton.backends.nvidia.driver": {_DRIVER: "CudaDriver CudaUtils"},
     "triton.compiler": _COMPILER,
     "triton.compiler.compiler": _COMPILER,
@@ -94,6 +94,6 @@ ASSEMBLED: dict[str, dict[str, str]] = {
         _UTILITIES: "mangle_type type_canonicalisation_dict",
     },
     "triton.tools": {},
-    "triton.tools.disasm": {"despina.runtime.assembler": "get_sass=disassemble"},
+    "triton.tools.disasm": {"despina.runtime.assembler": "get_sass=disassemble", _UTILITIES: "extract"},
     "triton.tools.tensor_descriptor": {"despina": "TensorDescriptor"},
 }

@@ -11,6 +11,7 @@ from typing import Any
 from despina.core.errors import DespinaError
 from despina.language.parameters import KernelParam, annotation_text
 from despina.runtime.arrays import element_type
+from despina.runtime.assembler import disassemble
 from despina.runtime.binding import parse_type, signature_entry, specialize
 from despina.runtime.jit import JITFunction
 
@@ -71,6 +72,12 @@ def get_iterable_path(items: Any, path: Sequence[int]) -> Any:
 def get_cache_invalidating_env_vars() -> dict[str, str]:
     """None do: every setting that changes a kernel is already part of its key."""
     return {}
+
+
+def extract(file_path: str, fun: str | None = None) -> str:
+    """The SASS of a cubin file."""
+    with open(file_path, "rb") as file:
+        return disassemble(file.read())
 
 
 def must_use_result(fn: Any, reason: Any = True) -> Any:

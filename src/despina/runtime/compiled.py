@@ -94,8 +94,9 @@ class CompiledKernel:
         self._machine = ""
         self.metadata = self._metadata()
         self.packed_metadata = (self.metadata.num_warps, self.metadata.num_ctas, self.metadata.shared)
+        # This is what the interpreter runs, so unlike the IR of a lowered kernel it is pickled.
+        self._interpreted = None if self.lowered else variant.build_ir()
         if self.lowered is None:
-            self._handles.ir = variant.build_ir()
             return
         self._announce()
         if current.dump_dir:
@@ -150,7 +151,7 @@ class CompiledKernel:
     def ir(self) -> Function:
         """The tile IR, as the front end gives it."""
         if self._handles.ir is None:
-            self._handles.ir = self.variant.build_ir()
+            self._handles.ir = self._interpreted or self.variant.build_ir()
         return self._handles.ir
 
     def accesses(self) -> Accesses:

@@ -1,0 +1,103 @@
+"""Whole programs on the simulated card, with the real compiler."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import despina
+import despina.language as tl
+from despina.cli import demo
+from despina.interp import DeviceAssertionError
+
+START = np.arange(200, dtype=np.float32)
+
+
+@pytest.fixture
+def tuned(driver):
+    @despina.autotune([despina.Config({"BLOCK": size}) for size in (64, 128, 256)], ["count"], warmup=1e-3, rep=1e-3)
+    @despina.jit
+    def increment(x, count, BLOCK: tl.constexpr):
+        offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(x + offsets, tl.load(x + offsets, mask=offsets < count) + 1, mask=offsets < count)
+
+    driver.duration = lambda launch: 1.0 if launch.grid[0] == 2 else 3.0
+    return increment[lambda meta: (despina.cdiv(meta["count"], meta["BLOCK"]),)], increment
+
+
+@pytest.fixture
+def x():
+    return despina.DeviceArray.from_numpy(START)
+
+
+def test_autotuning_picks_the_fastest_and_leaves_no_trace(tuned, x):
+    launch, kernel = tuned
+    launch(x, 200)
+    assert kernel.best_config.kwargs == {"BLOCK": 128}
+    assert [times[0] for times in kernel.configs_timings.values()] == [3.0, 1.0, 3.0]
+    np.testing.assert_array_equal(x.numpy(), START + 1)
+
+
+def test_with_no_room_to_save_it_runs_once_untimed(driver, tuned, x):
+    launch, _ = tuned
+    driver.free_bytes = 100
+    with pytest.warns(despina.DespinaWarning, match="no room to save the 800 bytes"):
+        launch(x, 200)
+    assert len(driver.launches) == 1
+
+
+def test_it_does_not_tune_during_capture(driver, tuned, x):
+    launch, kernel = tuned
+    driver.capturing = True
+    with pytest.warns(despina.DespinaWarning, match="graph capture"):
+        launch(x, 200)
+    assert len(driver.launches) == 1 and not kernel.cache
+
+
+def test_do_bench_times_with_events_and_flushes_the_cache(driver, tuned, x, monkeypatch):
+    monkeypatch.setattr("despina.runtime.timing.FLUSH_BYTES", 4096)
+    _, kernel = tuned
+    assert despina.testing.do_bench(lambda: kernel.fn[(2,)](x, 200, 128), warmup=1, rep=1) == 1.0
+    assert "cuMemsetD32Async" in driver.calls and not driver.events
+
+
+def test_the_interpreter_works_on_copies_that_keep_their_overlap(driver, on_gpu):
+    @despina.jit
+    def relay(first, second):
+        tl.store(first + 1, 7.0)
+        tl.store(second + 1, tl.load(second) + 1)
+
+    tensor = on_gpu(np.zeros(4, np.float32))
+    with despina.configure(interpret=True):
+        relay[(1,)](tensor, tensor[1:])
+    assert tensor.tolist() == [0, 7, 8, 0] and not driver.launches
+
+
+def test_a_device_assertion_fails_the_next_launch(x):
+    @despina.jit(debug=True)
+    def check(x):
+        tl.device_assert(tl.load(x + tl.program_id(0)) < 3, "too large")
+
+    check[(4,)](x)
+    with pytest.raises(DeviceAssertionError, match=r"(?s)program \(3, 0, 0\).*too large"):
+        check[(1,)](x)
+
+
+def test_a_pickled_kernel_launches_without_its_python_function(tuned, on_gpu):
+    kernel = tuned[1].fn
+    source = despina.ASTSource(kernel, {"x": "*fp32", "count": "i32"}, {"BLOCK": 256})
+    compiled = despina.compile(source, target="sm_90")
+    kernel.fn = kernel.__globals__ = kernel.used_global_vals = None
+    tensor = on_gpu(START.copy())
+    pickle.loads(pickle.dumps(compiled))[(1,)](tensor, 200, 256)
+    assert tensor.tolist() == (START + 1).tolist()
+
+
+@pytest.mark.parametrize("target", [None, "sm_80"])
+def test_the_demo_on_a_card(monkeypatch, capsys, target):
+    matmul, attention = demo._matmul, demo._attention
+    monkeypatch.setattr(demo, "_matmul", lambda large: matmul(False))
+    monkeypatch.setattr(demo, "_attention", lambda large: attention(False))
+    with despina.configure(target=target):
+        assert demo.run_demo()
+    assert f"Simulated GPU, {target or 'sm_90'}" in " ".join(capsys.readouterr().out.split())
