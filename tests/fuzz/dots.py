@@ -33,11 +33,43 @@ class Axis(NamedTuple):
 
 def _axis(draft, start, blocks, counts):
     with draft.choices.scope(start):
+        if draft.tidy:
+            blocks = [block for block in blocks if block >= (64 if start == "m" else 32)] or blocks
         block = draft.pick("block", blocks)
         size = block * draft.pick("count", counts)
         if size and draft.chance("ragged", 0.55):
-            size = max(1, size - draft.pick("short by", [16, 16, 8, 1, block - 1, 5]) % block)
+            size = max(
+                1, size - draft.pick("short by", [16] * (1 + 12 * draft.tidy) + [48, 8, 1, block - 1, 5]) % block
+            )
+        if draft.chance("limit from memory", 0.06):
+            return Axis(size, block, draft.let("limit", f"tl.load({draft.table([size])})"), start)
         return Axis(size, block, draft.number(size, 0.8), start)
+
+
+def _pitch(draft, inner):
+    aligned = inner.size + -inner.size % 16
+    return draft.pick("pitch", [aligned, aligned, aligned + 16] + [inner.size, inner.size + 3] * (not draft.tidy))
+
+
+def _array(draft, prefix, kind, inner, outer, pitch):
+    """The text for the start of this program's batch, and the name of the argument."""
+    size, stride = (outer.size - 1) * pitch + inner.size, outer.size * pitch + draft.pick("gap", [0, 0, 16, pitch])
+    name = draft.buffer(prefix, kind, size + (draft.batches - 1) * stride, _DATA, misalign=0.06)
+    return f"({name} + batch * {draft.number(stride, 0.8)})" if draft.batches > 1 else name, name
+
+
+def _batches(draft):
+    """The extent of the grid's last axis."""
+    draft.batches = draft.pick("batches", [1, 1, 2, 3])
+    if draft.batches > 1:
+        order = draft.chance("order from memory", 0.25) and draft.table(list(range(draft.batches))[::-1])
+        draft.write(f"batch = tl.load({order} + tl.program_id(2))" if order else "batch = tl.program_id(2)")
+        if draft.chance("wide", 0.4):
+            draft.write("batch = batch.to(tl.int64)")
+        if draft.chance("one returns early", 0.15):
+            with draft.block("if batch == 1:"):
+                draft.write("return")
+    return draft.batches
 
 
 def _fitting(blocks, other, kind):
@@ -55,6 +87,7 @@ class Matrix:
             self.stored = draft.pick("stored", narrow) if narrow and draft.chance("converted", 0.15) else kind
             self.column_major = draft.chance("column-major", 0.45)
             styles = ["offsets", "carried", "carried", "descriptor", "block pointer", "wrapped", "gathered"]
+            styles += ["offsets", "carried", "descriptor"] * 3 * draft.tidy
             self.style = draft.pick("style", styles)
             inner = axes[not self.column_major]
             if self.style == "descriptor" and (inner.block * self.stored.bits < 128 or not all(a.size for a in axes)):
@@ -71,8 +104,8 @@ class Matrix:
             sizes, blocks = [axis.size for axis in self.axes], [axis.block for axis in self.axes]
             self.base = descriptor(draft, self.label, self.stored, sizes, blocks, _DATA)
             return
-        pitch = inner.size + draft.pick("padding", [0, -inner.size % 16, -inner.size % 16, 16, 3])
-        self.base = draft.buffer(self.label, self.stored, (outer.size - 1) * pitch + inner.size, _DATA, misalign=0.06)
+        pitch = _pitch(draft, inner)
+        self.base, _ = _array(draft, self.label, self.stored, inner, outer, pitch)
         self.strides = [draft.number(1 if axis is inner else pitch, 0.8) for axis in self.axes]
         if self.style == "gathered":
             fixed = self.axes[1 - self.walked]
@@ -106,7 +139,7 @@ class Matrix:
             if not in_range and (axis.size % axis.block or self.draft.chance("needless mask", 0.3)):
                 shifted = f"(tl.arange(0, {axis.block}){place} < {axis.limit} - {axis.start})"
                 masks.append(self.draft.pick("form", [f"({axis.indices}{place} < {axis.limit})", shifted]))
-        fill = self.draft.pick("fill", [0] * 7 + [1])
+        fill = self.draft.pick("fill", [0] * (7 + 20 * self.draft.tidy) + [1])
         return f", mask={' & '.join(masks)}, other={float(fill) if self.stored.is_float else fill}" if masks else ""
 
     def load(self):
@@ -137,11 +170,12 @@ class Matrix:
 
 
 @contextmanager
-def _walk(draft, axis, matrices, first="0", stride=1):
+def _walk(draft, axis, matrices, first="0", stride=1, stop=None):
     """A loop over the blocks of `axis`, from the position `first`, that takes every `stride`th one."""
-    form = draft.pick("loop", ["range", "range", "blocks", "staged", "backwards", "while"])
+    form = draft.pick("loop", ["range", "range", "blocks", "staged", "backwards", "while"] + ["range"] * 2 * draft.tidy)
     step, stages = axis.block * stride, draft.between("stages", 1, 4)
-    if form == "backwards" and (first != "0" or stride != 1):
+    axis = axis._replace(limit=stop or axis.limit)
+    if form == "backwards" and (first != "0" or stride != 1 or stop):
         form = "range"
     if form == "backwards":
         first, stride = str((axis.blocks - 1) * axis.block), -1
@@ -178,18 +212,23 @@ def _store(draft, tile, rows, columns, atomic=False):
     with draft.choices.scope("store"):
         if not atomic:
             tile = convert(tile, draft.pick("kind", [tile.kind, FP16, BF16, FP32, E4M3, INT8]))
-        if not atomic and columns.block * tile.kind.bits >= 128 and draft.chance("descriptor", 0.25):
+        one_box = not atomic and draft.batches == 1 and columns.block * tile.kind.bits >= 128
+        if one_box and draft.chance("descriptor", 0.3):
             made = descriptor(draft, "out", tile.kind, (rows.size, columns.size), (rows.block, columns.block), 1)
             draft.write(f"{made}.store([{rows.start}, {columns.start}], {tile})")
             return
         inner, outer = (rows, columns) if draft.chance("column-major", 0.2) else (columns, rows)
-        pitch = inner.size + draft.pick("padding", [0, -inner.size % 16, 16, 1])
+        pitch = _pitch(draft, inner)
         strides = [draft.number(1 if axis is inner else pitch, 0.8) for axis in (rows, columns)]
-        out = draft.buffer("out", tile.kind, (outer.size - 1) * pitch + inner.size, 1, misalign=0.06)
+        out, name = _array(draft, "out", tile.kind, inner, outer, pitch)
         down, across = f"{rows.indices}[:, None]", f"{columns.indices}[None, :]"
         mask = f"({down} < {rows.limit}) & ({across} < {columns.limit})"
         call = "tl.atomic_add" if atomic else "tl.store"
-        draft.write(f"{call}({out} + {down} * {strides[0]} + {across} * {strides[1]}, {tile}, mask={mask})")
+        offsets = f"{down} * {strides[0]} + {across} * {strides[1]}"
+        if not atomic and not tile.kind.is_fp8 and draft.chance("added in place", 0.15):
+            old = f"tl.load({out.replace(name, draft.alias(name))} + {offsets}, mask={mask})"
+            tile = tile._replace(text=f"{tile} + {old}")
+        draft.write(f"{call}({out} + {offsets}, {tile}, mask={mask})")
 
 
 def _epilogue(draft, tile, rows, columns):
@@ -217,7 +256,9 @@ def _epilogue(draft, tile, rows, columns):
 
 
 def matmul(draft):
-    kind = draft.pick("kind", DOT_KINDS)
+    kind = draft.pick("kind", DOT_KINDS + [FP16, BF16] * draft.tidy)
+    schedule = draft.pick("schedule", ["grid", "grid", "grid", "persistent", "persistent", "split"])
+    layers = 2 if schedule == "split" else _batches(draft)
     sides = [16, 64, 64, 128, 32, 128, 8, 1] if kind is not FP64 else [16, 32, 64, 8]
     rows, columns = _axis(draft, "m", sides, [1, 1, 2]), _axis(draft, "n", sides, [1, 1, 2])
     depths = _fitting([32, 16, 64, 64, 128, 8], max(rows.block, columns.block), kind)
@@ -230,10 +271,9 @@ def matmul(draft):
     twice = total is not FP16 and draft.chance("second product", 0.12)
     if twice:
         matrices.append(Matrix(draft, "b2", right_kind, (depth, columns), 0))
-    schedule = draft.pick("schedule", ["grid", "grid", "persistent", "split"])
     with ExitStack() as outer:
         if schedule == "persistent":
-            draft.grid = (draft.between("programs", 1, 2),)
+            draft.grid = (draft.between("programs", 1, 2), 1, layers)
             tiles = draft.number(rows.blocks * columns.blocks, 0.8)
             flatten = ", flatten=True" * draft.chance("flatten", 0.5)
             outer.enter_context(
@@ -241,7 +281,7 @@ def matmul(draft):
             )
             draft.write(f"m = tile % {rows.blocks} * {rows.block}", f"n = tile // {rows.blocks} * {columns.block}")
         else:
-            draft.grid = (rows.blocks, columns.blocks, 1 + (schedule == "split"))
+            draft.grid = (rows.blocks, columns.blocks, layers)
             draft.write(f"m = tl.program_id(0) * {rows.block}", f"n = tl.program_id(1) * {columns.block}")
         initial = f"tl.full(({rows.block}, {columns.block}), {draft.pick('initial', [0, 0, 0, 3])}, {total})"
         totals = [draft.let("total", initial) for _ in matrices[1:]]
@@ -267,13 +307,14 @@ def matmul(draft):
 def attention(draft):
     """The shape of flash attention, with a remainder in place of the exponential and a sign in place of the decay."""
     kind = draft.pick("kind", [FP16, BF16, FP16, BF16, FP32, E4M3])
+    layers = _batches(draft)
     queries = _axis(draft, "m", [16, 64, 128, 64, 32], [1, 2])
     width = _axis(draft, "zero", _fitting([32, 16, 64, 128], queries.block, kind), [1])
     keys = _axis(draft, "n", _fitting([32, 16, 64, 128], width.block, kind), [1, 2, 3, 0, 4])
     options = dot_options(draft, kind, min(width.block, keys.block))
     query = Matrix(draft, "q", kind, (queries, width), 1)
     matrices = [Matrix(draft, "key", kind, (width, keys), 1), Matrix(draft, "value", kind, (keys, width), 0)]
-    draft.grid = (queries.blocks,)
+    draft.grid = (queries.blocks, 1, layers)
     draft.write("zero: tl.constexpr = 0", f"m = tl.program_id(0) * {queries.block}")
     query.begin()
     draft.write(
@@ -282,8 +323,11 @@ def attention(draft):
         f"peak = tl.full(({queries.block},), -1000.0, tl.float32)",
         f"mass = tl.zeros(({queries.block},), tl.float32)",
     )
-    for _ in range(1 + draft.chance("two loops", 0.2)):
-        with _walk(draft, keys, matrices):
+    diagonal = f"tl.minimum(m // {keys.block} * {keys.block}, {keys.limit})"
+    for first, stop in draft.pick(
+        "loops", [[("0", None)]] * 3 + [[("0", diagonal), (diagonal, None)], [("0", None)] * 2]
+    ):
+        with _walk(draft, keys, matrices, first, stop=stop):
             draft.write(f"scores = tl.dot(q, {matrices[0].load()}{options})")
             if draft.chance("causal", 0.4):
                 draft.write(f"scores = tl.where({queries.indices}[:, None] >= {keys.indices}[None, :], scores, -999.0)")

@@ -106,6 +106,10 @@ class Draft:
         self.lines, self.arguments, self.tiles, self.counters = [], {}, [], []
         self.unused = set()
         self.grid = (1,)
+        # Aligned, with large blocks, as tuned kernels are. A compiler's fast paths need all of that at once.
+        self.tidy = False
+        # Where there are several, the kernel's variable `batch` tells which one a program works on.
+        self.batches = 1
         self.depth = 1
         self._names = 0
 
@@ -159,8 +163,13 @@ class Draft:
             "size": max(size, 1),
             "bound": bound if bound < kind.exact else None,
             "seed": self.choices.noise(),
-            "offset": self.pick("offset", [1, 2, 4, 3]) if self.chance("misaligned", misalign) else 0,
+            "offset": self.pick("offset", [1, 2, 4, 3]) if self.chance("misaligned", misalign * (not self.tidy)) else 0,
         }
+        return name
+
+    def table(self, values):
+        name = self.name("table")
+        self.arguments[name] = {"dtype": "int32", "size": len(values), "values": values, "offset": 0}
         return name
 
     def alias(self, name):

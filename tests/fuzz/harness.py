@@ -21,6 +21,8 @@ class WrongValues(AssertionError):
 
 def elements(spec):
     dtype, size = getattr(torch, TORCH_NAMES.get(spec["dtype"], spec["dtype"])), spec["size"]
+    if "values" in spec:
+        return torch.tensor(spec["values"], dtype=dtype)
     generator = np.random.default_rng(spec["seed"])
     if dtype is torch.bool:
         return torch.from_numpy(generator.random(size) < 0.6)

@@ -118,7 +118,7 @@ def offsets(draft, shape, writes):
             index = (_write_index if writes else _read_index)(draft, shape[axis], masks, place)
             terms.insert(0, place(index.text) + (f" * {draft.number(stride)}" if stride > 1 else ""))
             low, high = low + index.low * stride, high + index.high * stride
-            stride = stride * shape[axis] + draft.pick("padding", [0, 0, 0, 16, 1, 4])
+            stride = stride * shape[axis] + draft.pick("padding", [0, 0, 0, 16] + [1, 4] * (not draft.tidy))
     if writes:
         terms.insert(0, f"tl.program_id(0) * {draft.number(stride)}")
         high += (draft.grid[0] - 1) * stride

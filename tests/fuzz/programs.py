@@ -5,6 +5,7 @@ from typing import NamedTuple
 import compute
 import dots
 import memory
+from addresses import addresses
 from choices import Choices
 from draft import BOOL, INT32, INT64, WILD, Draft, tame
 from memory import operand
@@ -147,15 +148,21 @@ def tiles(draft):
     _store_unused(draft, _statements(draft, draft.pick("length", [4, 8, 8, 14])))
 
 
-KINDS = {"tiles": [tiles], "dots": [dots.matmul, dots.matmul, dots.attention, dots.matmul, dots.recurrence]}
+KINDS = {
+    "tiles": [tiles],
+    "addresses": [addresses],
+    "dots": [dots.matmul, dots.matmul, dots.attention, dots.matmul, dots.recurrence],
+}
 
 
 def generate(choices: Choices, kind: str) -> Program:
-    """`kind` is a key of `KINDS`, or "all", which gives every third seed to dots."""
+    """`kind` is a key of `KINDS`, or "all", which takes them in turn."""
     draft = Draft(choices)
-    templates = KINDS[kind if kind != "all" else "dots" if choices.seed % 3 == 2 else "tiles"]
-    draft.pick("template", templates)(draft)
-    options = {"num_warps": draft.pick("warps", [4, 1, 2, 4, 8])}
+    if kind == "all":
+        kind = ["tiles", "dots", "tiles", "dots", "addresses"][choices.seed % 5]
+    draft.tidy = draft.chance("tidy", 0.65 if kind == "dots" else 0.3)
+    draft.pick("template", KINDS[kind])(draft)
+    options = {"num_warps": draft.pick("warps", [4, 4, 8] if draft.tidy else [4, 1, 2, 8])}
     if draft.chance("stages given", 0.6):
         options["num_stages"] = draft.between("stages", 1, 4)
     kernel = draft.source()
