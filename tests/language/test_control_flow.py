@@ -95,6 +95,20 @@ def assigning_test_and_last_index(n):
 
 
 @despina.jit
+def index_after_a_break(n):
+    for i in range(100):
+        if i * i > n:
+            break
+    j = 0
+    for _ in range(3):
+        j += i
+        if n % 2 == 0:
+            for j in range(n % 3):  # noqa: B007
+                pass
+    return i * 100 + j
+
+
+@despina.jit
 def bounds_near_the_limit(n):
     count = 0
     for _ in range(2147483647 - n, 2147483647, 5):
@@ -121,6 +135,7 @@ def swapped_tuple(n):
         endless_while,
         unrolled_with_exits,
         assigning_test_and_last_index,
+        index_after_a_break,
         bounds_near_the_limit,
         swapped_tuple,
     ],

@@ -218,5 +218,5 @@ def test_the_cache_key_follows_callees_globals_and_closures():
 
 
 def test_the_language_refuses_to_run_outside_a_kernel():
-    with pytest.raises(ValueError, match="tl.arange works only inside a kernel"):
+    with pytest.raises(ValueError, match="arange works only inside a kernel"):
         tl.arange(0, 4)

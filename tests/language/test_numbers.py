@@ -186,7 +186,8 @@ def test_random_streams_are_philox(backend):
     uniform = np.where(signed < 0, ~signed, signed).astype(np.float32) * np.float32(4.6566127342e-10)
     assert compute(backend, f"tl.rand({seed}, x)", offsets, dtype=torch.float32).tolist() == uniform[:, 0].tolist()
     gaussian = np.sqrt(-2 * np.log(uniform[:, 0].astype(float))) * np.cos(2 * np.pi * uniform[:, 1].astype(float))
-    np.testing.assert_allclose(compute(backend, f"tl.randn({seed}, x)", offsets, dtype=torch.float32), gaussian, 0, 1e-5)
+    drawn = compute(backend, f"tl.randn({seed}, x)", offsets, dtype=torch.float32)
+    np.testing.assert_allclose(drawn, gaussian, rtol=0, atol=1e-5)
 
 
 def test_inline_ptx_sees_packed_neighbours(backend):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import difflib
 import functools
 import inspect
 from collections.abc import Callable
@@ -43,7 +44,9 @@ def attribute(owner: Any, name: str, default: Any = MISSING) -> Any:
     # An integer argument that equals 1 is compiled in, and must still work as the scalar that it was.
     if is_number(owner) and hasattr(tensor, name):
         return getattr(as_tensor(owner), name)
-    remedy = "skip this code under `if ... is not None`" if owner is None else ""
+    similar = difflib.get_close_matches(name, [other for other in dir(owner) if not other.startswith("_")], 1)
+    remedy = f"did you mean `{similar[0]}`?" if similar else ""
+    remedy = "skip this code under `if ... is not None`" if owner is None else remedy
     raise CompilationError(f"{getattr(owner, '__name__', None) or repr(owner)} has no attribute `{name}`", remedy)
 
 

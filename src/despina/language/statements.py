@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from despina.core.errors import CompilationError, Location
 from despina.language import ranges
+from despina.language.arithmetic import where
 from despina.language.constants import constexpr, like, unwrap
 from despina.language.context import Compilation, require
 from despina.language.conversions import as_tensor, is_number
@@ -37,7 +38,7 @@ from despina.language.variables import (
 # Each flag implies those before it: the rest of the iteration is skipped; the loop ends; the function has returned.
 SKIPPING, LEAVING, RETURNED = _FLAGS = "<skipping>", "<leaving>", "<returned>"
 RESULT = "<result>"
-# What an iteration that returns hands to the code after its loop.
+# What an iteration that breaks or returns hands to the code after its loop: its index, and any result.
 _EXPORTS = "<exports>"
 _NO_EXIT = dict.fromkeys(_FLAGS, False)
 
@@ -244,9 +245,7 @@ class Statements(Expressions):
         self.point_at(node.iter)
         require(not node.orelse, "a loop in a kernel cannot have an `else`", "set a flag before the `break`")
         if isinstance(iterable, ranges.range):
-            bounds = Bounds.of(iterable)
-            self._loop(node, bounds, iterable.num_stages)
-            self.assign(node.target, Deferred(bounds.last_index))
+            self._counted_loop(node, iterable)
             return
         require(
             isinstance(iterable, Iterable),
@@ -261,6 +260,17 @@ class Statements(Expressions):
             self._unless_skipping(functools.partial(self._unrolled, node, value), [node], node)
         self.loops.pop()
         self._after_loop()
+
+    def _counted_loop(self, node: ast.For, iterable: ranges.range) -> None:
+        require(isinstance(node.target, ast.Name), "the variable of a loop over a range must be one name")
+        (name,), bounds = assigned_in(node.target), Bounds.of(iterable)
+        earlier = self.variables.get(name)
+        last = self._loop(node, bounds, iterable.num_stages)
+        # The variable keeps its last value, as in Python. Few kernels read it, so it is computed on demand.
+        if isinstance(earlier, tensor) and earlier.handle.type == bounds.start.handle.type:
+            self.variables[name] = where(bounds.entered(), bounds.last_index() if last is None else last, earlier)
+        else:
+            self.variables[name] = Deferred(bounds.last_index) if last is None else last
 
     def _unrolled(self, node: ast.For, value: Any) -> None:
         self.assign(node.target, unwrap(value))
@@ -279,7 +289,8 @@ class Statements(Expressions):
             node = ast.copy_location(ast.While(ast.copy_location(ast.Constant(True), node.test), body, []), node)
         self._loop(node, None, None)
 
-    def _loop(self, node: ast.For | ast.While, bounds: Bounds | None, num_stages: int | None) -> None:
+    def _loop(self, node: ast.For | ast.While, bounds: Bounds | None, num_stages: int | None) -> tensor | None:
+        """Gives the index of the last iteration, if that does not follow from the bounds."""
         before = self.variables
         indices = loop_indices(node)
         names = [name for name in assigned_in(node) if name in before and type(before[name]) is not Deferred]
@@ -294,7 +305,7 @@ class Statements(Expressions):
                     loop.test.yields = (as_flag(condition).handle,)
                 if condition is False:
                     self.variables = before
-                    return
+                    return None
             self.variables = {**before, **carries.bound_to(body.args[1:] if bounds else body.args)}
             if isinstance(node, ast.For):
                 self.assign(node.target, tensor(body.args[0]))
@@ -302,12 +313,14 @@ class Statements(Expressions):
                 break
             carries = carries.widened(self.variables)
         last, self.variables = self.variables, before
-        variables, exports = loop.finish(last[LEAVING], last[_EXPORTS], num_stages)
+        variables, (index, *returned) = loop.finish(last[LEAVING], last[_EXPORTS], num_stages)
         for name in assigned_in(node):
-            before.pop(name, None)
+            if last.get(name) is not before.get(name):
+                before.pop(name, None)
         before.update(variables)
-        before.update(zip((RETURNED, RESULT), exports))
+        before.update(zip((RETURNED, RESULT), returned))
         self._after_loop()
+        return index
 
     def _iteration(self, node: ast.For | ast.While, loop: Loop) -> bool:
         """Fill the loop's body. False means that it changed a constant, and must be lowered again."""
@@ -321,7 +334,9 @@ class Statements(Expressions):
             yields = loop.carries.next_values(last)
             if yields is not None:
                 loop.body.yields = yields
-                last[_EXPORTS] = () if last[RETURNED] is False else (as_flag(last[RETURNED]), last[RESULT])
+                index = tensor(loop.body.args[0]) if loop.bounds and last[LEAVING] is not False else None
+                returned = () if last[RETURNED] is False else (as_flag(last[RETURNED]), last[RESULT])
+                last[_EXPORTS] = (index, *returned)
                 if last[LEAVING] is not False:
                     loop.yield_exit(last[LEAVING], last[_EXPORTS])
         self.loops.pop()

@@ -27,10 +27,13 @@ def assigned_in_all(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
 
 
 def loop_indices(node: ast.stmt) -> frozenset[str]:
-    """The variables of this loop and of those inside it. They are never carried."""
+    """This loop's own variable, and names that only the headers of inner loops assign. None of them is carried."""
     if "indices" not in vars(node):
-        loops = [inner for inner in ast.walk(node) if isinstance(inner, ast.For)]
-        vars(node)["indices"] = frozenset(assigned_in_all(loop.target for loop in loops))
+        inner = list(ast.walk(node))
+        targets = {name for loop in inner if isinstance(loop, ast.For) for name in ast.walk(loop.target)}
+        others = assigned_in_all(name for name in inner if isinstance(name, ast.Name) and name not in targets)
+        own = assigned_in(node.target) if isinstance(node, ast.For) else ()
+        vars(node)["indices"] = frozenset(assigned_in_all(targets)).difference(others).union(own)
     return vars(node)["indices"]
 
 
