@@ -80,8 +80,10 @@ class Autotuner(KernelInterface[Any]):
 
     def _save_named(self, arguments: dict[str, Any], reset_only: bool = False) -> None:
         for name in self.reset_to_zero:
-            if arguments[name] is not None:
-                arguments[name].zero_() if hasattr(arguments[name], "zero_") else arguments[name].fill(0)
+            if hasattr(arguments[name], "zero_"):
+                arguments[name].zero_()
+            elif arguments[name] is not None:
+                arguments[name].fill(0)
         if not reset_only:
             tensors = [name for name in self.restore_value if hasattr(arguments[name], "clone")]
             self.restore_copies = {name: arguments[name].clone() for name in tensors}

@@ -60,7 +60,7 @@ class _Handles:
         self.ir: Function | None = None
         self.accesses: Accesses | None = None
         self.host: Any = None
-        self.card: cuda.Card | None = None
+        self.device: int | None = None
         self.launch: Launch | None = None
         self.run: Callable[..., None] | None = None
 
@@ -213,7 +213,7 @@ class CompiledKernel:
             self._keep(loaded.assembly)
         if lowered.threads > loaded.most_threads:
             raise OutOfResources(lowered.threads, loaded.most_threads, "threads", remedy="lower num_warps or maxnreg")
-        self.module, self.function, self._handles.card = int(loaded.module), int(loaded.handle), card
+        self.module, self.function, self._handles.device = int(loaded.module), int(loaded.handle), card.index
         self.n_regs, self.n_spills, self.n_max_threads = loaded.registers, loaded.local_bytes // 4, loaded.most_threads
         if hooks.kernel_load_end_hook:
             hooks.kernel_load_end_hook(self.module, self.function, self.name, {}, self.hash)
@@ -229,9 +229,11 @@ class CompiledKernel:
         ).launch
 
     def _init_handles(self) -> None:
-        """Load the kernel if there is a GPU to run it."""
+        """Load the kernel, or with no GPU assemble it, so that `n_regs` is known."""
         if self.lowered is not None and cuda.device_count():
             self.launcher()
+        elif self.lowered is not None:
+            self.assemble()
 
     def execute(self, grid: Grid, binding: Binding, device: int, stream: int | None = None) -> None:
         """Run on a GPU's index or on `CPU`."""
@@ -241,7 +243,7 @@ class CompiledKernel:
             return
         card = cuda.card(device)
         launch = self.launcher(card)
-        if self._handles.card is not card:
+        if self._handles.device != device:
             raise ArgumentError(f"this `{self.name}` is loaded on another GPU; compile it again for cuda:{device}")
         producers = list(dict.fromkeys(array.stream for _, array in binding.arrays.values() if array.stream))
         if stream is None:
@@ -301,13 +303,17 @@ class CompiledKernel:
     def _generate_run(self) -> Callable[..., None]:
         arguments = self.variant.arguments
         lines = ["def run(x, y, z, stream, function, packed, metadata, enter, leave, *values):"]
-        scope: dict[str, Any] = {"run_checked": self._run_checked}
+
+        def load_and_launch(*slots: Any) -> None:
+            scope["launch"] = self.launcher()
+            scope["launch"](*slots)
+
+        scope: dict[str, Any] = {"run_checked": self._run_checked, "launch": load_and_launch}
         flat = all(isinstance(argument, (ScalarArgument, ConstantArgument)) for argument in arguments)
         pointers = [f"a{at}" for at, dtype in enumerate(self.slot_types) if dtype and dtype.kind == "pointer"]
-        if flat and pointers and self.lowered is not None and cuda.device_count():
+        if flat and pointers and self.lowered is not None:
             names = [f"a{at}" for at in range(len(arguments))]
             slots = ", ".join(f"{name}.data_ptr()" if name in pointers else name for name in names)
-            scope["launch"] = self.launcher()
             lines += [
                 "  try:",
                 f"    [{', '.join(names)}] = values",

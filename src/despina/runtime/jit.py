@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
@@ -26,6 +27,8 @@ from despina.runtime.signature import ASTSource
 from despina.runtime.variant import Variant
 
 T = TypeVar("T")
+# Threads that want the same variant compile it once. Python runs one of them at a time in any case.
+_compiling = threading.RLock()
 
 
 class Prepared(NamedTuple):
@@ -188,11 +191,11 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         key = (self.cache_key, tuple(map(argument_key, arguments)), options, target)
         if key not in kernels:
             variant = Variant(self, arguments, options, target)
-            if self._call_hook(hooks.jit_cache_hook, variant, device, is_warmup):
-                return None
-            kernels.setdefault(key, CompiledKernel(variant))
-            self._call_hook(hooks.jit_post_compile_hook, variant, device, is_warmup)
-        return Prepared(kernels[key], binding, device)
+            with _compiling:
+                if key not in kernels and not self._call_hook(hooks.jit_cache_hook, variant, device, is_warmup):
+                    kernels[key] = CompiledKernel(variant)
+                    self._call_hook(hooks.jit_post_compile_hook, variant, device, is_warmup)
+        return Prepared(kernels[key], binding, device) if key in kernels else None
 
     def _check_globals(self) -> None:
         if self.hash is None:

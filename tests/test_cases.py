@@ -1,0 +1,48 @@
+"""Each file of `cases/` is a kind of kernel that fails for Triton's users. One with a `TARGET` is about that GPU."""
+
+import pathlib
+import runpy
+import sys
+
+import pytest
+
+import despina
+
+CASES = sorted(pathlib.Path(__file__).with_name("cases").glob("*.py"))
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Runs a case's definitions with Despina under Triton's name, which no other test of this process then sees."""
+
+    def load(path):
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "triton", despina)
+            patch.setitem(sys.modules, "triton.language", despina.language)
+            return runpy.run_path(str(path))
+
+    return load
+
+
+@pytest.mark.filterwarnings("ignore::despina.DespinaWarning")
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case(load, path, backend):
+    load(path)["run"](backend.device)
+
+
+@pytest.mark.filterwarnings("ignore::despina.DespinaWarning")
+@pytest.mark.parametrize("path", [path for path in CASES if "TARGET" in path.read_text()], ids=lambda path: path.stem)
+def test_case_on_its_own_target(load, path):
+    case = load(path)
+    with despina.configure(target=case["TARGET"]):
+        case["run"]("cpu")
+
+
+def test_a_pipeline_that_does_not_fit_warns_or_is_refused(load):
+    case = load(CASES[0].with_name("smem_deep_pipeline.py"))
+    with despina.configure(target=case["TARGET"], strict=True), pytest.raises(despina.OutOfResources):
+        case["run"]("cpu")
+    with despina.configure(target=case["TARGET"]), pytest.warns(despina.DespinaWarning, match="num_stages") as caught:
+        case["run"]("cpu")
+        case["run"]("cpu")
+    assert len(caught) == 1

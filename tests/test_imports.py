@@ -1,0 +1,71 @@
+"""Imports point one way, and importing Despina is cheap and has no side effects."""
+
+import ast
+import json
+import pathlib
+
+import pytest
+
+import despina
+
+ROOT = pathlib.Path(despina.__file__).parent
+COMPILER = {"core", "layout", "ir", "language", "passes", "schedule", "ptx", "sim", "interp"}
+MAY_IMPORT = {
+    "core": set(),
+    "layout": {"core"},
+    "ir": {"core", "layout"},
+    "language": {"core", "ir"},
+    "passes": {"core", "layout", "ir"},
+    "schedule": {"core", "layout", "ir", "language", "passes"},
+    "ptx": {"core", "layout", "ir", "language", "passes", "schedule"},
+    "sim": {"core"},
+    "interp": {"core", "ir", "sim"},
+    "runtime": COMPILER,
+    "compat": COMPILER | {"runtime", "despina"},
+    "cli": COMPILER | {"runtime", "compat", "despina"},
+}
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("*/__init__.py"))
+
+
+def imported_names(path):
+    """Every dotted name that a file imports, wherever in the file it does."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_imports_point_one_way(package):
+    wrong = []
+    for path in (ROOT / package).rglob("*.py"):
+        for name in imported_names(path):
+            top, second, *_ = *name.split("."), None
+            source = second if second in PACKAGES else "despina"
+            if top == "triton" or (top == "despina" and source not in {package, *MAY_IMPORT[package]}):
+                wrong.append(f"{path.relative_to(ROOT)} imports {name}")
+    assert not wrong
+
+
+def test_importing_loads_no_framework_and_leaves_triton_alone(python):
+    script = """
+import json, os, sys
+before = list(sys.path), list(sys.meta_path), dict(os.environ)
+import despina
+print(json.dumps([before == (sys.path, sys.meta_path, dict(os.environ)), list(sys.modules)]))
+"""
+    unchanged, modules = json.loads(python("-c", script).stdout)
+    heavy = (
+        "numpy",
+        "torch",
+        "triton",
+        "typer",
+        "rich",
+        "cuda.bindings",
+        "despina.sim",
+        "despina.interp",
+        "despina.ptx",
+    )
+    assert unchanged and not set(heavy) & set(modules)
