@@ -15,6 +15,7 @@ from typing import Any
 import despina
 from despina.compat import SITE, pytorch
 from despina.compat.names import ASSEMBLED, LANGUAGE_LEVEL, OUT_OF_SCOPE, SAME_MODULES
+from despina.core.dtypes import DType
 
 
 class _Loader:
@@ -115,6 +116,8 @@ def populate(module: ModuleType) -> None:
     vars(module)["__getattr__"] = import_submodule
     if name == "triton":
         vars(module).update(__version__=LANGUAGE_LEVEL, __despina__=despina.__version__)
+        # PyTorch Inductor writes a constexpr dtype into generated code as its `repr`.
+        DType.known_in = "triton.language"
     for source, entries in ASSEMBLED[name].items():
         origin = importlib.import_module(source)
         for entry in entries.split():

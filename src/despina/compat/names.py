@@ -43,7 +43,7 @@ ASSEMBLED: dict[str, dict[str, str]] = {
         "constexpr_function heuristics jit next_power_of_2 set_allocator TritonError=DespinaError",
         _CORE_ERRORS: "InterpreterError=KernelError",
         "despina.language.aggregates": "aggregate",
-        _UTILITIES: "must_use_result",
+        "despina.language.context": "must_use_result",
     },
     "triton.errors": {_CORE_ERRORS: "TritonError=DespinaError"},
     "triton._utils": {

@@ -80,11 +80,6 @@ def extract(file_path: str, fun: str | None = None) -> str:
         return disassemble(file.read())
 
 
-def must_use_result(fn: Any, reason: Any = True) -> Any:
-    """Triton warns when the result of a function with this mark is dropped. Here it is only accepted."""
-    return (lambda decorated: decorated) if isinstance(fn, str) else fn
-
-
 class InterpretedFunction(JITFunction[Any]):
     """`jit` never makes one, because every `JITFunction` can be interpreted. Projects test for the class."""
 
