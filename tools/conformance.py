@@ -32,6 +32,8 @@ STARTUP_SECONDS = 300
 EXTENSIONS = {
     "test_min_dot_size": "dots of any size",
     "test_fp8_support": "every FP8 format on every GPU",
+    "test_typeconvert_upcast": "every FP8 format on every GPU",
+    "test_typeconvert_downcast": "every FP8 format on every GPU",
     "test_return_in_while": "`return` inside a loop",
     "test_err_in_unary_op": "constant expressions follow Python",
     "test_constexpr_min_error": "constant expressions follow Python",

@@ -14,6 +14,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -95,6 +96,9 @@ def _pretend_card(target: str) -> None:
 
     capability = divmod(int(re.sub(r"\D", "", target)), 10)
     torch.cuda.get_device_capability = lambda device=None: capability
+    card = SimpleNamespace(name=target, multi_processor_count=4)
+    torch.cuda.get_device_name = lambda device=None: card.name
+    torch.cuda.get_device_properties = lambda device=None: card
     torch.cuda.device = lambda device: contextlib.nullcontext()
     torch.cuda.synchronize = lambda device=None: None
 
