@@ -40,11 +40,11 @@ def launch(ptx, arguments, *, grid=1, threads=32, shared=0, arrays=()):
     return sim.launch(program, grid, threads, shared, pack(arguments), regions)
 
 
-def kernel(body, arguments=(), prelude=""):
+def kernel(body, arguments=(), prelude="", target=None):
     """Wrap statements in an entry.
 
     They find `tid`, `block`, the shared address `base`, and for argument i the pointer or generic address `argi`.
-    `minei` is `argi + 4 * tid`, and `slot` is `base + 4 * tid`.
+    `minei` is `argi + 4 * tid`, and `slot` is `base + 4 * tid`. With no `target`, every instruction is allowed.
     """
     parameters, loads = [], []
     for index, argument in enumerate(arguments):
@@ -54,8 +54,8 @@ def kernel(body, arguments=(), prelude=""):
         else:
             parameters.append(f".param .u64 param{index}")
             loads.append(f"ld.param.u64 arg{index}, [param{index}]; mad.wide.u32 mine{index}, tid, 4, arg{index};")
-    return f""".version 8.7
-.target sm_90a
+    return f""".version 9.0
+{f".target {target}" if target else ""}
 .address_size 64
 .extern .shared .align 1024 .b8 smem[];
 {prelude}

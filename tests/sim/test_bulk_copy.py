@@ -227,3 +227,79 @@ def test_the_drivers_rules(change):
     assert len(sim.encode_tensor_map(**valid)) == 128
     with pytest.raises(sim.InvalidLaunch):
         sim.encode_tensor_map(**valid | change)
+
+
+def load_by_map(encoded, corner, array, mode=""):
+    """The 64 words that a load brings."""
+    out, rank = aligned(np.zeros(64, np.uint32)), 2 if mode else len(corner)
+    body = f"""
+        {expect(256)} cp.async.bulk.tensor.{rank}d{mode}.{LOAD} [base], {box_at(corner)}, {SIGNAL};
+        {wait("base+8192", 0)}
+        cp.async.bulk.{STORE} [arg1], [base], 256; {FINISH}
+    """
+    alone(body, encoded, out, arrays=[array])
+    return out
+
+
+def test_only_a_box_that_leaves_its_tensor_needs_the_base_to_exist():
+    array = aligned(np.arange(64, dtype=np.uint32))
+    encoded = sim.encode_tensor_map(array.ctypes.data - 2**32, 4, [2**30 + 64], [], [64], 0)
+    np.testing.assert_array_equal(load_by_map(encoded, [2**30], array), array)
+    for start in (2**30 + 32, 2**30 + 64):
+        with pytest.raises(sim.BadAddress, match="base address"):
+            load_by_map(encoded, [start], array)
+
+
+def test_addresses_wrap_to_below_the_base():
+    array = aligned(np.arange(128, dtype=np.uint32))
+    encoded = sim.encode_tensor_map(array.ctypes.data + 256, 4, [64, *[2**31] * 2], [16, 2**33], [64, 1, 1], 0)
+    # (2**31 - 1) * 2**33 is 2**64 - 2**33, and the other coordinate gives back all but 128 bytes of that.
+    np.testing.assert_array_equal(load_by_map(encoded, [2**31 - 1, 2**29 - 8, 0], array), array[32:96])
+
+
+@pytest.mark.parametrize("swizzle", [0, 64])
+def test_gather_of_four_rows(swizzle):
+    array, rows = aligned(np.arange(240, dtype=np.uint32).reshape(10, 24)), [7, 10, -1, 2]
+    out = load_by_map(tensor_map(array, (1, 16), swizzle), [*rows[::-1], 12], array, ".tile::gather4")
+    expected = np.pad(array, 16)[np.add(rows, 16), 28:44].reshape(4, 4, 4)
+    if swizzle:
+        expected[2:] = expected[2:, [1, 0, 3, 2]]
+    np.testing.assert_array_equal(out, expected.ravel())
+    with pytest.raises(sim.UndefinedBehavior, match="one row"):
+        load_by_map(tensor_map(array, (4, 16)), [*rows, 0], array, ".tile::gather4")
+
+
+def test_scatter_of_four_rows():
+    array, tile = aligned(np.zeros((10, 24), np.float32)), noise(0, (4, 16), np.float32)
+    body = f"""
+        {expect(256)} cp.async.bulk.{LOAD} [base], [arg1], 256, {SIGNAL};
+        {wait("base+8192", 0)}
+        cp.async.bulk.tensor.2d.tile::scatter4.{STORE} [arg0, {{12, 7, 10, 0, 2}}], [base]; {FINISH}
+    """
+    alone(body, tensor_map(array, (1, 16)), tile, arrays=[array])
+    expected = np.zeros_like(array)
+    expected[[7, 0, 2], 12:] = tile[[0, 2, 3], :12]
+    np.testing.assert_array_equal(array, expected)
+
+
+MIXED_FILL = f"""
+    @first mbarrier.init.shared.b64 {SIGNAL}, 1; bar.sync 0; setp.lt.u32 p0, tid, 32; @!p0 bra CONSUME;
+    @first mbarrier.expect_tx.relaxed.cta.shared.b64 {SIGNAL}, 128;
+    @first cp.async.bulk.{LOAD} [base+128], [arg0+128], 128, {SIGNAL};
+    cp.async.ca.shared.global [slot], [mine0], 4;
+    cp.async.mbarrier.arrive.shared.b64 {SIGNAL};
+    st.shared.b32 [slot+256], tid;
+    bar.warp.sync -1;
+    @first mbarrier.arrive.shared.b64 _, {SIGNAL};
+    CONSUME: {wait("base+8192", 0)}
+    ld.shared.b32 r0, [slot]; ld.shared.b32 r1, [base+260]; add.u32 r0, r0, r1; st.global.b32 [mine1], r0;
+"""
+
+
+def test_one_arrival_covers_a_bulk_copy_and_a_warps_copies_and_stores():
+    source, out = aligned(np.arange(64, dtype=np.uint32)), aligned(np.zeros(64, np.uint32))
+    run(MIXED_FILL, source, out, threads=64, shared=8200)
+    np.testing.assert_array_equal(out, source + 1)
+    for needed in (r"bar\.warp", r"cp\.async\.mbarrier", "expect_tx"):
+        with pytest.raises(sim.RaceError):
+            run(without(MIXED_FILL, needed), source, out, threads=64, shared=8200)

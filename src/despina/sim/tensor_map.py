@@ -39,14 +39,17 @@ class TensorMap:
         return min(16, row & -row)
 
     def locate(self, corner: Sequence[int]) -> tuple[Array, Array]:
-        """The global address of each piece of the box at `corner`, in box order, and whether it is in the tensor."""
-        addresses, inside = np.array(self.address, np.int64), np.array(True)
+        """The global address of each piece of the box at `corner`, in box order, and whether it is in the tensor.
+
+        Addresses wrap modulo 2**64, as an H100's do, so a large stride can reach memory below the base.
+        """
+        addresses, inside = np.array(self.address, np.uint64), np.array(True)
         for axis in reversed(range(len(self.dims))):
             step = 1 if axis else self.piece_bytes // self.element_bytes
             indices = corner[axis] + np.arange(0, self.box[axis], step, dtype=np.int64)
-            addresses = addresses[..., None] + indices * self.strides[axis]
+            addresses = addresses[..., None] + indices.view(np.uint64) * np.uint64(self.strides[axis])
             inside = inside[..., None] & (indices >= 0) & (indices < self.dims[axis])
-        return addresses.ravel(), inside.ravel()
+        return addresses.ravel().view(np.int64), inside.ravel()
 
 
 def swizzle(addresses: Array, swizzle_bytes: int, base_offset: int = 0) -> Array:

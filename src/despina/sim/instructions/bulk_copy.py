@@ -104,12 +104,13 @@ def _linear(operands: Operands, shared: Address, text: str, size_text: str, elem
     return plan
 
 
-def _tiled(operands: Operands, shared: Address, text: str, rank: int, stores: bool) -> Planner:
+def _tiled(operands: Operands, shared: Address, text: str, rank: int, stores: bool, four_rows: bool) -> Planner:
+    """With `four_rows`, the coordinates are a column and four rows, whose boxes follow each other in shared memory."""
     match = re.fullmatch(r"\[([^,]+),(.+)\]", text)
     if match is None:
         raise InvalidPtx(f"The operand {text} must be [tensor map, {{coordinates}}].")
     place = operands.address(f"[{match[1]}]", "generic")
-    coordinates = [operands.source(each, S32) for each in operands.vector(match[2], rank)]
+    coordinates = [operands.source(each, S32) for each in operands.vector(match[2], 5 if four_rows else rank)]
 
     def plan(block: Block, alone: Array) -> _Transfer:
         site, thread = block.site, int(alone.argmax())
@@ -123,7 +124,18 @@ def _tiled(operands: Operands, shared: Address, text: str, rank: int, stores: bo
         if stores and min(corner) < 0:
             problem = f"Bad address: the box of a store starts at {corner}, and no coordinate may be negative."
             raise site.error(BadAddress, problem, "use ordinary stores for this box", thread)
-        addresses, inside = tensor.locate(corner)
+        if four_rows and tensor.box[1] != 1:
+            problem = f"A gather or scatter needs a tensor map whose box has one row, and this has {tensor.box[1]}."
+            raise site.error(UndefinedBehavior, problem, "encode the map with a box of one row", thread)
+        corners = [[corner[0], row] for row in corner[1:]] if four_rows else [corner]
+        addresses, inside = (np.concatenate(parts) for parts in zip(*map(tensor.locate, corners)))
+        if not (inside.all() or block.memory.contains(tensor.address)):
+            # An H100 faults here, even if every element that is inside the tensor is in mapped memory.
+            problem = (
+                f"Bad address: the box at {corner} reaches outside its tensor, and the tensor map's base address"
+                f" {tensor.address:#x} is not inside any argument."
+            )
+            raise site.error(BadAddress, problem, "base the map on memory that exists", thread)
         rows = swizzle(start + np.arange(0, len(addresses) * tensor.piece_bytes, 16), tensor.swizzle_bytes)
         return _Transfer(rows, addresses, inside, tensor.piece_bytes, tensor.element_type, tensor.nan_fill)
 
@@ -223,13 +235,14 @@ def _copy(opcode: Opcode) -> Builder:
         raise opcode.unknown("the simulator copies between global and shared memory, and reduces into global")
     opcode.require("bulk_group" if stores else "mbarrier::complete_tx::bytes")
     opcode.ignore("tile", "noftz")
+    four_rows = rank == 2 and not reduction and bool(opcode.take("tile::scatter4" if stores else "tile::gather4"))
     count = 2 + (not rank) + (not stores) + policy_operands(opcode)
 
     def build(operands: Operands) -> Step:
         texts = operands.exactly(count)
         shared, other = operands.address(texts[stores], "shared"), texts[not stores]
         if rank:
-            plan = _tiled(operands, shared, other, rank, stores)
+            plan = _tiled(operands, shared, other, rank, stores, four_rows)
         else:
             plan = _linear(operands, shared, other, texts[2], element_type)
         if stores:
@@ -242,7 +255,7 @@ def _copy(opcode: Opcode) -> Builder:
 @decodes("cp.async.bulk.prefetch")
 def _prefetch(opcode: Opcode) -> Builder:
     opcode.require("L2")
-    opcode.ignore("tensor", "1d", "2d", "3d", "4d", "5d", "global", "tile", "L2::cache_hint")
+    opcode.ignore("tensor", "1d", "2d", "3d", "4d", "5d", "global", "tile", "tile::gather4", "L2::cache_hint")
     return lambda operands: no_effect
 
 
