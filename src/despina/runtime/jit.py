@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from despina.core import settings
 from despina.language.parameters import KernelParam
-from despina.language.source import MISSING, KernelFunction
+from despina.language.source import MISSING, KernelFunction, SourceFunction
 from despina.runtime import cuda
 from despina.runtime.arrays import CPU, MockTensor
 from despina.runtime.binding import Binding, argument_key, constant_key, specialize
@@ -202,6 +202,11 @@ class JITFunction(KernelFunction, KernelInterface[T]):
             return
         for (name, _), (compiled_with, scope) in self.used_global_vals.items():
             value = scope.get(name, MISSING)
+            if isinstance(compiled_with, SourceFunction) and value is not compiled_with:
+                # A callee was defined again, as happens in a notebook, so the kernel gets a new key.
+                self.hash = None
+                vars(self).pop("_dispatcher", None)
+                return
             if value is compiled_with or constant_key(value) == constant_key(compiled_with):
                 continue
             if not any(kernels for (kernels,) in self.device_caches.values()):
