@@ -41,12 +41,14 @@ EXTENSIONS = {
     "test_where_warning": "any dtype as a condition",
     "test_call": "tiles as arguments of `noinline` functions",
     "test_err_constexpr_and_do_not_specialize": "`do_not_specialize` may name a constexpr",
+    "test_num_ctas_pre_sm90": "`num_ctas` above 1 on any GPU",
     "test_pointer_arguments": "CPU tensors run on the interpreter",
 }
 _NO_ERROR = re.compile("DID NOT (RAISE|WARN)|assert '' != ''")
 # The input or the subject of these tests is Triton's IR, so they have no values to check.
 _ABOUT_TRITON_IR = re.compile(r"Triton's IR|\.tt(g)?ir\b|\.llir\b")
 _NEEDS_CARD = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|requires a CUDA", re.IGNORECASE)
+_NUMBER = re.compile(r"\b(0x[\da-f]+|\d+(\.\d+)?)")
 CLASSES = {
     "passed": "passed",
     "text": "fail only on Triton's IR, PTX text or wording",
@@ -221,7 +223,7 @@ def report(results: dict[str, dict[str, Any]], uncollected: dict[str, str], plan
         groups: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         for case, result in results.items():
             if result["class"] == kind:
-                cause = "" if kind == "text" else re.sub(r"(?<![a-z\d_])\d+(\.\d+)?", "N", result["cause"])[:160]
+                cause = "" if kind == "text" else _NUMBER.sub("N", result["cause"])[:160]
                 groups[cause][function_of(case).partition("::")[2]] += 1
         if groups:
             print(f"\nCases that {CLASSES[kind]}:" if kind != "failed" else "\nOther failures, by cause:")

@@ -12,7 +12,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -106,9 +106,9 @@ def _pretend_card(target: str) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     rewrite_asserts = rewrite.rewrite_asserts
 
-    def soften_and_rewrite(module: ast.Module, *args: Any, **kwargs: Any) -> None:
-        _soften(module.body, set())
-        rewrite_asserts(module, *args, **kwargs)
+    def soften_and_rewrite(*args: Any, **kwargs: Any) -> None:
+        _soften(args[0].body, set())
+        rewrite_asserts(*args, **kwargs)
 
     setattr(builtins, _RECORDER, record_text_failure)
     rewrite.rewrite_asserts = soften_and_rewrite
@@ -160,7 +160,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Iterator[Any]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
     _reports["seconds"] = _reports.get("seconds", 0) + report.duration
     if not report.passed and "outcome" not in _reports:

@@ -139,3 +139,32 @@ def test_printing(capsys):
     stored_by(kernel)
     lines = capsys.readouterr().out.splitlines()
     assert lines == ["type int32[2] 4", "pid (0, 0, 0) idx (0) values: 5", "pid (0, 0, 0) idx (1) values: 6"]
+
+
+def test_a_kernel_follows_a_callee_that_is_defined_again():
+    @despina.jit
+    def kernel(out):
+        tl.store(out, helper())
+
+    with pytest.raises(CompilationError, match="`helper` is not defined"):
+        stored_by(kernel)
+
+    @despina.jit
+    def helper():
+        return 1
+
+    assert stored_by(kernel, size=1) == [1]
+
+    @despina.jit
+    def helper():  # noqa: F811
+        return 2
+
+    assert stored_by(kernel, size=1) == [2]
+
+
+def test_the_constants_of_a_class_are_part_of_the_key():
+    @despina.jit
+    def kernel(out, settings: tl.constexpr):
+        tl.store(out, settings.VALUE)
+
+    assert [stored_by(kernel, type("Settings", (), {"VALUE": value}), size=1) for value in (1, 2)] == [[1], [2]]

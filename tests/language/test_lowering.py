@@ -213,7 +213,7 @@ def test_the_cache_key_follows_callees_globals_and_closures():
 
         return kernel.cache_key, [name for name, _ in kernel.used_global_vals]
 
-    assert key(2, 0) == key(2, 0) and key(2, 0)[1] == ["SCALE"]
+    assert key(2, 0) == key(2, 0) and key(2, 0)[1] == ["helper", "SCALE"]
     assert len({key(*values)[0] for values in [(2, 0), (3, 0), (2.0, 0), (2, 1)]}) == 4
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from despina.ir import Builder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+MAX_STATEMENTS = 100_000
 
 
 class Compilation(abc.ABC):

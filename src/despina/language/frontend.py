@@ -17,7 +17,7 @@ from despina.core.targets import Target
 from despina.ir import Builder, Function, Param, Value
 from despina.language.arguments import Argument, ConstantArgument, DescriptorArgument, ScalarArgument
 from despina.language.constants import unwrap, wrap
-from despina.language.context import Compilation, is_builtin, require
+from despina.language.context import MAX_STATEMENTS, Compilation, is_builtin, require
 from despina.language.descriptors import ALIGNMENT, tensor_descriptor
 from despina.language.python_builtins import REPLACEMENTS
 from despina.language.semantic import TritonSemantic
@@ -26,7 +26,6 @@ from despina.language.statements import Statements
 from despina.language.values import known, static_shape, tensor
 
 MAX_CALL_DEPTH = 64
-MAX_STATEMENTS = 100_000
 
 
 def build_ir(
@@ -56,6 +55,8 @@ def build_ir(
     except Exception as error:
         # Python code ran at compile time and failed: a constant expression, or a call with the wrong arguments.
         failure = CompilationError(f"{type(error).__name__}: {error}")
+    # The fault may be a name that is defined later, as in a notebook, and the key must then include it.
+    kernel.hash = None
     failure.location = failure.location or lowering.builder.location
     failure.__context__ = None
     raise failure.with_traceback(None)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from despina.language.constants import unwrap
-from despina.language.context import require
+from despina.language.context import MAX_STATEMENTS, current, require
 from despina.language.values import static_int
 
 
@@ -23,7 +23,11 @@ class static_range:
 
     def constants(self) -> builtins.range:
         bounds = self.start, self.end, self.step
-        return builtins.range(*(static_int(bound, "each bound of an unrolled range") for bound in bounds))
+        indices = builtins.range(*(static_int(bound, "each bound of an unrolled range") for bound in bounds))
+        # A long range is refused before any of it is unrolled.
+        if indices[MAX_STATEMENTS:]:
+            current().spend(MAX_STATEMENTS)
+        return indices
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.constants())

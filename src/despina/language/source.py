@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import enum
 import functools
 import hashlib
 import inspect
@@ -23,6 +24,7 @@ from despina.language.source_text import SourceText, fetch
 MISSING: Any = object()
 # (name, id of the scope): (the object that was read, the scope).
 UsedGlobals = dict[tuple[str, int], tuple[Any, Any]]
+_CLASS_CONSTANTS = (int, float, str, tuple, list, enum.Enum, constexpr, DType)
 
 
 class _Closure:
@@ -158,6 +160,10 @@ def _is_library(value: object) -> bool:
     return isinstance(name, str) and (name == "despina" or name.startswith("despina.language"))
 
 
+def _is_data(value: object) -> bool:
+    return isinstance(value, constexpr) or not callable(value)
+
+
 def _dotted_names(tree: ast.AST) -> Iterator[tuple[str, ...]]:
     """Each name that is read, with the attributes that follow it."""
     pending = [tree]
@@ -196,25 +202,34 @@ class _Dependencies:
             return self.describe(value.__func__)
         if isinstance(value, property):
             return self.describe(value.fget)
-        if not isinstance(value, (SourceFunction, FunctionType, type)):
-            plain = type(value).__repr__ is object.__repr__
-            return self.describe((type(value), getattr(value, "__dict__", None))) if plain else repr(value)
+        is_code = isinstance(value, (SourceFunction, FunctionType, type))
+        if not is_code and type(value).__repr__ is not object.__repr__:
+            return repr(value)
         if id(value) in self.seen:
             return f"#{self.seen[id(value)]}"
         self.seen[id(value)] = len(self.seen)
+        if not is_code:
+            # The default `repr` is only an address.
+            return self.describe((type(value), getattr(value, "__dict__", None)))
         name = f"{value.__module__}.{value.__qualname__}"
         if _is_library(value):
             return name
         return name + (self._class(value) if isinstance(value, type) else self._function(value))
 
     def _class(self, owner: type) -> str:
-        if not hasattr(owner, "__triton_aggregate__"):
-            members = getattr(owner, "__members__", {})
-            return f"{getattr(owner, '_fields', '')}{getattr(owner, '_field_defaults', '')}{dict(members)}"
-        classes = [base for base in owner.__mro__[:-1] if not _is_library(base)]
-        members = [item for base in classes for item in vars(base).items() if not item[0].startswith("__")]
-        special = [item for base in classes for item in vars(base).items() if item[0][:2] == "__" and callable(item[1])]
-        return self.describe(members + special)
+        """Everything in an aggregate; of any other class, the constants and the jit functions that it holds."""
+        whole = hasattr(owner, "__triton_aggregate__")
+        members = [item for base in owner.__mro__ if not _is_library(base) for item in vars(base).items()]
+        return self.describe(
+            [
+                (name, member)
+                for name, member in members
+                if (isinstance(member, (*_CLASS_CONSTANTS, SourceFunction)) and not name.startswith("__"))
+                or (whole and isinstance(member, (SourceFunction, FunctionType, staticmethod, property)))
+                or (isinstance(member, staticmethod) and isinstance(member.__func__, SourceFunction))
+                or name in ("_field_defaults", "field_annotations")
+            ]
+        )
 
     def _function(self, value: Any) -> str:
         function = value if isinstance(value, SourceFunction) else SourceFunction(value)
@@ -236,7 +251,7 @@ class _Dependencies:
                 module, name = value, attributes.pop(0)
                 scope, value = vars(module), vars(module).get(name, MISSING)
             if value is not MISSING and not isinstance(value, ModuleType):
-                if isinstance(value, constexpr) or not callable(value):
+                if (isinstance(value, SourceFunction) and not _is_library(value)) or _is_data(value):
                     self.used[name, id(scope)] = (value, scope)
                 parts.append(f"{name}={self.describe(value)}")
         return "\n".join(parts)

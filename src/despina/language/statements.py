@@ -251,8 +251,6 @@ class Statements(Expressions):
             isinstance(iterable, Iterable),
             f"a loop runs over `range`, `tl.range`, `tl.static_range` or a tuple, and this is {iterable!r}",
         )
-        if isinstance(iterable, ranges.static_range):
-            self.compilation.spend(len(iterable))
         self.loops.append(_EnclosingLoop(start_of(node), None))
         for value in iterable:
             if self.variables[SKIPPING] is True:
