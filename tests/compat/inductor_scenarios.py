@@ -87,3 +87,10 @@ def test_pytorch_learns_which_arguments_a_kernel_writes():
         kernel_side_table.add_constant_args({"BLOCK": 8}),
     )
     assert get_mutated_tensors(kernel, constants, {"x": torch.ones(8), "out": torch.ones(8), "count": 8}, {}) == ["out"]
+
+
+def test_launching_from_compiled_code_is_refused():
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    with pytest.raises(despina.DespinaError, match="AOTInductor"):
+        CachingAutotuner.save_gpu_kernel(None, 0, None)

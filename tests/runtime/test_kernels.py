@@ -1,7 +1,6 @@
 """The host API of jit functions and compiled kernels."""
 
 import pickle
-import shutil
 
 import numpy as np
 import pytest
@@ -9,13 +8,15 @@ import torch
 
 import despina
 import despina.language as tl
+from despina.core import settings
 from despina.core.errors import TargetError
 from despina.interp import DeviceAssertionError
+from despina.runtime import assembler
 from despina.runtime.errors import ArgumentError
 from despina.runtime.hooks import hooks
 from despina.runtime.signature import GPUTarget
 
-needs_ptxas = pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+needs_ptxas = pytest.mark.skipif(not assembler.candidates(settings.current()), reason="needs ptxas")
 
 
 @pytest.fixture

@@ -1,8 +1,4 @@
-"""Adapters for the two places where `torch.compile` looks inside Triton for a user's own kernel.
-
-PyTorch works without them, but then copies every argument of such a kernel, and loses some of its imports. Each adapter
-does nothing where the function that it wraps is absent.
-"""
+"""Adapters for the places where `torch.compile` relies on Triton's insides. Each does nothing if its place is gone."""
 
 from __future__ import annotations
 
@@ -131,7 +127,21 @@ def _adapt_source_copy(module: ModuleType) -> None:
     setattr(module, name, copy_source)
 
 
+def _refuse_compiled_launchers(module: ModuleType) -> None:
+    """Inductor's C++ launches a saved cubin with Triton's parameters and block size, which are not always ours."""
+
+    def save_gpu_kernel(*args: Any, **kwargs: Any) -> None:
+        raise DespinaError(
+            "AOTInductor and `cpp_wrapper` launch kernels from C++ as Triton lays them out, and cannot launch ours\n"
+            "  Fix: use `torch.compile` with its Python wrapper, or export the model with Triton itself"
+        )
+
+    if hasattr(module, "CachingAutotuner"):
+        module.CachingAutotuner.save_gpu_kernel = save_gpu_kernel
+
+
 ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "torch._higher_order_ops.triton_kernel_wrap": _adapt_mutation_analysis,
     "torch._inductor.codegen.wrapper": _adapt_source_copy,
+    "torch._inductor.runtime.triton_heuristics": _refuse_compiled_launchers,
 }

@@ -157,7 +157,8 @@ class Autotuner(KernelInterface[Any]):
         if launch.device == CPU and self._do_bench is None:
             return first
         entry = self._entry_name(key, configs, launch) if self.cache_results or current.cache_autotuning else ""
-        if entry and (stored := cache.load(current.cache_dir, entry)):
+        stored = cache.load(current.cache_dir, entry) if entry else None
+        if stored:
             self.configs_timings = {configs[index]: times for index, times in stored[0]}
         elif launch.device != CPU and cuda.is_capturing():
             warn(f"`{name}` cannot be tuned during graph capture, and runs untimed with {first}; launch it once before")
@@ -173,7 +174,8 @@ class Autotuner(KernelInterface[Any]):
                 cache.store(current.cache_dir, entry, timings)
         best = self.cache[key] = min(self.configs_timings, key=self.configs_timings.__getitem__)
         self.bench_time = time.perf_counter() - began
-        self.pre_hook({**(self.nargs or {}), **kwargs, **best.all_kwargs()}, reset_only=True)
+        if not stored:
+            self.pre_hook({**(self.nargs or {}), **kwargs, **best.all_kwargs()}, reset_only=True)
         if current.print_autotuning:
             print(f"Autotuning for function {name} with key {key} took {self.bench_time:.2f} s and selected {best}")
         return best
@@ -226,6 +228,8 @@ class Autotuner(KernelInterface[Any]):
             return dict.fromkeys(usable, [0.0] * len(_QUANTILES))
         named = {**(self.nargs or {}), **kwargs}
         exempt = [name for name in self.restore_value if hasattr(named.get(name), "clone")] + self.reset_to_zero
+        if self.user_defined_pre_hook or self.user_defined_post_hook:
+            exempt = []
         self._snapshot = Snapshot(updated_in_place(usable.values(), exempt, self._caller_restores))
         try:
             return {config: self._bench(*args, config=config, **kwargs) for config in usable}

@@ -156,15 +156,15 @@ def test_grids(driver, kernel, x):
 
 def test_launch_attributes_and_shared_memory(driver, kernel, lowering, x):
     lowering["shared_bytes"] = 100_000
-    kernel[(1,)](x, 2)
+    kernel[(1,)](x, 2, launch_cooperative_grid=True)
     kernel[(1,)](x, 2, launch_pdl=True)
     kernel[(1,)](x, 2, launch_pdl=True, launch_cooperative_grid=True)
     with despina.configure(disable="pdl"):
         kernel[(1,)](x, 2, launch_pdl=True)
     names = cuda.bindings().CUlaunchAttributeID
     dependent = {int(names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION): 1}
-    both = dependent | {int(names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE): 1}
-    assert [launch.attributes for launch in driver.launches] == [{}, dependent, both, {}]
+    cooperative = {int(names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE): 1}
+    assert [launch.attributes for launch in driver.launches] == [cooperative, dependent, dependent | cooperative, {}]
 
 
 def test_tensor_maps_are_remembered_and_a_failed_guard_falls_back(driver, kernel, lowering, x):
