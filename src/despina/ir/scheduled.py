@@ -102,11 +102,11 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "stage": OpSpec(nothing, _KEPT),
     # (slot), buffer.
     "read": OpSpec(lambda types, attrs, regions: [attrs["buffer"].type], Effect.READS),
-    # (pointers, mask, slot, enabled), buffer: starts to copy the tile, with zeros where it is masked.
+    # (pointers, mask, slot, enabled), buffer, [ring]: starts to copy the tile, with zeros where it is masked.
     "copy_async": OpSpec(nothing, Effect.READS | _KEPT),
     # Closes a group of copies.
     "commit_copies": OpSpec(nothing, _KEPT),
-    # pending, buffers: waits until at most `pending` of this thread's groups are unfinished.
+    # pending, buffers: waits until at most `pending` of this thread's groups are unfinished. [drains] if none is read.
     "await_copies": OpSpec(nothing, _KEPT),
     # (tile): hands a copy of it to the tensor cores.
     "launch": OpSpec(lambda types, attrs, regions: [Type(in_flight(types[0].dtype), types[0].shape)], Effect.READS),
@@ -114,7 +114,8 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "wgmma": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
     # (*accumulators), pending, buffers: waits until at most `pending` groups run. The others no longer read `buffers`.
     "settle": OpSpec(_settle, _KEPT),
-    # rings, and regions for the producer and the consumers, which run side by side.
+    # rings, and regions for the producer and the consumers, which run side by side. Without `copies`, that is, any
+    # `cp.async`, the producer is a single thread. `turns` says that the consumers take turns.
     "roles": OpSpec(nothing),
     # Runs its region for each program that this block takes from the grid.
     "each_program": OpSpec(nothing),
@@ -122,6 +123,10 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "acquire": OpSpec(_slot, _KEPT),
     # (slot, *coordinates), ring, buffer, boxes.
     "tma_load": OpSpec(nothing, Effect.READS | _KEPT),
+    # (slot), ring: the producer has started everything that fills the slot.
+    "publish": OpSpec(nothing, _KEPT),
+    # (slot, by_tma), copied: shows wgmma what `cp.async` wrote to that buffer, unless TMA filled it after all.
+    "fence_copies": OpSpec(nothing, _KEPT),
     # ring: a consumer waits for the next slot to be full.
     "receive": OpSpec(_slot, _KEPT),
     # (slot), ring, [optional] where the slot may be -1 for none, [after_read] where threads themselves read it.

@@ -38,8 +38,7 @@ class Layout(NamedTuple):
         return without(self.registers + self.threads, ())
 
     @property
-    def count(self) -> int:
-        """Elements in each thread."""
+    def per_thread(self) -> int:
         return 1 << len(self.registers)
 
     @property

@@ -1,4 +1,4 @@
-"""Addresses and masks in symbolic form.
+"""Addresses in symbolic form.
 
 An offset is a sum of tiles, each times a polynomial in scalars: `(top + iota)[:, None] * stride + iota[None, :]` is
 `top * stride`, plus the iota on axis 0 times `stride`, plus the iota on axis 1. Whatever has no such form (a
@@ -45,14 +45,7 @@ class Address(NamedTuple):
     offset: Form
 
 
-class Limit(NamedTuple):
-    """One term of a mask: the index along `axis` is less than `bound`."""
-
-    axis: int
-    bound: Polynomial
-
-
-def _added(left: Form, right: Form, sign: int = 1) -> Form:
+def added(left: Form, right: Form, sign: int = 1) -> Form:
     total = {atom: dict(polynomial) for atom, polynomial in left.items()}
     for atom, polynomial in right.items():
         terms = total.setdefault(atom, {})
@@ -71,7 +64,7 @@ def _embedded(atom: Atom, embedding: Bits) -> Atom:
     return Atom(atom.value, tuple(apply(embedding, bit) for bit in atom.embedding))
 
 
-def _moved(form: Form, embedding: Bits) -> Form:
+def moved(form: Form, embedding: Bits) -> Form:
     return {atom and _embedded(atom, embedding): polynomial for atom, polynomial in form.items()}
 
 
@@ -95,7 +88,7 @@ class Addresses:
         embedding, offset = all_bits(pointers.type.size), Form()
         while op := produced_by(pointers, "addptr", "hint", *MOVEMENTS):
             if op.name == "addptr":
-                offset = _added(offset, _moved(self.form(op.operands[1]), embedding))
+                offset = added(offset, moved(self.form(op.operands[1]), embedding))
             elif op.name != "hint":
                 embedding = tuple(apply(embedding, bit) for bit in embedding_of(op))
             pointers = op.operands[0]
@@ -109,9 +102,9 @@ class Addresses:
 
     def _decompose(self, op: Op, depth: int) -> Form | None:
         if op.name == "const" or (op.name == "iota" and op.attrs["size"] == 1):
-            return _added({}, {None: {(): op.attrs.get("value", 0)}})
+            return added({}, {None: {(): op.attrs.get("value", 0)}})
         if op.name in MOVEMENTS:
-            return _moved(self.form(op.operands[0], depth), embedding_of(op))
+            return moved(self.form(op.operands[0], depth), embedding_of(op))
         if op.name == "hint":
             return self.form(op.operands[0], depth)
         if op.name == "cast":
@@ -121,14 +114,14 @@ class Addresses:
             return None
         left = self.form(op.operands[0], depth)
         if op.name == "neg":
-            return _added({}, left, -1)
+            return added({}, left, -1)
         if op.name == "shl":
             count = constant_of(op.operands[1])
-            return _added({}, left, 1 << count) if count in range(dtype.bits - 1) else None
+            return added({}, left, 1 << count) if count in range(dtype.bits - 1) else None
         right = self.form(op.operands[1], depth)
         if op.name == "mul":
-            return self._multiplied(left, right)
-        return _added(left, right, 1 if op.name == "add" else -1)
+            return self.multiplied(left, right)
+        return added(left, right, 1 if op.name == "add" else -1)
 
     def _widened(self, cast: Op, depth: int) -> Form | None:
         source, result = cast.operands[0], cast.result
@@ -142,19 +135,19 @@ class Addresses:
         It still sees `start + iota` where the length divides the start, since such a run cannot wrap.
         """
         if op := produced_by(value, *MOVEMENTS):
-            return _moved(self._as_wrapped(op.operands[0]), embedding_of(op))
+            return moved(self._as_wrapped(op.operands[0]), embedding_of(op))
         if op := produced_by(value, "add"):
             for start, steps in (op.operands, op.operands[::-1]):
                 runs = produced_by(steps, "iota") and produced_by(start, "broadcast")
                 if runs and self._facts.divisor(start) >= value.type.size:
-                    return _added(self._as_wrapped(start), self._opaque(steps))
+                    return added(self._as_wrapped(start), self._opaque(steps))
         return self.form(value) if produced_by(value, "const") else self._opaque(value)
 
     def _opaque(self, value: Value) -> Form:
         self._order.setdefault(value, len(self._order))
         return {_whole(value): {(): 1}} if value.shape else {None: {(value,): 1}}
 
-    def _multiplied(self, left: Form, right: Form) -> Form | None:
+    def multiplied(self, left: Form, right: Form) -> Form | None:
         if any(right):
             left, right = right, left
         if any(right):
@@ -165,39 +158,5 @@ class Addresses:
                 atom: {tuple(sorted(own + scalars, key=self._order.__getitem__)): by for own, by in polynomial.items()}
                 for atom, polynomial in left.items()
             }
-            product = _added(product, scaled, factor)
+            product = added(product, scaled, factor)
         return product
-
-    def limits(self, mask: Value) -> tuple[list[Limit], list[Value]] | None:
-        """A mask as upper limits on axes and scalar conditions, all of which must hold; None if it is anything else."""
-        limits: list[Limit] = []
-        conditions: list[Value] = []
-        pending = [(mask, all_bits(mask.type.size))]
-        while pending:
-            value, embedding = pending.pop()
-            op = produced_by(value, "and", "cmp", "hint", *MOVEMENTS)
-            if not value.shape:
-                conditions += [] if constant_of(value) == 1 else [value]
-            elif op is None:
-                return None
-            elif op.name in MOVEMENTS:
-                pending.append((op.operands[0], tuple(apply(embedding, bit) for bit in embedding_of(op))))
-            elif op.name != "cmp":
-                pending += [(operand, embedding) for operand in op.operands]
-            elif limit := self._limit(op, embedding, mask.shape):
-                limits.append(limit)
-            else:
-                return None
-        return limits, conditions
-
-    def _limit(self, compare: Op, embedding: Bits, shape: tuple[int, ...]) -> Limit | None:
-        relation = compare.attrs["relation"]
-        if relation in ("eq", "ne") or compare.operands[0].dtype.kind != "int":
-            return None
-        low, high = compare.operands if relation in ("lt", "le") else reversed(compare.operands)
-        slack = _moved(_added(self.form(high), self.form(low), -1), embedding)
-        slack = _added(slack, {None: {(): int(relation in ("le", "ge"))}})
-        atoms = [atom for atom in slack if atom]
-        if len(atoms) != 1 or slack[atoms[0]] != {(): -1} or (axis := iota_axis(atoms[0], shape)) is None:
-            return None
-        return Limit(axis, slack.get(None, {}))

@@ -18,16 +18,16 @@ def _has_own_effect(op: Op) -> bool:
 def remove_dead_code(body: Block, is_root: Callable[[Op], bool] = _has_own_effect) -> None:
     """Keeps, in place, what the operations chosen by `is_root` need."""
     parent: dict[Op, Op] = {}
-    feeds: dict[Value, list[Value]] = {}
+    feeds: dict[Value, tuple[Value, ...]] = {}
     for op in body.walk():
         for region in op.regions:
             parent.update(dict.fromkeys(region.ops, op))
         if op.name == "if":
-            feeds.update((result, list(sides)) for result, *sides in zip(op.results, *(r.yields for r in op.regions)))
+            feeds.update((result, tuple(sides)) for result, *sides in zip(op.results, *(r.yields for r in op.regions)))
         elif op.name in _CONTROL:
             for initial, args, following, result in carried_of(op):
                 # They live or die together, so that the loop stays well typed.
-                feeds.update(dict.fromkeys((*args, result), [initial, following, *args, result]))
+                feeds.update(dict.fromkeys((*args, result), (initial, following, *args, result)))
 
     live: set[Op | Value] = set()
     pending: list[Op | Value] = [op for op in body.walk() if is_root(op)]

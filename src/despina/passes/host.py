@@ -1,4 +1,4 @@
-"""What the launcher can know of a value: Python expressions over the parameters `p0`, `p1`, ... and the grid `g0`..`g2`.
+"""What the launcher can know of a value: Python expressions over parameters `p0`, ... and the grid `g0` to `g2`.
 
 An optimisation that is right only for some arguments states its condition here. The launcher tests the conditions,
 and runs a variant that was compiled without them when one fails. Like all address analysis, this assumes that signed
@@ -15,7 +15,6 @@ from despina.ir.rewrite import carried_of
 Conditions = frozenset[str]
 _NONE: Conditions = frozenset()
 _TRANSPARENT = ("hint", "broadcast", "reshape", "permute")
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*"}
 # An expression repeats its shared parts, and is evaluated at each launch.
 _LONGEST_EXPRESSION = 400
 
@@ -33,6 +32,10 @@ def _combined(template: str, *bounds: Bound | None) -> Bound | None:
         return None
     text = template.format(*(bound.text for bound in known))
     return Bound(text, _NONE.union(*(bound.conditions for bound in known)))
+
+
+def _given(bound: Bound | None, conditions: Conditions) -> Bound | None:
+    return bound and Bound(bound.text, bound.conditions | conditions)
 
 
 def _union(*parts: Conditions | None) -> Conditions | None:
@@ -79,9 +82,9 @@ class Host:
         for op in self._function.body.walk():
             if op.name in ("for", "while"):
                 self._visit_loop(op)
-            elif len(op.results) == 1 and op.result.dtype.kind == "int" and op.result.dtype.bits >= 32:
-                self._visit(op)
-            elif op.name == "hint":
+            elif (
+                len(op.results) == 1 and op.result.dtype.kind == "int" and op.result.dtype.bits >= 32
+            ) or op.name == "hint":
                 self._visit(op)
 
     def _record(self, value: Value, low: Bound | None, high: Bound | None, nonnegative: Conditions | None) -> None:
@@ -94,7 +97,7 @@ class Host:
     def _visit_loop(self, loop: Op) -> None:
         if loop.name == "for" and (constant_of(loop.operands[2]) or 1) > 0:
             start, stop, step = loop.operands[:3]
-            rises = _combined("{0}", self._low.get(start)) if self.nonnegative(step) is not None else None
+            rises = self._low.get(start) if self.nonnegative(step) is not None else None
             nonnegative = _union(self.nonnegative(start), self.nonnegative(step))
             self._record(loop.regions[0].args[0], rises, _combined("({} - 1)", self._high.get(stop)), nonnegative)
         for initial, args, following, _ in carried_of(loop):
@@ -130,12 +133,12 @@ class Host:
             self._record(result, product, product, _union(*signs))
         elif name in ("mul", "div") and (sign := _union(*signs)) is not None:
             # Both are monotonic where nothing is negative, and there truncation is Python's floor.
-            template, divisors = ("({} * {})", (1, 0)) if name == "mul" else ("({} // max({}, 1))", (0, 1))
-            seconds = highs[1], lows[1]
-            low, high = (_combined(template, first[0], seconds[at]) for first, at in zip((lows, highs), divisors))
-            self._record(result, *(bound and Bound(bound.text, bound.conditions | sign) for bound in (low, high)), sign)  # type: ignore[call-arg]
+            template = "({} * {})" if name == "mul" else "({} // max({}, 1))"
+            seconds = (lows[1], highs[1]) if name == "mul" else (highs[1], lows[1])
+            low, high = _combined(template, lows[0], seconds[0]), _combined(template, highs[0], seconds[1])
+            self._record(result, _given(low, sign), _given(high, sign), sign)
         elif name in ("rem", "shr", "and") and signs[0] is not None:
-            self._record(result, None, highs[0] and Bound(highs[0].text, highs[0].conditions | signs[0]), signs[0])
+            self._record(result, None, _given(highs[0], signs[0]), signs[0])
         elif name == "and" and signs[1] is not None:
             self._record(result, None, None, signs[1])
         elif name == "select":

@@ -23,15 +23,20 @@ class Window(NamedTuple):
         return Window(operands[0], *(operands[1 + part * rank : 1 + (part + 1) * rank] for part in range(3)))
 
 
-def expand_windows(function: Function) -> Function:
-    if not any(op.name in ("load_window", "store_window") for op in function.body.walk()):
-        return function
-    return _Expander(Rewriter.builder_like(function)).run(function)
+def expand_windows(function: Function, chosen: set[Op] | None = None) -> Function:
+    """Expands the `chosen` accesses, or all."""
+    if chosen is None:
+        chosen = {op for op in function.body.walk() if op.name in ("load_window", "store_window")}
+    return _Expander(function, chosen).run(function) if chosen else function
 
 
 class _Expander(Rewriter):
+    def __init__(self, function: Function, chosen: set[Op]) -> None:
+        super().__init__(self.builder_like(function))
+        self.chosen = chosen
+
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name not in ("load_window", "store_window"):
+        if op not in self.chosen:
             return self.copy(op)
         builder, shape, operands = self.builder, op.attrs["shape"], self.all_new(op.operands)
         window = Window.of(operands, len(shape))
@@ -51,9 +56,10 @@ class _Expander(Rewriter):
             wide = builder.cast(index, dtypes.int64, implicit=True)
             offsets = builder.emit("mul", wide, builder.broadcast(stride, along))
             pointers = builder.emit("addptr", pointers, builder.broadcast(offsets, shape))
-            # As unsigned numbers, negative indices lie beyond any extent.
-            sides = index, builder.broadcast(window.extents[axis], along)
-            inside = builder.emit("cmp", *(builder.cast(side, dtypes.uint32) for side in sides), relation="lt")
+            below = builder.emit("cmp", index, builder.broadcast(window.extents[axis], along), relation="lt")
+            inside = builder.emit(
+                "and", below, builder.emit("cmp", index, builder.const(0, *index.type), relation="ge")
+            )
             mask = builder.emit("and", mask, builder.broadcast(inside, shape))
         if op.name == "store_window":
             return builder.create("store", (pointers, operands[-1], mask))

@@ -25,7 +25,7 @@ def addresses(emitter: Emitter, op: Op, layout: Layout) -> list[str]:
     size = pointee(op.operands[0].dtype).bytes
     shared = _terms(emitter, address.offset.get(None, {}), size)
     # For each register, the terms that differ between registers.
-    own: list[list[str]] = [[] for _ in range(layout.count)]
+    own: list[list[str]] = [[] for _ in range(layout.per_thread)]
 
     def include(terms: Tile, atom: Atom) -> None:
         held = layout.pull(atom.embedding).push(atom.embedding).registers

@@ -1,4 +1,4 @@
-"""Elementwise operations. Floating-point ones always name their rounding, which keeps the assembler from fusing them."""
+"""Elementwise operations. Floating-point ones always name their rounding, so that the assembler cannot fuse them."""
 
 from __future__ import annotations
 

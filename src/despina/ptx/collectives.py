@@ -202,14 +202,16 @@ def gather(emitter: Emitter, op: Op) -> Tiles:
         writer.statement(
             f"ld.shared.{vector_suffix(words, stored.bytes, True)}", *words, displaced(writer, address, offset)
         )
-        gathered += [truncate(writer, *words, source.dtype)] if source.dtype.bits == 1 else unpack(words, stored, 1)
+        gathered += [truncate(writer, words[0], source.dtype)] if source.dtype.bits == 1 else unpack(words, stored, 1)
     return [gathered]
 
 
 def histogram(emitter: Emitter, op: Op) -> Tiles:
     writer, bins, result = emitter.writer, op.attrs["bins"], emitter.layouts[op.result]
     shared, base = packed(all_bits(bins), 4), emitter.shared_address(op.attrs["scratch"])
-    store_tile(emitter, [writer.constant("r", 0)] * result.count, dtypes.int32, result, shared, base, result.copy_mask)
+    store_tile(
+        emitter, [writer.constant("r", 0)] * result.per_thread, dtypes.int32, result, shared, base, result.copy_mask
+    )
     emitter.barrier()
     owner = emitter.first_among(emitter.layouts.working(op).copy_mask)
     for value, mask in zip(*emitter.operands(op)):

@@ -29,7 +29,9 @@ class _Variables:
 
     def __init__(self, emitter: Emitter, values: Sequence[Value], initial: Sequence[Value] = ()) -> None:
         self.emitter, self.values = emitter, values
-        self.words = [fresh_words(emitter.writer, _held_as(value), emitter.layouts[value].count) for value in values]
+        self.words = [
+            fresh_words(emitter.writer, _held_as(value), emitter.layouts[value].per_thread) for value in values
+        ]
         for position, value in enumerate(initial):
             # Nothing may copy an accumulator in flight, so the loop takes over its registers.
             if isinstance(value.dtype, InFlight):
@@ -38,7 +40,9 @@ class _Variables:
 
     def tiles(self) -> list[Tile]:
         layouts = self.emitter.layouts
-        return [unpack(words, _held_as(value), layouts[value].count) for value, words in zip(self.values, self.words)]
+        return [
+            unpack(words, _held_as(value), layouts[value].per_thread) for value, words in zip(self.values, self.words)
+        ]
 
     def assign(self, sources: Sequence[Value]) -> None:
         emitter, writer, own = self.emitter, self.emitter.writer, set(self.registers)

@@ -28,7 +28,8 @@ Lowering = Callable[["Emitter", Op], Sequence[Tile] | None]
 
 
 class Emitter:
-    def __init__(self, schedule: Schedule, target: Target, lowerings: dict[str, Lowering]) -> None:
+    def __init__(self, schedule: Schedule, target: Target, lowerings: dict[str, Lowering], dependent: bool) -> None:
+        self.dependent = dependent
         self.schedule, self.target, self.lowerings = schedule, target, lowerings
         self.layouts, self.writer = schedule.layouts, Writer()
         self.users = users_of(schedule.function.body)
@@ -39,6 +40,8 @@ class Emitter:
         self.homes: dict[Value, list[str]] = {}
         # The slot and the phase that this role has reached in each ring.
         self.cursors: dict[Ring, tuple[str, str]] = {}
+        # True in the thread that speaks for the producer; None where the producer is one thread.
+        self.leader: str | None = None
         # In a persistent kernel, the number of the program that is being run.
         self.program: str | None = None
         self.files: dict[str, int] = {}
@@ -63,7 +66,7 @@ class Emitter:
 
     def tile(self, value: Value, layout: Layout) -> Tile:
         if not value.shape:
-            return self.tiles[value] * layout.count
+            return self.tiles[value] * layout.per_thread
         if value in self.layouts.deferred:
             return self._deferred(value, layout)
         for copy in (value, *self.layouts.copies[value]):
@@ -151,10 +154,15 @@ class Emitter:
             self.writer, self.writer.pure("r", "mov.u32", SHARED_SYMBOL), buffer.offset + offset
         )
 
+    def await_previous_kernel(self) -> None:
+        """A dependent launch starts early, and must not touch global memory before this."""
+        if self.dependent:
+            self.writer.statement("griddepcontrol.wait")
+
     def barrier(self, within_warp: bool = False) -> None:
         if within_warp or self.threads == WARP_SIZE:
             self.writer.statement("bar.warp.sync", -1)
-        elif self.schedule.registers:
+        elif self.schedule.producer:
             self.writer.statement("bar.sync", _CONSUMER_BARRIER, self.threads)
         else:
             self.writer.statement("bar.sync", 0)

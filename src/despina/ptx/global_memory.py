@@ -13,6 +13,7 @@ from despina.ptx.addressing import addresses
 from despina.ptx.elements import Tile, both, fresh_words, pack, shuffle, unpack
 from despina.ptx.emitter import Emitter
 from despina.ptx.shared_memory import addresser, fence_for_wgmma, slot_address, travel, vector_operand, vector_suffix
+from despina.ptx.tma import ring_barrier
 from despina.schedule.scratch import returns_to_copies
 from despina.schedule.vectors import mask_of
 
@@ -110,6 +111,10 @@ def copy_async(emitter: Emitter, op: Op) -> None:
     for (address, inside), index in zip(vectors.places(owners_only=False), span(vectors.starts.registers)):
         fetched = [] if writer.constants.get(inside) == 1 else [writer.pure("r", "selp.b32", size, 0, inside)]
         writer.statement(opcode, target(index), address, size, *fetched, guard=enabled)
+    if "ring" in op.attrs:
+        # This holds the barrier's phase open until the thread's copies have landed.
+        barrier = ring_barrier(emitter, op.attrs["ring"], emitter.scalar(op.operands[2]), empty=False)
+        writer.statement("cp.async.mbarrier.arrive.shared::cta.b64", barrier)
 
 
 def commit_copies(emitter: Emitter, op: Op) -> None:
@@ -118,7 +123,8 @@ def commit_copies(emitter: Emitter, op: Op) -> None:
 
 def await_copies(emitter: Emitter, op: Op) -> None:
     emitter.writer.statement("cp.async.wait_group", op.attrs["pending"])
-    fence_for_wgmma(emitter, op.attrs["buffers"])
+    if not op.attrs.get("drains"):
+        fence_for_wgmma(emitter, op.attrs["buffers"])
 
 
 LOWERINGS = {

@@ -48,10 +48,10 @@ def asm(emitter: Emitter, op: Op) -> list[Tile]:
             op.location,
         )
     kinds = [_KINDS[letter] for letter in letters]
-    order = layout.in_registers(all_bits(min(each, layout.count)))
+    order = layout.in_registers(all_bits(min(each, layout.per_thread)))
     tiles = [emitter.tile(operand, order) for operand in op.operands]
     results: list[Tile] = [[] for _ in op.results]
-    for start in range(0, layout.count, each):
+    for start in range(0, layout.per_thread, each):
         parts = ((tile * each)[:each] if len(tile) < each else tile[start : start + each] for tile in tiles)
         words = [
             word for part, operand in zip(parts, op.operands) for word in _input_words(writer, part, operand.dtype)

@@ -47,7 +47,6 @@ class Module(NamedTuple):
     name: str
     text: str
     threads: int
-    persistent: bool
     assertions: tuple[str, ...]
 
 
@@ -57,24 +56,28 @@ def _entry_name(name: str) -> str:
 
 
 def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
-    function, emitter = schedule.function, Emitter(schedule, target, LOWERINGS)
+    # A caller who asks for a dependent launch places the wait themselves.
+    function, dependent = schedule.function, target.has("pdl") and not options.launch_pdl
+    emitter, producer = Emitter(schedule, target, LOWERINGS, dependent), schedule.producer
     writer, parameters = emitter.writer, []
     for position, value in enumerate(function.body.args):
         bits, name = 8 * value.dtype.bytes, f"argument_{position}"
         parameters.append(f".param .u{bits} {name}")
         register = writer.pure("d" if bits == 64 else "r", f"ld.param.u{bits}", f"[{name}]")
         emitter.tiles[value] = [truncate(writer, register, value.dtype)]
+    if not producer:
+        emitter.await_previous_kernel()
     emitter.run(function.body)
     writer.statement("ret")
 
-    persistent = emitter.program is not None
+    persistent = bool(producer and producer.persistent)
     parameters += [
         f".param .align 64 .b8 {tma.map_parameter(n)}[{_TENSOR_MAP_BYTES}]" for n in range(len(schedule.maps))
     ]
     parameters += [f".param .u64 {reports.STATUS_PARAMETER}"] * bool(emitter.assertions)
     parameters += [f".param .u32 {control.grid_parameter(axis)}" for axis in range(3 * persistent)]
-    threads = emitter.threads + (PRODUCER_THREADS if schedule.registers else 0)
-    registers = schedule.registers.launch if schedule.registers else options.maxnreg
+    threads = emitter.threads + (PRODUCER_THREADS if producer else 0)
+    registers = producer.registers.launch if producer else options.maxnreg
     name = _entry_name(function.name)
     lines = [f".version {target.ptx_version}", f".target {target.arch}", ".address_size 64"]
     lines += [f".extern .shared .align {SWIZZLE_ALIGNMENT} .b8 {SHARED_SYMBOL}[];"] * bool(schedule.buffers)
@@ -89,7 +92,7 @@ def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
     lines += [f".local .align 8 .b8 {reports.PRINT_ARGUMENTS}[{reports.PRINT_ARGUMENT_BYTES}];"] * bool(emitter.strings)
     lines += [*writer.body(), "}"]
     lines += [f'.file {number} "{_quotable(file)}"' for file, number in emitter.files.items()]
-    return Module(name, "\n".join(lines) + "\n", threads, persistent, tuple(emitter.assertions))
+    return Module(name, "\n".join(lines) + "\n", threads, tuple(emitter.assertions))
 
 
 def _quotable(path: str) -> str:

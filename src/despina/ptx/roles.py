@@ -13,24 +13,34 @@ _FIRST_TURN_BARRIER = 2
 
 
 def roles(emitter: Emitter, op: Op) -> None:
-    writer, split, (producer, consumer) = emitter.writer, emitter.schedule.registers, op.regions
-    assert split is not None
+    writer, planned, (producer, consumer) = emitter.writer, emitter.schedule.producer, op.regions
+    assert planned is not None
+    split, copies = planned.registers, op.attrs["copies"]
     moves_registers = split.consumer > split.launch
-    is_producer = writer.pure("p", "setp.eq.b32", emitter.special("tid.x"), emitter.threads)
-    for number in range(len(emitter.schedule.maps)):
-        writer.statement("prefetch.tensormap", f"[{tma.map_address(emitter, number)}]", guard=is_producer)
-    for ring in op.attrs["rings"]:
-        tma.initialise(emitter, ring, is_producer)
-    writer.statement("fence.mbarrier_init.release.cluster")
+    leads = writer.pure("p", "setp.eq.b32", emitter.special("tid.x"), emitter.threads)
+    ready, consume, done = writer.label("ready"), writer.label("consume"), writer.label("done")
+    writer.statement("bra", ready, guard=f"!{leads}")
+    with writer.scope():
+        for number in range(len(emitter.schedule.maps)):
+            writer.statement("prefetch.tensormap", f"[{tma.map_address(emitter, number)}]")
+        for ring in op.attrs["rings"]:
+            tma.initialise(emitter, ring, WARPGROUP_WARPS if copies else 1)
+        writer.statement("fence.mbarrier_init.release.cluster")
+    writer.line(f"{ready}:")
     writer.statement("bar.sync", 0)
-    consume, done = writer.label("consume"), writer.label("done")
+    emitter.await_previous_kernel()
     writer.statement("bra.uni", consume, guard=writer.pure("p", "setp.lt.u32", emitter.warp(), emitter.layouts.warps))
     with writer.scope():
         if moves_registers:
             writer.statement("setmaxnreg.dec.sync.aligned.u32", split.producer)
-        writer.statement("bra", done, guard=f"!{is_producer}")
+        if not copies:
+            writer.statement("bra", done, guard=f"!{leads}")
+        emitter.layouts, emitter.leader = planned.layouts, leads if copies else None
         # Waiting for the phase before the first passes at once, so every slot starts out empty.
         _run_role(emitter, op, producer, first_phase=1)
+        emitter.layouts = emitter.schedule.layouts
+        if copies:
+            writer.statement("cp.async.wait_all")
         writer.statement("bra", done)
     writer.line(f"{consume}:")
     with writer.scope():

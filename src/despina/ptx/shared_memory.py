@@ -122,11 +122,11 @@ def convert(emitter: Emitter, op: Op) -> list[Tile]:
         tile[number] for number in register_numbers(source.registers, exchange.source.registers + exchange.rounds)
     ]
     arrived: Tile = []
-    for start in range(0, len(ordered), exchange.source.count):
+    for start in range(0, len(ordered), exchange.source.per_thread):
         if start:
             emitter.barrier(exchange.within_warps)
         arrived += travel(
-            emitter, trip, op.attrs["scratch"], [ordered[start : start + exchange.source.count]], [dtype]
+            emitter, trip, op.attrs["scratch"], [ordered[start : start + exchange.source.per_thread]], [dtype]
         )[0]
     return [[arrived[n] for n in register_numbers(exchange.result.registers + exchange.rounds, result.registers)]]
 

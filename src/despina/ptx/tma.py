@@ -1,7 +1,7 @@
 """Rings on mbarriers, and the tensor memory accelerator that fills them and stores results.
 
-Each slot has a *full* barrier, which completes when the producer has arrived and all its bytes have landed, and an
-*empty* one, which completes when every consumer warp has arrived.
+Each slot has a *full* barrier, which completes when each producer warp has arrived and all the bytes have landed, and
+an *empty* one, which completes when every consumer warp has arrived.
 """
 
 from __future__ import annotations
@@ -27,23 +27,23 @@ def map_address(emitter: Emitter, number: int) -> str:
     return emitter.writer.pure("d", "cvta.param.u64", emitter.writer.pure("d", "mov.b64", map_parameter(number)))
 
 
-def _barrier(emitter: Emitter, ring: Ring, slot: str, empty: bool) -> str:
+def ring_barrier(emitter: Emitter, ring: Ring, slot: str, empty: bool) -> str:
     writer = emitter.writer
     first = emitter.shared_address(ring, empty * ring.slots * MBARRIER_BYTES)
     return displaced(writer, integers.add(writer, first, integers.multiply_constant(writer, slot, MBARRIER_BYTES)))
 
 
-def initialise(emitter: Emitter, ring: Ring, guard: str) -> None:
+def initialise(emitter: Emitter, ring: Ring, producers: int) -> None:
     for slot in range(ring.slots):
-        for empty, arrivals in ((False, 1), (True, emitter.layouts.warps)):
-            barrier = _barrier(emitter, ring, emitter.writer.constant("r", slot), empty)
-            emitter.writer.statement("mbarrier.init.shared::cta.b64", barrier, arrivals, guard=guard)
+        for empty, arrivals in ((False, producers), (True, emitter.layouts.warps)):
+            barrier = ring_barrier(emitter, ring, emitter.writer.constant("r", slot), empty)
+            emitter.writer.statement("mbarrier.init.shared::cta.b64", barrier, arrivals)
 
 
 def _wait_for_next(emitter: Emitter, ring: Ring, empty: bool) -> str:
     writer, (cursor, phase) = emitter.writer, emitter.cursors[ring]
     slot = writer.copy(cursor) if ring.slots > 1 else writer.constant("r", 0)
-    barrier, label = _barrier(emitter, ring, slot, empty), writer.label("wait")
+    barrier, label = ring_barrier(emitter, ring, slot, empty), writer.label("wait")
     writer.line(f"{label}:")
     ready = writer.compute("p", "mbarrier.try_wait.parity.shared::cta.b64", barrier, phase)
     writer.statement("bra", label, guard=f"!{ready}")
@@ -56,12 +56,21 @@ def _wait_for_next(emitter: Emitter, ring: Ring, empty: bool) -> str:
 
 
 def acquire(emitter: Emitter, op: Op) -> list[Tile]:
-    ring = op.attrs["ring"]
-    slot, size = _wait_for_next(emitter, ring, empty=True), sum(buffer.layout.size for buffer in ring.buffers)
-    emitter.writer.statement(
-        "mbarrier.arrive.expect_tx.shared::cta.b64", "_", _barrier(emitter, ring, slot, False), size
-    )
-    return [[slot]]
+    return [[_wait_for_next(emitter, op.attrs["ring"], empty=True)]]
+
+
+def publish(emitter: Emitter, op: Op) -> None:
+    guard, barrier = None, ring_barrier(emitter, op.attrs["ring"], emitter.scalar(op.operands[0]), empty=False)
+    if emitter.leader:
+        emitter.barrier(within_warp=True)
+        guard = emitter.first_among(WARP_SIZE - 1)
+    emitter.writer.statement("mbarrier.arrive.shared::cta.b64", "_", barrier, guard=guard)
+
+
+def fence_copies(emitter: Emitter, op: Op) -> None:
+    if op.attrs["copied"].feeds_wgmma:
+        by_tma = emitter.scalar(op.operands[1])
+        emitter.writer.statement("fence.proxy.async.shared::cta", guard=f"!{by_tma}")
 
 
 def receive(emitter: Emitter, op: Op) -> list[Tile]:
@@ -77,7 +86,7 @@ def release(emitter: Emitter, op: Op) -> None:
     if op.attrs.get("optional"):
         guard = both(writer, writer.pure("p", "setp.ge.s32", slot, 0), guard)
     writer.statement(
-        "mbarrier.arrive.shared::cta.b64", "_", _barrier(emitter, op.attrs["ring"], slot, True), guard=guard
+        "mbarrier.arrive.shared::cta.b64", "_", ring_barrier(emitter, op.attrs["ring"], slot, True), guard=guard
     )
 
 
@@ -93,12 +102,15 @@ def _box(emitter: Emitter, boxes: Boxes, coordinates: Sequence[str], shape: Shap
 def tma_load(emitter: Emitter, op: Op) -> None:
     buffer, boxes, (slot, *coordinates) = op.attrs["buffer"], op.attrs["boxes"], op.operands
     shape, base = buffer.type.shape, slot_address(emitter, buffer, slot)
-    barrier = _barrier(emitter, op.attrs["ring"], emitter.scalar(slot), False)
+    barrier = ring_barrier(emitter, op.attrs["ring"], emitter.scalar(slot), False)
     opcode = f"cp.async.bulk.tensor.{len(boxes.axes)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    emitter.writer.statement("mbarrier.expect_tx.shared::cta.b64", barrier, buffer.layout.size, guard=emitter.leader)
     extents = [(axis, extent) for axis, extent in zip(boxes.axes, boxes.box) if axis is not None]
     for corner in span(tuple(bit for axis, extent in extents for bit in axis_bits(shape, axis)[log2(extent) :])):
         box = _box(emitter, boxes, [emitter.scalar(value) for value in coordinates], shape, corner)
-        emitter.writer.statement(opcode, displaced(emitter.writer, base, buffer.layout.offset(corner)), box, barrier)
+        emitter.writer.statement(
+            opcode, displaced(emitter.writer, base, buffer.layout.offset(corner)), box, barrier, guard=emitter.leader
+        )
 
 
 def tma_store(emitter: Emitter, op: Op) -> None:
@@ -128,7 +140,7 @@ def tma_store(emitter: Emitter, op: Op) -> None:
             writer.statement(*wait, guard=leader)
             emitter.barrier(within_warp=True)
         slot = integers.add_constant(writer, own, number % slots * buffer.slot_bytes)
-        part = ordered[number * in_box.count : (number + 1) * in_box.count]
+        part = ordered[number * in_box.per_thread : (number + 1) * in_box.per_thread]
         store_tile(emitter, part, data.dtype, in_box, buffer.layout, slot, owners=0)
         writer.statement("fence.proxy.async.shared::cta")
         emitter.barrier(within_warp=True)
@@ -138,4 +150,12 @@ def tma_store(emitter: Emitter, op: Op) -> None:
         writer.statement("cp.async.bulk.commit_group", guard=leader)
 
 
-LOWERINGS = {"acquire": acquire, "receive": receive, "release": release, "tma_load": tma_load, "tma_store": tma_store}
+LOWERINGS = {
+    "acquire": acquire,
+    "publish": publish,
+    "fence_copies": fence_copies,
+    "receive": receive,
+    "release": release,
+    "tma_load": tma_load,
+    "tma_store": tma_store,
+}

@@ -23,7 +23,7 @@ _UNIT_BITS, _FIELD_BITS = 4, 14
 
 
 def launch(emitter: Emitter, op: Op) -> list[Tile]:
-    writer, (value,), count = emitter.writer, op.operands, emitter.layouts[op.result].count
+    writer, (value,), count = emitter.writer, op.operands, emitter.layouts[op.result].per_thread
     words = emitter.homes.get(op.result) or fresh_words(writer, value.dtype, count)
     overwritten = all(isinstance(user, Op) and user.attrs.get("fresh") for user in emitter.users[op.result])
     if not (overwritten and constant_of(value) == 0):
@@ -95,12 +95,13 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
         }.__getitem__
 
     width = min(WGMMA_MOST_COLUMNS, 1 << len(without(axis_bits((rows, columns), 1), layout.warps)))
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{type_name(dtype)}.{operand_type(a_type)}.{operand_type(b_type)}"
+    types = f"{type_name(dtype)}.{operand_type(a_type)}.{operand_type(b_type)}"
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{types}"
     tail = [1, 1] * (not dtype.integral)
     if b_type.bits == 16:
         tail += [int(not shared.depth_major) for shared in (shared_a, shared_b) if shared]
     registers, each_part = pack(writer, emitter.tiles[total], dtype), word_count(dtype, width // 2)
-    instructions = []
+    instructions: list[tuple[str | int, ...]] = []
     for k in range(0, depth, step):
         for number, corner in enumerate(span(layout.registers)[:: width // 2]):
             row, column = divmod(corner, columns)

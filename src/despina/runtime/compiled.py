@@ -222,8 +222,8 @@ class CompiledKernel:
             loaded.handle,
             lowered,
             self.slot_types,
-            # Without the instructions that wait for the previous kernel, ordinary stream order has to do that.
-            dependent=options.compile.launch_pdl and target.has("pdl"),
+            # On such a target every kernel waits for the one before it itself, so its launch can overlap that one.
+            dependent=target.has("pdl") and (options.compile.launch_pdl or not options.cooperative),
             cooperative=options.cooperative,
             fallback=lambda: (self._fallback or without_compiler_frames(self.fallback)()).launcher(card),
         ).launch

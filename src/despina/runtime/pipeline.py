@@ -13,6 +13,7 @@ from despina.passes.combine import combine
 from despina.passes.dead_code import remove_dead_code
 from despina.passes.hoist import hoist_invariants
 from despina.passes.host import Guard
+from despina.passes.interior import skip_interior_masks
 from despina.passes.notes import Notes
 from despina.ptx.module import emit
 from despina.runtime.lowered import LedgerEntry, LoweredKernel, Note, TensorMap
@@ -42,7 +43,7 @@ def lower(function: Function, target: Target, options: CompileOptions) -> Lowere
         ledger=_ledger(planned),
         notes=tuple(Note(*entry) for entry in notes.entries | context.notes.entries),
         disjoint=tuple(sorted(context.guard.disjoint)),
-        resident=planned.registers.blocks if planned.registers and module.persistent else 0,
+        resident=planned.producer.registers.blocks if planned.producer and planned.producer.persistent else 0,
     )
 
 
@@ -51,6 +52,7 @@ def simplify(function: Function, target: Target, options: CompileOptions, notes:
     function = scalarise_carried_tiles(function)
     function = combine(function, target, options.enable_fp_fusion, notes)
     remove_dead_code(function.body)
+    function = skip_interior_masks(function, 32 * options.num_warps)
     hoist_invariants(function.body)
     return function
 
@@ -86,18 +88,27 @@ def _attempts(
 ) -> Iterator[tuple[Schedule, Context]]:
     """Schedules of one depth, from the fastest to the smallest."""
     choices = Choices(stages, ceiling, roles=options.maxnreg is None, persistent=True, scratch_budget=_SCRATCH_BUDGET)
-    while True:
+
+    def attempt(choices: Choices) -> tuple[Schedule, Context]:
         context = Context(target, options.num_warps, choices, Guard(options.guarded), Notes())
-        planned = schedule(function, context)
+        return schedule(function, context), context
+
+    planned, context = attempt(choices)
+    if planned.producer and planned.producer.persistent:
+        # A persistent kernel cannot reuse its rings in its epilogue, and must not lose a block on each SM by that.
+        choices = choices._replace(persistent=False)
+        blocks = planned.producer.registers.blocks
+        if planned.producer.registers.limited_by_memory:
+            other = attempt(choices)
+            if other[0].producer and other[0].producer.registers.blocks > blocks:
+                yield other
         yield planned, context
-        if any(op.name == "each_program" for op in planned.function.body.walk()):
-            choices = choices._replace(persistent=False)
-        elif choices.scratch_budget > SMALL_SCRATCH_BUDGET:
-            choices = choices._replace(scratch_budget=SMALL_SCRATCH_BUDGET)
-        elif planned.registers:
-            choices = choices._replace(roles=False, scratch_budget=_SCRATCH_BUDGET)
-        else:
-            return
+        planned, context = attempt(choices)
+    yield planned, context
+    yield attempt(choices._replace(scratch_budget=SMALL_SCRATCH_BUDGET))
+    if planned.producer:
+        yield attempt(choices._replace(roles=False))
+        yield attempt(choices._replace(roles=False, scratch_budget=SMALL_SCRATCH_BUDGET))
 
 
 def _ledger(planned: Schedule) -> tuple[LedgerEntry, ...]:

@@ -48,6 +48,10 @@ def _lifetimes(body: Block) -> dict[Buffer, list[int]]:
     return lifetimes
 
 
+def footprint(buffers: list[Buffer]) -> int:
+    return max((buffer.offset + buffer.size for buffer in buffers), default=0)
+
+
 def allocate(body: Block, thrifty: bool) -> list[Buffer]:
     """Places the largest buffers first, each at the lowest free offset. `thrifty` shares even the smallest."""
     lifetimes = _lifetimes(body)

@@ -27,8 +27,9 @@ State = frozenset[_Access]
 _CLEAR: State = frozenset()
 
 
-def insert_barriers(function: Function, layouts: Layouts) -> None:
-    _Inserter(function, layouts).visit(function.body, _CLEAR)
+def insert_barriers(function: Function, body: Block, layouts: Layouts) -> None:
+    """`body` is the function's, or that of its consumers."""
+    _Inserter(function, layouts).visit(body, _CLEAR)
 
 
 def synchronises(op: Op) -> bool:
@@ -68,8 +69,6 @@ class _Inserter:
         return state
 
     def _visit_regions(self, op: Op, state: State) -> State:
-        if op.name == "roles":
-            return self.visit(op.regions[1], state)
         if op.name == "if":
             return self.visit(op.regions[0], state) | self.visit(op.regions[1], state)
         while op.name in LOOPS:
@@ -86,7 +85,7 @@ class _Inserter:
         An asynchronous access is checked where it starts and counts from where it is awaited. A ring's own slots need
         no more: its schedule keeps them apart.
         """
-        buffers = buffers_of(op) if op.name not in ("roles", "tma_load") else []
+        buffers = buffers_of(op)
         reads, writes = ([_Access(buffer, flag) for buffer in buffers] for flag in (False, True))
         checked, left = {
             "stage": (writes, writes),

@@ -14,14 +14,13 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from despina.ir import Block, Function, Op, Value
+from despina.ir import Block, Op, Value
 from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
 from despina.layout.bits import all_bits, embedding_without
 from despina.layout.registers import VECTOR_BYTES, Layout, blocked, uniform
 from despina.passes.addresses import Address, Addresses
 from despina.passes.facts import Facts
-from despina.schedule.context import Context
 from despina.schedule.demand import deferred_values, is_local, operand_layout, result_layout
 from despina.schedule.dots import uses_tensor_cores
 from despina.schedule.vectors import Pattern, pattern_of
@@ -36,19 +35,18 @@ Demand = tuple[Value, Layout]
 class Layouts:
     """`of` holds the layouts of values, and `at` those that operations other than local ones work in."""
 
-    def __init__(self, function: Function, context: Context) -> None:
-        self.warps, self.scalar = context.warps, uniform(context.warps)
-        self.deferred = deferred_values(function.body)
+    def __init__(self, body: Block, facts: Facts, warps: int) -> None:
+        self.warps, self.scalar = warps, uniform(warps)
+        self.deferred = deferred_values(body)
         self.of: dict[Value, Layout] = {}
         self.at: dict[Op, Layout] = {}
         # The conversions of each value, in program order.
         self.copies: defaultdict[Value, list[Value]] = defaultdict(list)
-        facts = Facts(function, context.guard)
         addresses = Addresses(facts)
-        accesses = [op for op in function.body.walk() if op.name in MEMORY_OPS]
+        accesses = [op for op in body.walk() if op.name in MEMORY_OPS]
         self.patterns: dict[Op, Pattern] = {op: pattern_of(op, facts) for op in accesses}
         self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}
-        _Assigner(function, self).run()
+        _Assigner(body, self).run()
 
     def __getitem__(self, value: Value) -> Layout:
         return self.of[value] if value.shape else self.scalar
@@ -100,10 +98,10 @@ class Layouts:
 
 
 class _Assigner:
-    def __init__(self, function: Function, layouts: Layouts) -> None:
+    def __init__(self, body: Block, layouts: Layouts) -> None:
         self.layouts, self.warps = layouts, layouts.warps
-        self.ops = list(function.body.walk())
-        self.users = users_of(function.body)
+        self.ops = list(body.walk())
+        self.users = users_of(body)
         self.queue: deque[Demand] = deque()
         self.passed: set[Demand] = set()
         # Values that name the same registers: `tied` ones must agree, and `linked` ones had better.

@@ -14,6 +14,7 @@ from despina.core import dtypes
 from despina.ir import Block, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, inputs_of, produced_by, users_of
 from despina.ir.scheduled import TileBuffer
+from despina.schedule.epilogue import is_scalar_work
 
 
 def overlap_wgmma(function: Function) -> Function:
@@ -45,6 +46,8 @@ class _Overlapper(Rewriter):
         # The wgmmas that lead to a carried accumulator, and the carried ones that only such a chain goes on adding to.
         self.ending: set[Op] = set()
         self.continued: set[Value] = set()
+        # Whether the running groups are a finished loop's, which only scalar work may overlap.
+        self.after_loop = False
 
     def _settle(self, groups: Iterable[_Group]) -> None:
         """Waits for these groups, and so for all before them."""
@@ -71,9 +74,13 @@ class _Overlapper(Rewriter):
     def inline(self, block: Block, args: Sequence[Value]) -> tuple[Value, ...]:
         super().inline(block, args)
         self._settle(self.running)
+        self.after_loop = False
         return self.all_new(block.yields)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
+        if self.after_loop and not is_scalar_work(op):
+            self._settle(self.running)
+            self.after_loop = False
         if op.name == "wgmma":
             return self._issue(op)
         if op.name == "release" and (
@@ -197,5 +204,5 @@ class _Overlapper(Rewriter):
         results = builder.create("for", (start, stop, step, *initial), loop.attrs, [block])
         self.mapping.update(zip(loop.results, results))
         resume(loop.results, results)
-        self._settle(self.running)
+        self.after_loop = True
         return self.all_new(loop.results)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from despina.ir import Function
+from despina.ir import Block, Function, Op
 from despina.ir.rewrite import copy_function, users_of
 from despina.ir.scheduled import Buffer
 from despina.layout.fragments import WARPGROUP_WARPS
 from despina.passes.dead_code import remove_dead_code
+from despina.passes.facts import Facts
 from despina.passes.hoist import hoist_invariants
 from despina.passes.windows import expand_windows
-from despina.schedule.allocation import allocate
+from despina.schedule.allocation import allocate, footprint
 from despina.schedule.barriers import insert_barriers
 from despina.schedule.context import Context
 from despina.schedule.conversions import insert_conversions
+from despina.schedule.epilogue import gather_scalars_after_loops
 from despina.schedule.layouts import Layouts
 from despina.schedule.operands import bind_wgmma_operands
 from despina.schedule.overlap import overlap_wgmma
@@ -28,42 +30,60 @@ from despina.schedule.turns import take_turns
 SMALL_SCRATCH_BUDGET = 4096
 
 
-class Schedule(NamedTuple):
-    """`registers` is set where the kernel has roles."""
+class Producer(NamedTuple):
+    layouts: Layouts
+    registers: RegisterSplit
+    persistent: bool
 
+
+class Schedule(NamedTuple):
     function: Function
     layouts: Layouts
     buffers: list[Buffer]
     maps: list[MapSpec]
-    registers: RegisterSplit | None
+    producer: Producer | None = None
 
     @property
     def shared_bytes(self) -> int:
-        return max((buffer.offset + buffer.size for buffer in self.buffers), default=0)
+        return footprint(self.buffers)
 
 
-def schedule(function: Function, context: Context) -> Schedule:
-    """Leaves `function` as it is, so that fitting can try again with other choices."""
-    function, maps = specialise(function, context) or (copy_function(function), [])
+def schedule(source: Function, context: Context) -> Schedule:
+    """Leaves `source` as it is, so that fitting can try again with other choices."""
+    function, maps = specialise(source, context) or (copy_function(source), [])
     function = expand_windows(function)
     hoist_invariants(function.body)
     function = prefetch_loads(function, context)
     bind_wgmma_operands(function, context)
     remove_dead_code(function.body)
     hold_slots_briefly(function.body)
+    gather_scalars_after_loops(function.body)
     function = overlap_wgmma(function)
 
-    layouts = Layouts(function, context)
-    tile_registers = peak_tile_registers(function.body, layouts) if maps else 0
-    insert_conversions(function.body, layouts)
-    attach_scratch(function.body, layouts, set(users_of(function.body)), context)
+    roles = next((op for op in function.body.ops if op.name == "roles"), None)
+    body, facts = roles.regions[1] if roles else function.body, Facts(function, context.guard)
+    layouts = _place(body, facts, context.warps, context)
     buffers = allocate(function.body, thrifty=context.choices.scratch_budget <= SMALL_SCRATCH_BUDGET)
-    insert_barriers(function, layouts)
+    insert_barriers(function, body, layouts)
+    planned = Schedule(function, layouts, buffers, maps)
+    return _with_producer(source, planned, roles, facts, context) if roles else planned
 
-    planned = Schedule(function, layouts, buffers, maps, None)
-    if not maps:
-        return planned
-    (roles,) = function.body.ops
-    roles.attrs = roles.attrs | {"turns": context.warps == 2 * WARPGROUP_WARPS and take_turns(roles.regions[1])}
-    split = split_registers(tile_registers, context.warps, planned.shared_bytes, context.target.shared_limit)
-    return planned._replace(registers=split)
+
+def _place(body: Block, facts: Facts, warps: int, context: Context) -> Layouts:
+    layouts = Layouts(body, facts, warps)
+    insert_conversions(body, layouts)
+    attach_scratch(body, layouts, set(users_of(body)), context)
+    return layouts
+
+
+def _with_producer(source: Function, planned: Schedule, roles: Op, facts: Facts, context: Context) -> Schedule:
+    producer, consumer = roles.regions
+    layouts = _place(producer, facts, WARPGROUP_WARPS, context)
+    if sharing := next((op for op in producer.walk() if "scratch" in op.attrs), None):
+        context.notes.add("declined", "no producer warp is used: its threads would have to exchange indices", sharing)
+        return schedule(source, context._replace(choices=context.choices._replace(roles=False)))
+    roles.attrs = roles.attrs | {"turns": context.warps == 2 * WARPGROUP_WARPS and take_turns(consumer)}
+    needed = peak_tile_registers(consumer, planned.layouts)
+    split = split_registers(needed, roles.attrs["copies"], planned.shared_bytes, context)
+    persistent = any(op.name == "each_program" for op in consumer.ops)
+    return planned._replace(producer=Producer(layouts, split, persistent))

@@ -18,7 +18,7 @@ from despina.passes.aliasing import Aliasing, writes_among
 from despina.passes.facts import Facts
 from despina.schedule.context import Context, describe
 from despina.schedule.dots import feeding_loads, uses_wgmma
-from despina.schedule.vectors import pattern_of
+from despina.schedule.vectors import Pattern, pattern_of
 
 # The smallest copy that cp.async makes.
 _LEAST_COPY_BYTES = 4
@@ -39,6 +39,17 @@ def prefetch_loads(function: Function, context: Context) -> Function:
 
 def fills_with_zeros(load: Op) -> bool:
     return constant_of(load.operands[1]) == 1 or repr(constant_of(load.operands[2])) in ("0", "0.0")
+
+
+def copy_obstacle(load: Op, pattern: Pattern, threads: int) -> str:
+    """Why `cp.async` cannot make a load, if it cannot."""
+    if not fills_with_zeros(load):
+        return "`other` is not zero"
+    if pattern.width * pattern.element_bytes < _LEAST_COPY_BYTES:
+        return "it is not known to move 4 aligned bytes at a time; make strides and bounds multiples of 16"
+    if load.result.type.size * pattern.element_bytes < _LEAST_COPY_BYTES * threads:
+        return "it is too small to give each thread 4 bytes"
+    return ""
 
 
 def _slice_of(body: Block, loads: Sequence[Op]) -> _Slice:
@@ -98,12 +109,8 @@ class _Prefetcher(Rewriter):
             for op in body.walk()
         ):
             return "an inner loop has the pipeline"
-        if not fills_with_zeros(load):
-            return "`other` is not zero"
-        if pattern.width * pattern.element_bytes < _LEAST_COPY_BYTES:
-            return "it is not known to move 4 aligned bytes at a time; make strides and bounds multiples of 16"
-        if load.result.type.size * pattern.element_bytes < _LEAST_COPY_BYTES * WARP_SIZE * self.context.warps:
-            return "it is too small to give each thread 4 bytes"
+        if obstacle := copy_obstacle(load, pattern, WARP_SIZE * self.context.warps):
+            return obstacle
         needed = _slice_of(body, [load]).ops
         if any(op.name in ("dot", "for", "while", "asm") or (op.regions and effects_of(op)) for op in needed):
             return "its address depends on a dot, a loop, assembly or a conditional load"
@@ -164,5 +171,5 @@ class _Prefetcher(Rewriter):
             block.yields = (*self.all_new(body.yields), following, current, *state)
         builder.location = loop.location
         results = builder.create("for", operands, loop.attrs, [block])
-        builder.create("await_copies", (), {"pending": 0, "buffers": tuple(buffers.values())})
+        builder.create("await_copies", (), {"pending": 0, "buffers": tuple(buffers.values()), "drains": True})
         return results[: len(loop.results)]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from despina.ir import Block, Value
 from despina.ir.rewrite import inputs_of
 from despina.layout.registers import WARP_SIZE
+from despina.schedule.context import Context
 from despina.schedule.layouts import Layouts
 
 PRODUCER_THREADS = 128
@@ -18,7 +19,9 @@ _GRANULE = 8
 _MOST = 248
 # Addresses, counters and temporaries, beside the tiles.
 _OVERHEAD = 48
-_PRODUCER_CHOICES = (40, 24)
+# What a producer would like, and what it can do with. With cp.async it holds an address for each of its rows.
+_TMA_PRODUCER = (40, 24)
+_COPYING_PRODUCER = (88, 72, 56)
 
 
 class RegisterSplit(NamedTuple):
@@ -28,6 +31,8 @@ class RegisterSplit(NamedTuple):
     producer: int
     consumer: int
     blocks: int
+    # Whether more would fit, were it not for their shared memory.
+    limited_by_memory: bool
 
 
 def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Value] = frozenset()) -> int:
@@ -36,7 +41,7 @@ def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Va
 
     live, peak = set(live_after) | placed(block.yields), 0
     for op in reversed(block.ops):
-        words = sum(-(-layouts[value].count * max(8, value.dtype.bits) // 32) for value in live)
+        words = sum(-(-layouts[value].per_thread * max(8, value.dtype.bits) // 32) for value in live)
         live -= set(op.results)
         if op.regions:
             inner = {value for region in op.regions for nested in region.walk() for value in nested.results}
@@ -47,22 +52,25 @@ def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Va
             words = max(words, *(peak_tile_registers(region, layouts, through) for region in op.regions))
             live = set(through)
         elif op.name == "wgmma":
-            words = sum(-(-layouts[value].count * value.dtype.bits // 32) for value in live | placed(op.operands))
+            words = sum(-(-layouts[value].per_thread * value.dtype.bits // 32) for value in live | placed(op.operands))
         live |= placed(op.operands)
         peak = max(peak, words)
     return peak
 
 
-def split_registers(tile_registers: int, warps: int, shared_bytes: int, shared_limit: int) -> RegisterSplit:
+def split_registers(tile_registers: int, copies: bool, shared_bytes: int, context: Context) -> RegisterSplit:
     """As many blocks on an SM as shared memory allows, while the consumers still get what they need."""
-    consumers = warps * WARP_SIZE
+    consumers = context.warps * WARP_SIZE
     threads = consumers + PRODUCER_THREADS
-    by_memory = (shared_limit + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
-    for blocks in range(max(1, min(by_memory, _SM_THREADS // threads)), 0, -1):
+    by_memory = (context.target.shared_limit + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
+    roomy = False
+    for blocks in range(_SM_THREADS // threads, 0, -1):
         launch = min(_MOST, _SM_REGISTERS // (blocks * threads) // _GRANULE * _GRANULE)
-        for producer in _PRODUCER_CHOICES:
+        for producer in _COPYING_PRODUCER if copies else _TMA_PRODUCER:
             consumer = (launch * threads - producer * PRODUCER_THREADS) // consumers // _GRANULE * _GRANULE
-            split = RegisterSplit(launch, producer, min(consumer, _MOST), blocks)
+            split = RegisterSplit(launch, producer, min(consumer, _MOST), blocks, roomy)
             if launch >= producer and split.consumer >= tile_registers + _OVERHEAD:
-                return split
+                if blocks <= max(1, by_memory):
+                    return split
+                roomy = True
     return split

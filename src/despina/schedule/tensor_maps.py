@@ -4,7 +4,7 @@ A tensor descriptor whose geometry the launcher knows becomes a tensor map direc
 *floating* map, which knows only an argument's address and the strides:
 
 - Two extra dimensions, with strides of 16 bytes and 8 GiB, let the coordinates spell out any aligned distance from
-  the argument, so the tile can start anywhere. The base itself must be mapped: boxes that leave the map fault otherwise.
+  the argument, so the tile can start anywhere. The base must be real memory, or boxes that leave the map fault.
 - Each real dimension is exactly one tile long. To keep only the first n of 128 rows, the box starts at row 128 - n and
   the address moves back by as many rows, so that the rest falls outside the map. A bound may therefore be any scalar,
   even one loaded from memory.
@@ -22,9 +22,10 @@ from despina.ir.scheduled import Boxes
 from despina.ir.table import pointee
 from despina.layout.bits import Shape
 from despina.layout.registers import VECTOR_BYTES
-from despina.passes.addresses import Addresses, Limit, Polynomial, iota_axis
+from despina.passes.addresses import Addresses, Polynomial, iota_axis
 from despina.passes.facts import Facts
 from despina.passes.host import Bound, Guard, Host
+from despina.passes.masks import Test, bounds_of, evaluate, unwrapped
 from despina.passes.windows import Window
 from despina.schedule.prefetch import fills_with_zeros
 from despina.schedule.vectors import mask_of, pattern_of
@@ -49,7 +50,10 @@ class MapSpec(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """An access that TMA can make where `conditions` hold. `coordinates` builds them through a rewriter."""
+    """An access that TMA can make, in launches that meet `conditions` and for tiles that pass `applies`.
+
+    `coordinates` builds the tile's coordinates through a rewriter.
+    """
 
     shape: Shape
     element_bytes: int
@@ -59,6 +63,7 @@ class Transfer(NamedTuple):
     strides: tuple[str, ...]
     conditions: frozenset[str]
     coordinates: Callable[[Rewriter], list[Value]]
+    applies: Test = Test()
 
     @property
     def inner_axis(self) -> int:
@@ -112,7 +117,7 @@ class Transfers:
 
         def coordinates(rewriter: Rewriter) -> list[Value]:
             starts = list(rewriter.all_new(reversed(window.starts)))
-            offsets = [_evaluate(rewriter, polynomial) for polynomial in address.offset.values()]
+            offsets = [evaluate(rewriter, polynomial) for polynomial in address.offset.values()]
             return starts + [field for offset in offsets for field in _spelled(rewriter, offset, element_bytes)]
 
         conditions |= _aligned(base)
@@ -126,15 +131,16 @@ class Transfers:
             return "`other` is not zero"
         if pattern.width * element_bytes < VECTOR_BYTES:
             return "it is not known to move 16 aligned bytes at a time"
-        strides = {iota_axis(atom, shape): stride for atom, stride in address.offset.items() if atom}
+        form, straight = unwrapped(self.addresses, address.offset)
+        strides = {iota_axis(atom, shape): stride for atom, stride in form.items() if atom}
         outer = [axis for axis in reversed(range(len(shape))) if axis != pattern.axis and shape[axis] > 1]
         if address.base.value.shape or strides.keys() != {pattern.axis, *outer} or strides[pattern.axis] != {(): 1}:
-            return "its addresses wrap around or gather, and so form no box"
+            return "its addresses gather, and so form no box"
         if (base := self.host.exact(address.base.value)) is None:
             return _UNKNOWN_BASE
-        bounds = self.addresses.limits(mask_of(access))
+        bounds = bounds_of(self.addresses, mask_of(access))
         if bounds is None:
-            return "its mask is more than an upper bound on each axis"
+            return "its mask is not linear in the indices"
         known = [bound for axis in outer if (bound := self._on_host(strides[axis])) is not None]
         if len(known) < len(outer):
             return "its strides do not follow from the launch arguments"
@@ -143,19 +149,18 @@ class Transfers:
 
         def coordinates(rewriter: Rewriter) -> list[Value]:
             builder = rewriter.builder
-            offset, starts = _evaluate(rewriter, address.offset.get(None, {})), []
+            offset, starts = evaluate(rewriter, form.get(None, {})), []
             for axis in axes:
-                limits = [limit for limit in bounds[0] if limit.axis == axis]
-                # Conditions on the whole tile, and limits on axes of extent 1, empty the innermost axis.
-                others = [limit for limit in bounds[0] if limit.axis not in axes]
-                whole = (others, bounds[1]) if axis == pattern.axis else ([], [])
-                skipped = _skipped(rewriter, shape[axis], limits, *whole)
-                offset = builder.emit("sub", offset, builder.emit("mul", skipped, _evaluate(rewriter, strides[axis])))
+                # A tile that is masked off altogether is emptied along its innermost axis.
+                any_kept = bounds.any_kept if axis == pattern.axis else Test()
+                skipped = _skipped(rewriter, shape[axis], [b for at, b in bounds.limits if at == axis], any_kept)
+                offset = builder.emit("sub", offset, builder.emit("mul", skipped, evaluate(rewriter, strides[axis])))
                 starts.append(builder.cast(skipped, dtypes.int32))
             return starts + _spelled(rewriter, offset, element_bytes)
 
         dims, conditions = tuple(str(shape[axis]) for axis in axes), _conditions(known, byte_strides) | _aligned(base)
-        return _floating(Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates))
+        transfer = Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
+        return _floating(transfer._replace(applies=straight.and_also(bounds.applies)))
 
     def _on_host(self, polynomial: Polynomial) -> Bound | None:
         terms, conditions = [], frozenset[str]()
@@ -185,28 +190,14 @@ def _conditions(bounds: list[Bound], byte_strides: tuple[str, ...]) -> frozenset
     return valid.union(*(bound.conditions for bound in bounds))
 
 
-def _evaluate(rewriter: Rewriter, polynomial: Polynomial) -> Value:
-    builder = rewriter.builder
-    total = builder.const(0, dtypes.int64)
-    for scalars, factor in polynomial.items():
-        term = builder.const(factor, dtypes.int64)
-        for scalar in scalars:
-            term = builder.emit("mul", term, builder.cast(rewriter.new(scalar), dtypes.int64))
-        total = builder.emit("add", total, term)
-    return total
-
-
-def _skipped(rewriter: Rewriter, extent: int, limits: list[Limit], flat: list[Limit], conditions: list[Value]) -> Value:
+def _skipped(rewriter: Rewriter, extent: int, limits: list[Polynomial], any_kept: Test) -> Value:
     """How many elements at the end of an axis are masked off."""
     builder = rewriter.builder
     zero, whole = builder.const(0, dtypes.int64), builder.const(extent, dtypes.int64)
     kept = whole
     for limit in limits:
-        kept = builder.emit("min", kept, builder.emit("max", _evaluate(rewriter, limit.bound), zero))
-    positive = [builder.emit("cmp", _evaluate(rewriter, limit.bound), zero, relation="gt") for limit in flat]
-    for condition in (*positive, *rewriter.all_new(conditions)):
-        kept = builder.emit("select", condition, kept, zero)
-    return builder.emit("sub", whole, kept)
+        kept = builder.emit("min", kept, builder.emit("max", evaluate(rewriter, limit), zero))
+    return builder.emit("sub", whole, builder.emit("select", any_kept.build(rewriter), kept, zero))
 
 
 def _spelled(rewriter: Rewriter, offset: Value, element_bytes: int) -> list[Value]:

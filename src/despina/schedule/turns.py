@@ -29,7 +29,7 @@ def _marker(name: str, near: Op) -> Op:
 def _mark_turns(body: Block) -> bool:
     ops = body.ops
     dots = [at for at, op in enumerate(ops) if op.name == "wgmma"]
-    if len(dots) != 2 or any(op.name in ("for", "while", "if") or synchronises(op) for op in ops):
+    if len(dots) != 2 or any(op.name in ("for", "while") or synchronises(op) for op in body.walk()):
         return False
     first, last = dots
     if not any(op.name == "settle" and ops[first].result in op.operands for op in ops[first:last]):

@@ -45,7 +45,7 @@ class Pattern(NamedTuple):
         """Whether accessing memory in `layout` costs less than converting to or from the coalesced one."""
         threads = WARP_SIZE << len(layout.warps)
         size, vector = math.prod(self.shape), self.vector_in(layout)
-        if layout.count >> len(vector) > max(32, 4 * size // (threads * self.width)):
+        if layout.per_thread >> len(vector) > max(32, 4 * size // (threads * self.width)):
             return False
         run = leading(axis_bits(self.shape, self.axis), vector + layout.lanes)
         whole_sectors = 1 << len(run) >= min(self.contiguous, SECTOR_BYTES // self.element_bytes)

@@ -1,0 +1,164 @@
+"""Chooses the loads that a producer warp fetches, and the stores that TMA sends, and gives each its shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from despina.ir import SPECS, Block, Function, Op, Value
+from despina.ir.rewrite import blocks_of, carried_of
+from despina.ir.scheduled import Boxes, Ring, TileBuffer
+from despina.layout.bits import Shape, axis_bits
+from despina.layout.fragments import wgmma_accumulator
+from despina.layout.registers import leading
+from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
+from despina.passes.aliasing import ACCESSES, Aliasing, writes_among
+from despina.passes.host import Guard
+from despina.schedule.context import Context, describe
+from despina.schedule.dots import feeding_loads, loaded_operands, uses_wgmma
+from despina.schedule.prefetch import copy_obstacle
+from despina.schedule.registers import PRODUCER_THREADS
+from despina.schedule.tensor_maps import MOST_BOX_EXTENT, MapSpec, Transfer, Transfers
+from despina.schedule.vectors import pattern_of
+
+# A warp holds this many consecutive rows of an accumulator, and stages one box of them while the last is sent.
+_STORE_ROWS = 16
+_STORE_SLOTS = 2
+
+
+class Declined(Exception):
+    def __init__(self, reason: str, op: Op) -> None:
+        self.reason, self.op = reason, op
+
+
+class Route(NamedTuple):
+    """How one access goes through shared memory. The loads of a `group` share a slot; a store has no ring.
+
+    A load uses `cp.async` where it has no transfer, or for the tiles that its transfer does not apply to.
+    """
+
+    buffer: TileBuffer
+    transfer: Transfer | None
+    boxes: Boxes | None
+    ring: Ring | None = None
+    group: tuple[Op, ...] = ()
+
+
+def stored_data(store: Op) -> Value:
+    return store.operands[1 if store.name == "store" else -1]
+
+
+class Router:
+    """`loops` are those whose loads run ahead. The conditions that the routes rely on are added to `guard`."""
+
+    def __init__(self, function: Function, loops: list[Op], context: Context, guard: Guard) -> None:
+        self.body, self.context, self.guard = function.body, context, guard
+        self.transfers, self.aliasing = Transfers(function, guard), Aliasing(function)
+        self.ops = list(function.body.walk())
+        self.position = {op: at for at, op in enumerate(self.ops)}
+        self.outermost_loop: dict[Op, Op] = {}
+        for loop in (op for op in reversed(self.ops) if op.name in ("for", "while")):
+            self.outermost_loop.update((inner, loop) for region in loop.regions for inner in region.walk())
+        self.maps: list[MapSpec] = []
+        self.routes: dict[Op, Route] = {}
+        self.rings: dict[object, Ring] = {}
+        self._route_loads(loops)
+        self._route_stores()
+        for route in self.routes.values():
+            guard.conditions |= route.transfer.conditions if route.transfer else set()
+
+    def _may_follow(self, later: Op, earlier: Op) -> bool:
+        loop = self.outermost_loop.get(later)
+        return self.position[later] > self.position[earlier] or (loop or later) is self.outermost_loop.get(earlier)
+
+    def _route_loads(self, loops: list[Op]) -> None:
+        dots = [op for op in self.ops if uses_wgmma(op, self.context)]
+        direct = {load: dot for dot in reversed(dots) for load in loaded_operands(dot)}
+        stages = {loop.regions[0]: self.context.choices.stages_of(loop) for loop in loops}
+        parent = {region: block for block in blocks_of(self.body) for op in block.ops for region in op.regions}
+        for block in blocks_of(self.body):
+            in_loop = block in stages
+            candidates = feeding_loads(block) if in_loop else {op: direct[op] for op in block.ops if op in direct}
+            groups: dict[Op, dict[Op, Transfer | None]] = {}
+            for load, dot in candidates.items():
+                transfer, obstacle = self._fetch(load, in_loop)
+                if not obstacle:
+                    groups.setdefault(dot, {})[load] = transfer
+                elif in_loop and load in direct:
+                    raise Declined(f"a load cannot run ahead, because {obstacle}", load)
+            # A ring's slots are taken in order, so only loops that lie side by side can share one.
+            shares = in_loop and not any(op.name in ("for", "while") for op in block.walk())
+            for number, group in enumerate(groups.values()):
+                self._route_group(group, stages.get(block, 1), (parent[block] if shares else block, shares, number))
+        if not any(load in self.routes for body in stages for load in body.ops):
+            raise Declined("no load in the loop can run ahead", loops[0])
+
+    def _fetch(self, load: Op, in_loop: bool) -> tuple[Transfer | None, str]:
+        """The load's transfer if TMA can make it, and the reason if the producer cannot fetch it at all."""
+        transfer = self.transfers.describe(load)
+        if isinstance(transfer, str) or not transfer.applies.trivial:
+            # The other 127 threads of the producer are worth starting only for a loop.
+            pattern = pattern_of(load, self.transfers.facts)
+            if obstacle := copy_obstacle(load, pattern, PRODUCER_THREADS) if in_loop else "it is outside the loop":
+                return None, obstacle
+        earlier = [write for write in writes_among(self.ops) if self._may_follow(load, write)]
+        if not self.aliasing.separate(load, earlier, self.guard):
+            return None, "an earlier store may write what it reads"
+        if isinstance(transfer, str):
+            self.context.notes.add("declined", f"the load uses cp.async and not TMA, because {transfer}", load)
+            return None, ""
+        return transfer, ""
+
+    def _route_group(self, group: dict[Op, Transfer | None], slots: int, place: object) -> None:
+        axes = [t.inner_axis if t else pattern_of(load, self.transfers.facts).axis for load, t in group.items()]
+        key = place, slots, tuple(load.result.type for load in group), tuple(axes)
+        if key not in self.rings:
+            what = f"ring of {slots} tiles" if slots > 1 else "dot operand"
+            buffers = [TileBuffer(describe(op, what), op.result.type, axis, slots) for op, axis in zip(group, axes)]
+            self.rings[key] = Ring(describe(next(iter(group)), "mbarriers"), buffers)
+        ring = self.rings[key]
+        for (load, transfer), buffer in zip(group.items(), ring.buffers):
+            shape, axis, element_bytes = geometry = buffer.type.shape, buffer.contiguous_axis, buffer.type.dtype.bytes
+            extents = [min(extent, MOST_BOX_EXTENT) for extent in shape]
+            extents[axis] = panel_bytes(*geometry) // element_bytes
+            boxes = transfer.boxes(tuple(extents), swizzle_bytes(*geometry), self.maps) if transfer else None
+            self.routes[load] = Route(buffer, transfer, boxes, ring, tuple(group))
+
+    def _route_stores(self) -> None:
+        accumulated = self._accumulated()
+        accesses = [op for op in self.ops if op.name in ACCESSES]
+        for store in (op for op in accesses if op.name in ("store", "store_window")):
+            data = stored_data(store)
+            transfer = self.transfers.describe(store) if data in accumulated else ""
+            if isinstance(transfer, str) or not transfer.applies.trivial or not (box := self._store_box(transfer)):
+                continue
+            # It finishes at some later time, so nothing else may depend on it, or write the same memory.
+            related = [op for op in accesses if op is not store and (self._may_follow(op, store) or writes_among([op]))]
+            if self.aliasing.separate(store, related, self.guard):
+                slots = _STORE_SLOTS * self.context.warps
+                buffer = TileBuffer(describe(store, "staging for the store"), data.type._replace(shape=box), 1, slots)
+                boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.maps)
+                self.routes[store] = Route(buffer, transfer, boxes)
+
+    def _store_box(self, transfer: Transfer) -> Shape | None:
+        if len(transfer.shape) != 2 or transfer.inner_axis != 1:
+            return None
+        layout = wgmma_accumulator(transfer.shape, self.context.warps)
+        own_columns = 1 << len(leading(axis_bits(transfer.shape, 1), layout.registers + layout.lanes))
+        columns = min(own_columns, BANK_ROW_BYTES // transfer.element_bytes)
+        return (_STORE_ROWS, columns) if all(layout.warps) and columns * transfer.element_bytes >= 32 else None
+
+    def _accumulated(self) -> set[Value]:
+        """The tiles that follow elementwise from a wgmma result, and so will be in its layout."""
+        found: set[Value] = set()
+
+        def visit(block: Block) -> None:
+            for op in block.ops:
+                for region in op.regions:
+                    visit(region)
+                if uses_wgmma(op, self.context) or (SPECS[op.name].elementwise and not found.isdisjoint(op.operands)):
+                    found.update(op.results)
+                elif op.name in ("for", "while"):
+                    found.update(result for _, _, following, result in carried_of(op) if following in found)
+
+        visit(self.body)
+        return found

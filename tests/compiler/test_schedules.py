@@ -1,0 +1,229 @@
+"""Dot loops of the kinds that real kernels have: right results, and the schedule that each should get."""
+
+import pytest
+import torch
+
+import despina
+import despina.language as tl
+
+compiled_backends = pytest.mark.parametrize(
+    "backend", ["sm_80", "sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+def integers(*shape, device, dtype=torch.float16, seed=0):
+    generator = torch.Generator().manual_seed(seed + sum(shape))
+    return torch.randint(-3, 4, shape, generator=generator).to(dtype).to(device)
+
+
+def uses(kernel, *instructions):
+    return [instruction in kernel.lowered.ptx for instruction in instructions]
+
+
+def is_hopper(kernel):
+    return kernel.variant.target.has("wgmma")
+
+
+@despina.jit
+def matmul(A, B, C, ROWS, M, N, K, sam, sak, sbk, sbn, EDGE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)
+    columns = tl.program_id(1) * BN + tl.arange(0, BN)
+    depth = tl.arange(0, 32)
+    a_rows, b_columns, a_mask, b_mask = rows, columns, rows[:, None] < M, columns[None, :] < N
+    if EDGE == "wrap":
+        a_rows, b_columns, a_mask, b_mask = rows % M, columns % N, True, True
+    elif EDGE == "where":
+        a_rows, a_mask = tl.where(rows < M, rows, 0), True
+    elif EDGE == "clamp":
+        a_rows, a_mask = tl.minimum(rows, M - 1), True
+    elif EDGE == "gather":
+        a_rows = tl.load(ROWS + rows, mask=rows < M, other=0)
+    elif EDGE == "loaded bound":
+        a_mask = rows[:, None] < tl.load(ROWS + M)
+    elif EDGE == "lower bound":
+        a_mask = a_mask & (rows[:, None] >= 5)
+    a_at = A + a_rows[:, None] * sam + depth[None, :] * sak
+    b_at = B + depth[:, None] * sbk + b_columns[None, :] * sbn
+    total = tl.zeros((BM, BN), tl.float32)
+    for step in range(tl.cdiv(K, 32)):
+        a = tl.load(a_at, mask=(depth[None, :] < K - step * 32) & a_mask, other=0.0)
+        b = tl.load(b_at, mask=(depth[:, None] < K - step * 32) & b_mask, other=0.0)
+        total += tl.dot(a, b)
+        a_at += 32 * sak
+        b_at += 32 * sbk
+    tl.store(C + rows[:, None] * N + columns[None, :], total, mask=(rows[:, None] < M) & (columns[None, :] < N))
+
+
+def multiply(a, b, edge="mask", rows=None, tile=(64, 64), out=None, **options):
+    (m, k), n = a.shape, b.shape[1]
+    out = torch.full((m, n), float("nan"), device=a.device) if out is None else out
+    grid = despina.cdiv(m, tile[0]), despina.cdiv(n, tile[1])
+    return out, matmul[grid](a, b, out, rows, m, n, k, *a.stride(), *b.stride(), edge, *tile, **options)
+
+
+@compiled_backends
+@pytest.mark.parametrize(
+    ("edge", "tma", "copies"),
+    [
+        ("mask", True, False),
+        ("loaded bound", True, False),
+        ("wrap", True, True),
+        ("where", True, True),
+        ("clamp", True, True),
+        ("lower bound", True, True),
+        ("gather", True, True),
+    ],
+)
+def test_each_way_to_handle_edges_is_pipelined(backend, edge, tma, copies):
+    a, b = integers(150, 112, device=backend.device), integers(112, 80, device=backend.device)
+    order = torch.randperm(150, generator=torch.Generator().manual_seed(0))
+    rows = torch.cat([order, torch.tensor([70])]).int().to(backend.device)
+    out, kernel = multiply(a, b, edge, rows)
+    want = (a.double().cpu()[order] if edge == "gather" else a.double().cpu()) @ b.double().cpu()
+    want[70 if edge == "loaded bound" else 150 :] = 0
+    want[: 5 * (edge == "lower bound")] = 0
+    assert torch.equal(out.double().cpu(), want)
+    expected = [True, tma, copies] if is_hopper(kernel) else [False, False, True]
+    assert uses(kernel, "wgmma.mma_async", "cp.async.bulk.tensor", "cp.async.cg") == expected
+
+
+@compiled_backends
+@pytest.mark.parametrize("stages", [1, 2, 4])
+@pytest.mark.parametrize("depth", [0, 16, 64, 176])
+def test_loops_may_be_shorter_than_their_rings(backend, stages, depth):
+    a, b = integers(128, 176, device=backend.device)[:, :depth], integers(176, 64, device=backend.device)[:depth]
+    out, _ = multiply(a, b, tile=(128, 64), num_stages=stages, num_warps=8)
+    assert torch.equal(out.double(), a.double() @ b.double())
+
+
+@compiled_backends
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("flip_a", [False, True])
+@pytest.mark.parametrize("flip_b", [False, True])
+def test_operands_may_lie_either_way_round(backend, dtype, flip_a, flip_b):
+    a, b = (integers(80, 80, device=backend.device, dtype=dtype, seed=seed) for seed in (1, 2))
+    a, b = a.T if flip_a else a, b.T if flip_b else b
+    out, _ = multiply(a, b)
+    assert torch.equal(out.double(), a.double() @ b.double())
+
+
+@compiled_backends
+def test_masked_memory_is_never_multiplied(backend):
+    a, b = (torch.full((96, 96), float("nan"), dtype=torch.float16, device=backend.device) for _ in range(2))
+    a[:70, :48], b[:48, :80] = integers(70, 48, device=backend.device), integers(48, 80, device=backend.device)
+    out, _ = multiply(a[:70, :48], b[:48, :80])
+    assert torch.equal(out.double(), a[:70, :48].double() @ b[:48, :80].double())
+
+
+@compiled_backends
+def test_a_stride_that_tma_cannot_take_runs_the_unguarded_variant(backend):
+    a, b = integers(1, 64, device=backend.device).expand(64, 64), integers(64, 64, device=backend.device)
+    out, _ = multiply(a, b)
+    assert torch.equal(out.double(), a.double() @ b.double())
+
+
+@despina.jit
+def powers(X, W, OUT, STEPS):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    for step in range(STEPS):
+        product = tl.dot(tl.load(X + step * 4096 + tile), tl.load(W + tile))
+        tl.store(OUT + step * 4096 + tile, product.to(tl.float16))
+        if STEPS < 0:
+            tl.store(OUT + tile, 0.0)
+
+
+@compiled_backends
+def test_loads_do_not_run_ahead_of_stores_to_the_same_argument(backend):
+    @despina.jit
+    def in_place(X, W, STEPS):
+        powers(X, W, X + 4096, STEPS)
+
+    x, shift = integers(5, 64, 64, device=backend.device), torch.eye(64).roll(1, 1).half().to(backend.device)
+    kernel = in_place[(1,)](x, shift, 4)
+    assert torch.equal(x[4], x[0].roll(4, 1))
+    assert any("may write what it reads" in note.text for note in kernel.notes)
+
+
+@compiled_backends
+def test_loads_do_not_run_ahead_of_stores_to_an_overlapping_argument(backend):
+    x, shift = integers(5, 64, 64, device=backend.device), torch.eye(64).roll(1, 1).half().to(backend.device)
+    kernel = powers[(1,)](x, shift, x[1:], 4)
+    assert (0, 2) in kernel.lowered.disjoint
+    assert torch.equal(x[4], x[0].roll(4, 1))
+
+
+@despina.jit
+def windowed_attention(Q, K, V, OUT, length, window, BM: tl.constexpr, ADDS: tl.constexpr):
+    rows, dims = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, 32)
+    q = tl.load(Q + rows[:, None] * 32 + dims[None, :], mask=rows[:, None] < length, other=0.0)
+    out, mass, peak = tl.zeros((BM, 32), tl.float32), tl.zeros((BM,), tl.float32), tl.full((BM,), -1e9, tl.float32)
+    for first in range(0, length, 64):
+        keys = first + tl.arange(0, 64)
+        k = tl.load(K + keys[None, :] * 32 + dims[:, None], mask=keys[None, :] < length, other=0.0)
+        seen = (keys[None, :] <= rows[:, None]) & (rows[:, None] - keys[None, :] < window)
+        scores = tl.dot(q, k) * 0.1
+        scores = scores + tl.where(seen, 0.0, float("-inf")) if ADDS else tl.where(seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        v = tl.load(V + keys[:, None] * 32 + dims[None, :], mask=keys[:, None] < length, other=0.0)
+        out = out * decay[:, None] + tl.dot(weights.to(tl.float16), v)
+        mass, peak = mass * decay + tl.sum(weights, 1), new_peak
+    tl.store(OUT + rows[:, None] * 32 + dims[None, :], out / mass[:, None], mask=rows[:, None] < length)
+
+
+@compiled_backends
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize(("rows", "warps"), [(64, 4), (128, 8)])
+def test_attention_skips_its_mask_inside_the_window(backend, adds, rows, warps):
+    length, window = 330, 260
+    q, k, v = (integers(length, 32, device=backend.device, seed=seed) for seed in range(3))
+    out = torch.full((length, 32), float("nan"), device=backend.device)
+    grid = (despina.cdiv(length, rows),)
+    kernel = windowed_attention[grid](q, k, v, out, length, window, rows, adds, num_warps=warps)
+    distance = torch.arange(length)[:, None] - torch.arange(length)
+    scores = (q.double() @ k.double().T).cpu() * 0.1
+    want = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(1) @ v.double().cpu()
+    torch.testing.assert_close(out.double().cpu(), want, atol=3e-3, rtol=0)
+    assert uses(kernel, "$else", "bar.arrive") == [True, is_hopper(kernel) and warps == 8]
+
+
+@despina.jit
+def two_accumulators(A, B, OUT, K, SWAP: tl.constexpr, DECAY: tl.constexpr):
+    tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    first, second = tl.zeros((64, 64), tl.float32), tl.full((64, 64), 1.0, tl.float32)
+    for step in range(K):
+        a = tl.load(A + step * 4096 + tile)
+        left = tl.dot(a, tl.load(B + step * 4096 + tile), first)
+        right = tl.dot(a, a.T, -second if DECAY else second)
+        first, second = (right, left) if SWAP else (left, right)
+    tl.store(OUT + tile, first)
+    tl.store(OUT + 4096 + tile, second)
+
+
+@compiled_backends
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("decay", [False, True])
+def test_several_accumulators_stay_in_flight(backend, swap, decay):
+    a, b = (integers(4, 64, 64, device=backend.device, seed=seed) for seed in range(2))
+    out = torch.full((2, 64, 64), float("nan"), device=backend.device)
+    two_accumulators[(1,)](a, b, out, 4, swap, decay)
+    first, second = torch.zeros_like(out[0]).double(), torch.ones_like(out[0]).double()
+    for x, y in zip(a.double(), b.double()):
+        left, right = first + x @ y, (-second if decay else second) + x @ x.T
+        first, second = (right, left) if swap else (left, right)
+    assert torch.equal(out.double(), torch.stack([first, second]))
+
+
+def test_a_ring_that_does_not_fit_is_made_shallower_with_a_warning():
+    a, b = integers(256, 64, device="cpu", dtype=torch.float32), integers(64, 128, device="cpu", dtype=torch.float32)
+    with despina.configure(target="sm_86"), pytest.warns(UserWarning, match="num_stages=5 needs .* num_stages=2"):
+        out, kernel = multiply(a, b, tile=(256, 128), num_stages=5, num_warps=8)
+    assert torch.equal(out, a @ b)
+    assert kernel.report.highest_shared_byte < kernel.lowered.shared_bytes <= 99 * 1024
+
+
+def test_strict_mode_refuses_it_and_names_the_owners():
+    a, b = integers(256, 64, device="cpu", dtype=torch.float32), integers(64, 128, device="cpu", dtype=torch.float32)
+    refusal = pytest.raises(despina.OutOfResources, match=r"(?s)ring of 5 tiles \(line \d+\).*num_stages=2 would fit")
+    with despina.configure(target="sm_86", strict=True), refusal:
+        multiply(a, b, tile=(256, 128), num_stages=5, num_warps=8)
