@@ -83,33 +83,42 @@ class Indices:
                     draft.pick("carried", self.tiles) if self.tiles and draft.chance("old", 0.4) else self.lanes(axis)
                 )
             inner = self.tile(axis, depth - 1)
-            forms = ["shift"] * 4 + ["remainder", "quotient"] * 2 + ["binary", "binary", "scale", "bits", "sign"]
-            match draft.pick("form", [*forms, "select", "narrow", "wide", "mixed"]):
-                case "shift":
-                    return _apply(draft.pick("order", ["({} + {})", "({1} + {0})"]), np.add, inner, self.scalar())
-                case "remainder":
-                    return _apply("({} % {})", np.fmod, inner, self.number([*_DIVISORS, -16]))
-                case "quotient":
-                    return _apply("({} // {})", _quotient, inner, self.number([*_DIVISORS, -4]))
-                case "binary":
-                    form = draft.pick("operator", list(_BINARY))
-                    other = self.tile(axis, depth - 1) if draft.chance("of tiles", 0.4) else self.scalar()
-                    return _apply(form, _BINARY[form], *draft.pick("order", [(inner, other), (other, inner)]))
-                case "scale":
-                    return _apply("({} * {})", np.multiply, inner, self.number([1, 2, -1, 4, 0]))
-                case "bits":
-                    form, function = draft.pick("way", [("({} >> {})", np.right_shift), ("({} << {})", np.left_shift)])
-                    return _apply(form, function, inner, self.number([1, 2, 0, 3]))
-                case "sign":
-                    return _apply(*draft.pick("how", [("(-{})", np.negative), ("tl.abs({})", np.abs)]), inner)
-                case "select":
-                    other = self.tile(axis, depth - 1) if draft.chance("of tiles", 0.6) else self.scalar()
-                    return _apply("tl.where({}, {}, {})", np.where, self.condition(axis, depth - 1), inner, other)
-                case "narrow":
-                    return _apply("{}.to(tl.int32)", lambda values: values, self.narrowed(inner))
-                case "wide":
-                    return inner._replace(text=f"{inner.text}.to(tl.int64)")
-            return _apply("({} + {})", np.add, inner, self.tile(draft.between("axis", 0, len(self.shape) - 1), 1))
+            if not draft.chance("off centre", 0.2):
+                return self._transformed(inner, axis, depth)
+            # The result looks aligned, though whatever wraps or rounds in between does so inside a vector.
+            shift = self.number([3, 1, 2, 126])
+            moved = self._transformed(_apply("({} + {})", np.add, inner, shift), axis, depth)
+            return _apply("({} - {})", np.subtract, moved, shift)
+
+    def _transformed(self, inner, axis, depth):
+        draft = self.draft
+        forms = ["shift"] * 4 + ["remainder", "quotient"] * 2 + ["binary", "binary", "scale", "bits", "sign"]
+        match draft.pick("form", [*forms, "select", "narrow", "wide", "mixed"]):
+            case "shift":
+                return _apply(draft.pick("order", ["({} + {})", "({1} + {0})"]), np.add, inner, self.scalar())
+            case "remainder":
+                return _apply("({} % {})", np.fmod, inner, self.number([*_DIVISORS, -16]))
+            case "quotient":
+                return _apply("({} // {})", _quotient, inner, self.number([*_DIVISORS, -4]))
+            case "binary":
+                form = draft.pick("operator", list(_BINARY))
+                other = self.tile(axis, depth - 1) if draft.chance("of tiles", 0.4) else self.scalar()
+                return _apply(form, _BINARY[form], *draft.pick("order", [(inner, other), (other, inner)]))
+            case "scale":
+                return _apply("({} * {})", np.multiply, inner, self.number([1, 2, -1, 4, 0]))
+            case "bits":
+                form, function = draft.pick("way", [("({} >> {})", np.right_shift), ("({} << {})", np.left_shift)])
+                return _apply(form, function, inner, self.number([1, 2, 0, 3]))
+            case "sign":
+                return _apply(*draft.pick("how", [("(-{})", np.negative), ("tl.abs({})", np.abs)]), inner)
+            case "select":
+                other = self.tile(axis, depth - 1) if draft.chance("of tiles", 0.6) else self.scalar()
+                return _apply("tl.where({}, {}, {})", np.where, self.condition(axis, depth - 1), inner, other)
+            case "narrow":
+                return _apply("{}.to(tl.int32)", lambda values: values, self.narrowed(inner))
+            case "wide":
+                return inner._replace(text=f"{inner.text}.to(tl.int64)")
+        return _apply("({} + {})", np.add, inner, self.tile(draft.between("axis", 0, len(self.shape) - 1), 1))
 
     def narrowed(self, inner):
         """Wrapped round in a narrow type, before and after an addition."""
@@ -135,7 +144,8 @@ class Indices:
             )
 
     def mask(self):
-        mask = self.condition(self.draft.pick("axis", range(len(self.shape))[::-1]), 2)
+        axis = self.draft.pick("axis", [len(self.shape) - 1, *range(len(self.shape))])
+        mask = self.condition(axis, self.draft.between("depth", 0, 2))
         if self.draft.chance("compound", 0.35):
             other = self.condition(self.draft.between("axis", 0, len(self.shape) - 1), 1)
             forms = [("({} & {})", np.logical_and), ("({} | {})", np.logical_or), ("({} & ~{})", np.greater)]
@@ -143,7 +153,7 @@ class Indices:
         return mask
 
     def offsets(self):
-        total = self.tile(len(self.shape) - 1, 3)
+        total = self.tile(len(self.shape) - 1, self.draft.between("depth", 1, 3))
         if len(self.shape) == 2:
             pitch = self.number([self.shape[1], self.shape[1] + 16, 4 * self.shape[1], self.shape[1] + 4])
             total = _apply("({} * {} + {})", lambda row, by, column: row * by + column, self.tile(0, 2), pitch, total)
