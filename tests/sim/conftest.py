@@ -15,6 +15,7 @@ _TYPE_NAMES = {
     "float8_e4m3fn": "fp8e4nv",
     "float8_e5m2": "fp8e5",
     "int8": "i8",
+    "uint8": "u8",
     "int32": "i32",
     "int64": "i64",
 }
@@ -40,11 +41,12 @@ class Compiled:
 def triton_compile(tmp_path_factory):
     """Compile a kernel for these arguments, specialised as Triton's own launcher would.
 
-    A pair of an array and a box is a tensor descriptor, with rows of 128 bytes or more.
+    A pair of an array and a box is a tensor descriptor.
     """
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     def compile_for(capability, function, *arguments, num_warps=4, num_stages=3):
         signature, constants, attributes, passed = {}, {}, {}, []
@@ -57,17 +59,23 @@ def triton_compile(tmp_path_factory):
                 array, box = argument
                 signature[parameter.name] = f"tensordesc<{_TYPE_NAMES[array.dtype.name]}{list(box)}>"
                 strides = [np.uint64(stride // array.itemsize) for stride in array.strides]
-                passed += [tensor_map(array, (*box[:-1], 128 // array.itemsize), 128), *array.shape, *strides]
+                passed += [argument, *array.shape, *strides]
                 continue
             scalar = "fp32" if isinstance(argument, float) else "i32"
             signature[parameter.name] = f"*{_TYPE_NAMES[argument.dtype.name]}" if is_array else scalar
             if is_array or (scalar == "i32" and argument % 16 == 0):
                 attributes[(index,)] = [["tt.divisibility", 16]]
             passed.append(argument)
-        source = triton.compiler.ASTSource(function, signature, constants, attributes)
+        source = (GluonASTSource if function.is_gluon() else triton.compiler.ASTSource)(
+            function, signature, constants, attributes
+        )
         options = {"num_warps": num_warps, "num_stages": num_stages, "debug": bool(function.debug)}
         kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-        described = [argument[0] for argument in arguments if isinstance(argument, tuple)]
+        described = [argument[0] for argument in passed if isinstance(argument, tuple)]
+        places = [index for index, argument in enumerate(passed) if isinstance(argument, tuple)]
+        for index, chosen in zip(places, kernel.metadata.tensordesc_meta or [], strict=True):
+            swizzle = (0, 32, 64, 128)[chosen["swizzle"]]
+            passed[index] = tensor_map(passed[index][0], chosen["block_size"], swizzle)
         return Compiled(kernel.asm["ptx"], passed, 32 * kernel.metadata.num_warps, kernel.metadata.shared, described)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -82,10 +82,10 @@ def per_thread(body, *arguments, threads=32, **options):
 def evaluate(opcode, result, *sources, suffix=""):
     """Execute `opcode d, a, b, ...` on each element of the source arrays. Booleans are predicates."""
     arrays = [aligned(source) for source in sources] + [aligned(np.zeros(len(sources[0]), result))]
-    count = len(sources[0])
+    count, narrowest = len(sources[0]), 8 if "e2m1" in opcode else 16
     lines = [f"mad.lo.u32 r0, block, 256, tid; setp.ge.u32 p0, r0, {count}; @p0 ret;"]
     for index, array in enumerate(arrays):
-        kind = "pred" if array.dtype == bool else f"b{max(16, 8 * array.itemsize)}"
+        kind = "pred" if array.dtype == bool else f"b{max(narrowest, 8 * array.itemsize)}"
         lines.append(f".reg .{kind} v{index}; mad.wide.u32 d{index}, r0, {array.itemsize}, arg{index};")
     *inputs, (last, out) = enumerate(arrays)
     for index, array in inputs:

@@ -53,3 +53,29 @@ def move_registers(name, argument, fragment):
     load += "".join(f"ld.global.b{8 * size} {register}, {place};" for register, place in places)
     store = "".join(f"st.global.b{8 * size} {place}, {register};" for register, place in places)
     return load, f"{{{', '.join(register for register, _ in places)}}}", store
+
+
+def narrow_value(code, kind):
+    """A sign, an exponent and a mantissa, by the definition. It knows nothing of NaN or infinity."""
+    exponent_bits, mantissa_bits = int(kind[-3]), int(kind[-1])
+    code = np.asarray(code, np.int64)
+    mantissa, exponent = code % 2**mantissa_bits / 2**mantissa_bits, (code >> mantissa_bits) % 2**exponent_bits
+    magnitude = (mantissa + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 2 ** (exponent_bits - 1) + 1)
+    return np.where(code >> (exponent_bits + mantissa_bits), -magnitude, magnitude)
+
+
+def narrow_matrix(seed, shape, kind):
+    """Values below 8 in magnitude, and their codes."""
+    codes = np.arange(2 << int(kind[1]) + int(kind[3]), dtype=np.uint8)
+    codes = np.random.default_rng(seed).choice(codes[abs(narrow_value(codes, kind)) < 8], shape)
+    return narrow_value(codes, kind), codes
+
+
+def random_scales(seed, shape, kind):
+    """Values near one, and their codes."""
+    codes = np.random.default_rng(seed + 100).integers(*((124, 131) if kind == "ue8m0" else (40, 72)), shape, np.uint8)
+    return 2.0 ** (codes - 127.0) if kind == "ue8m0" else narrow_value(codes, "e4m3"), codes
+
+
+def pack_nibbles(codes):
+    return codes[..., 0::2] | codes[..., 1::2] << 4

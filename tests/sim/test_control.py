@@ -116,7 +116,7 @@ def test_vprintf(capsys):
         "cvt.f16.f32 h0, r1;",
         "cvt.rn.e4m3x2.f32 h0, r1, r2;",
         "mma.sync.aligned.m16n8k16.row.col.f16.bf16.bf16.f16 {r0}, {r0}, {r0}, {r0};",
-        "tcgen05.wait::ld.sync.aligned;",
+        "tcgen05.shift.cta_group::1.down [r0];",
         "call.uni helper, ();",
     ],
 )
@@ -168,3 +168,17 @@ def test_a_module_needs_one_entry():
 def test_invalid_launches(directive, options, message):
     with pytest.raises(sim.InvalidLaunch, match=message):
         launch(f".entry k(.param .u32 n) {directive} {{ ret; }}", **{"arguments": [1]} | options)
+
+
+def test_indexed_branches():
+    body = """
+        rem.u32 r1, tid, {}; mov.b32 r0, 0;
+        TABLE: .branchtargets TWO, ONE, NONE;
+        brx.idx r1, TABLE;
+        TWO: add.u32 r0, r0, 1;
+        ONE: add.u32 r0, r0, 1;
+        NONE:
+    """
+    np.testing.assert_array_equal(per_thread(body.format(3), threads=64), 2 - TID % 3)
+    with pytest.raises(sim.UndefinedBehavior, match="beyond a list of 3"):
+        run(body.format(4))

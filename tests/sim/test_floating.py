@@ -147,3 +147,26 @@ def test_only_the_full_division_takes_huge_divisors():
 def test_testp(test, expected):
     flags = evaluate(f"testp.{test}.f32", bool, np.array([0, -2, 2**-140, -INF, NAN], np.float32))
     assert "".join(str(int(flag)) for flag in flags) == expected
+
+
+@pytest.mark.parametrize("opcode", ["add", "sub.rm", "mul.rz.ftz", "fma.rn", "fma.rp"])
+def test_pairs_of_singles(opcode):
+    sources = [finite_samples("f32", seed) for seed in range(3 if "fma" in opcode else 2)]
+    pairs = evaluate(f"{opcode}.f32x2", np.uint64, *(source.view(np.uint64) for source in sources))
+    assert_identical(pairs.view(np.float32), evaluate(f"{opcode}.f32", np.float32, *sources))
+
+
+@pytest.mark.parametrize(("opcode", "kind"), [("add", "f16"), ("sub.rz.sat", "bf16"), ("fma.rn", "bf16")])
+def test_mixed_precision(opcode, kind):
+    halves, single = [finite_samples(kind, seed) for seed in range(1 + ("fma" in opcode))], finite_samples("f32", 2)
+    expected = evaluate(f"{opcode}.f32", np.float32, *(half.astype(np.float32) for half in halves), single)
+    assert_identical(evaluate(f"{opcode}.f32.{kind}", np.float32, *halves, single), expected)
+
+
+@pytest.mark.parametrize(
+    ("opcode", "expected"),
+    [("max", [2, 1, 0.0]), ("min", [-3, -4, -0.0]), ("max.abs", [3, 4, 0.0]), ("min.NaN", [-3, NAN, -0.0])],
+)
+def test_extremes_of_three(opcode, expected):
+    sources = np.float32([[1, NAN, -0.0], [2, 1, 0.0], [-3, -4, -0.0]])
+    assert_identical(evaluate(f"{opcode}.f32", np.float32, *sources), expected)

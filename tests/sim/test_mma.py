@@ -88,3 +88,21 @@ def test_movmatrix():
 def test_every_lane_must_take_part():
     with pytest.raises(sim.UndefinedBehavior, match="collective"):
         run("@first ret; ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r0}, [base];")
+
+
+def test_matrices_of_bytes():
+    rows = aligned(np.random.default_rng(0).integers(0, 256, (32, 16), np.uint8))
+    loaded, stored = aligned(np.zeros((32, 4, 4), np.uint8)), aligned(np.zeros_like(rows))
+    vector = "{r0, r1, r2, r3}"
+    body = f"""
+        mad.wide.u32 d0, tid, 16, arg0; mad.wide.u32 d1, tid, 16, arg1; mad.wide.u32 d2, tid, 16, arg2;
+        mad.lo.u32 r8, tid, 16, base; ld.global.v4.b32 {vector}, [d0]; st.shared.v4.b32 [r8], {vector}; bar.sync 0;
+        ldmatrix.sync.aligned.m16n16.x2.trans.shared.b8 {vector}, [r8]; st.global.v4.b32 [d1], {vector};
+        stmatrix.sync.aligned.m16n8.x4.trans.shared.b8 [r8+512], {vector}; bar.sync 0;
+        ld.shared.v4.b32 {vector}, [r8+512]; st.global.v4.b32 [d2], {vector};
+    """
+    run(body, rows, loaded, stored)
+    for lane, register, byte in np.ndindex(loaded.shape):
+        element = loaded[lane, register, byte]
+        assert element == rows[register // 2 * 16 + lane % 4 * 4 + byte, lane // 4 + register % 2 * 8]
+        assert element == stored[register * 8 + lane % 4 * 2 + byte % 2, lane // 4 + byte // 2 * 8]

@@ -86,3 +86,15 @@ def test_a_lane_outside_the_mask_gives_poison():
 def test_the_mask_must_match_the_lanes_that_execute(body):
     with pytest.raises(sim.UndefinedBehavior):
         per_thread(body)
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"), [("max", [10, 42]), ("min", [-20, 12]), ("max.abs", [20, 42]), ("min.NaN", [np.nan, 12])]
+)
+def test_extremes_of_floats(form, expected):
+    body = f"""
+        sub.s32 r1, tid, 20; cvt.rn.f32.s32 r1, r1; setp.eq.u32 p0, tid, 5; @p0 mov.b32 r1, 0x7fc00000;
+        setp.ne.u32 p1, %laneid, 31; @p1 redux.sync.{form}.f32 r0, r1, 0x7fffffff;
+    """
+    result = per_thread(body, threads=64).view(np.float32)
+    np.testing.assert_array_equal(result[LANE < 31], np.repeat(expected, 31))

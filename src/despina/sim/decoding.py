@@ -65,11 +65,15 @@ _DECODERS: dict[str, list[tuple[Collection[str], Decoder]]] = {}
 
 
 def decodes(*names: str, types: Collection[str] = ()) -> Callable[[Decoder], Decoder]:
-    """Register a decoder for these instructions, and if `types` are given only for opcodes that have one of them."""
+    """Register a decoder for these instructions, and if `types` are given only for opcodes that have one of them.
+
+    A decoder with `types` is tried before one without.
+    """
 
     def register(decoder: Decoder) -> Decoder:
         for name in names:
             _DECODERS.setdefault(name, []).append((types, decoder))
+            _DECODERS[name].sort(key=lambda entry: not entry[0])
         return decoder
 
     return register

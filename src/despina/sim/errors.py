@@ -32,7 +32,7 @@ class MissingFence(RaceError):
 
 
 class UninitializedRead(SimulatorError):
-    """Shared memory was read before anything wrote it."""
+    """Shared memory, or an operand in tensor memory, was read before anything wrote it."""
 
 
 class BadAddress(SimulatorError):

@@ -16,13 +16,24 @@ from despina.sim.rounding import FORMATS
 from despina.sim.scalars import Array
 
 ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8, "f64": 64}
+PADDED_E2M1 = "e2m1 in the middle four bits of a byte"
 _NATIVE = {"f32": np.float32, "s32": np.int32, "f64": np.float64, "s8": np.int8, "u8": np.uint8}
 
 
 @cache
 def _table(kind: str) -> Array:
+    """The value of every byte, or of every 16 bits. A byte of e2m1 has two, and other spare bits are ignored."""
+    codes = np.arange(1 << ELEMENT_BITS.get(kind, 8), dtype=np.uint16)
+    if kind == "ue8m0":
+        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127.0))
+    if kind == "ue4m3":
+        return _table("e4m3")[codes & 0x7F]
+    if kind == PADDED_E2M1:
+        return _table("e2m1")[codes >> 2, 0]
     form = FORMATS[kind]
-    return form.decode(np.arange(1 << ELEMENT_BITS[kind], dtype=form.storage))
+    if kind == "e2m1":
+        return form.decode(np.stack([codes & 15, codes >> 4], axis=1).astype(np.uint8))
+    return form.decode((codes & 63 if kind in ("e3m2", "e2m3") else codes).astype(form.storage))
 
 
 def decode(bits: Array, kind: str) -> Array:
@@ -31,7 +42,14 @@ def decode(bits: Array, kind: str) -> Array:
         return (bits.view(np.uint32) & 0xFFFF_E000).view(np.float32).astype(np.float64)
     if kind in _NATIVE:
         return bits.view(_NATIVE[kind]).astype(np.float64)
-    return _table(kind).take(bits.view(FORMATS[kind].storage))
+    if kind == "e2m1":
+        return _table(kind).take(bits.view(np.uint8), axis=0).reshape(*bits.shape[:-1], -1)
+    return _table(kind).take(bits.view(np.uint16 if ELEMENT_BITS.get(kind) == 16 else np.uint8))
+
+
+def in_a_byte(kind: str) -> str:
+    """What to decode when each element has a byte to itself, as in the f8f6f4 kinds."""
+    return PADDED_E2M1 if kind == "e2m1" else kind
 
 
 def matrix_a(registers: Array, kind: str, rows: int = 16) -> Array:

@@ -18,6 +18,7 @@ from despina.sim.scalars import WARP, align_up
 from despina.sim.scheduler import Scheduler
 from despina.sim.site import Site
 from despina.sim.special_registers import MULTIPROCESSORS, SPECIAL_REGISTERS, Position
+from despina.sim.tensor_memory import TensorMemory
 
 _MOST_THREADS = 1024
 _MOST_SHARED_BYTES = 227 * 1024
@@ -36,6 +37,10 @@ class LaunchReport:
     """The offset of the highest byte of shared memory that any block touched, or -1."""
     instruction_counts: dict[str, int]
     """How often a warp reached each opcode, written in full, whether or not its guard held."""
+    highest_tensor_column: int = -1
+    """The highest column of tensor memory that any block read or wrote, or -1."""
+    tensor_columns_allocated: int = 0
+    """The most columns of tensor memory that a block held at once."""
 
     def count(self, prefix: str) -> int:
         """The count of the opcodes that begin with these whole parts, such as `ld.global`."""
@@ -60,12 +65,17 @@ def launch(
     resources = Resources(memory, parameters, threads, all_shared_bytes, symbols.shared_granule, symbols.local_bytes)
     counts = [0] * len(program.steps)
     blocks = (Scheduler(program, block, counts) for block in _blocks(program, resources, grid, shared_bytes))
+    extent, highest_column, columns = 0, -1, 0
     with np.errstate(all="ignore"):
-        extent = max((block.shared_extent for block in _run(blocks, memory)), default=0)
+        for block in _run(blocks, memory):
+            extent = max(extent, block.shared_extent)
+            if TensorMemory in block.units:
+                highest_column = max(highest_column, block.unit(TensorMemory).highest_column)
+                columns = max(columns, block.unit(TensorMemory).most_allocated)
     totals: Counter[str] = Counter()
     for statement, count in zip(program.kernel.statements, counts):
         totals[statement.opcode] += count
-    return LaunchReport(math.prod(grid), extent - 1, dict(+totals))
+    return LaunchReport(math.prod(grid), extent - 1, dict(+totals), highest_column, columns)
 
 
 def _check_launch(program: Program, grid: tuple[int, int, int], threads: int, shared_bytes: int, params: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Where a wgmma matrix descriptor says that an operand lies in shared memory."""
+"""Where a matrix descriptor of wgmma or tcgen05 says that an operand lies in shared memory."""
 
 from __future__ import annotations
 
@@ -13,15 +13,14 @@ _SWIZZLE_BYTES = (0, 128, 64, 32)
 
 
 @lru_cache(maxsize=1024)
-def chunk_addresses(descriptor: int, extent: int, transposed: bool) -> Array:
-    """The addresses of an operand's 16-byte chunks. `extent` is its M or N, and its K always spans 32 bytes.
+def chunk_addresses(descriptor: int, lines: int, chunks: int, transposed: bool) -> Array:
+    """The addresses of an operand's 16-byte chunks, line by line.
 
-    A K-major operand comes as [extent, 2]. A transposed one, whose elements have 16 bits, comes as [16, extent / 8].
+    A K-major operand has a line for each M or N, and a transposed one has a line for each K.
     Either is tiled by atoms of eight lines, each as long as the swizzle, or one chunk if there is none.
     """
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     swizzle_bytes, base_offset = _SWIZZLE_BYTES[descriptor >> 62], descriptor >> 49 & 7
-    lines, chunks = (16, extent // 8) if transposed else (extent, 2)
     line, byte, line_bytes = np.arange(lines)[:, None], 16 * np.arange(chunks), swizzle_bytes or 16
     if transposed and not swizzle_bytes:
         # Only here does the leading offset step from eight lines to the next, and the stride offset along a line.

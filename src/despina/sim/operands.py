@@ -143,6 +143,14 @@ class Operands:
             raise InvalidPtx(f"The label {name} is not defined.")
         return scope.labels[name]
 
+    def branch_targets(self, name: str) -> list[int]:
+        scope: Scope | None = self.scope
+        while scope and name not in scope.branch_targets:
+            scope = scope.parent
+        if scope is None:
+            raise InvalidPtx(f"The label {name} does not name a list of .branchtargets.")
+        return [self.label(each) for each in scope.branch_targets[name]]
+
     def _resolve(self, text: str, scalar: Scalar) -> int:
         slot = self.symbols.register(self.scope, text)
         if slot is None:

@@ -2,8 +2,8 @@
 
 Every access is stamped with an agent and a time from one counter. A thread's clock holds, for each agent, the time up
 to which that agent's accesses happen before the thread's next instruction. An agent is a thread, a warp (`ldmatrix`),
-a warpgroup (`wgmma`) or an mbarrier (the copies that complete on it). A clock has a second row, for the accesses that
-a `fence.proxy.async` also lies after.
+a warpgroup (`wgmma`), the tensor core on behalf of a warp (`tcgen05`) or an mbarrier (the copies that complete on it).
+A clock has a second row, for the accesses that a `fence.proxy.async` also lies after.
 
 A barrier of the whole block only raises `floor`, so a kernel with no other synchronisation never builds the clocks.
 """
@@ -29,7 +29,8 @@ class Ordering:
         """Accesses up to this time happen before everything that is still to come."""
         self._threads = threads
         self._first_warpgroup = threads + threads // WARP
-        self._first_mbarrier = self._first_warpgroup + -(-threads // WARPGROUP)
+        self._first_tensor_core = self._first_warpgroup + -(-threads // WARPGROUP)
+        self._first_mbarrier = self._first_tensor_core + threads // WARP
         self._agents = self._first_mbarrier + _MBARRIER_AGENTS
         self._fenced_floor = np.zeros(self._agents, np.int32)
         self._fence_since_barrier = False
@@ -48,6 +49,9 @@ class Ordering:
     def warpgroup_agents(self, threads: Array) -> Array:
         return self._first_warpgroup + threads // WARPGROUP
 
+    def tensor_core_agent(self, thread: int) -> int:
+        return self._first_tensor_core + thread // WARP
+
     def mbarrier_agent(self, number: int) -> int:
         return self._first_mbarrier + number % _MBARRIER_AGENTS
 
@@ -56,8 +60,10 @@ class Ordering:
             return name_thread(agent)
         if agent < self._first_warpgroup:
             return f"warp {agent - self._threads}"
-        if agent < self._first_mbarrier:
+        if agent < self._first_tensor_core:
             return f"warpgroup {agent - self._first_warpgroup}"
+        if agent < self._first_mbarrier:
+            return f"the tensor core, working for warp {agent - self._first_tensor_core}"
         return "a copy that completed on an mbarrier"
 
     def blank_clock(self) -> Array:
@@ -78,9 +84,9 @@ class Ordering:
         else:
             self._clocks[threads] = np.maximum(self._clocks[threads], clock)
 
-    def note_completion(self, clock: Array, agent: int) -> None:
-        """Add to `clock` the copies that have completed on an mbarrier so far."""
-        clock[_SEEN, agent] = self.now
+    def note_completion(self, clock: Array, agent: int, time: int | None = None) -> None:
+        """Add to `clock` the asynchronous work that an agent had completed at `time`, or has so far."""
+        clock[_SEEN, agent] = max(clock[_SEEN, agent], self.now if time is None else time)
 
     def synchronize_block(self) -> None:
         self.floor = self.now

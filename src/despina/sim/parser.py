@@ -12,6 +12,7 @@ from despina.sim.scalars import SCALARS, Scalar
 
 _STRING_OR_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?([^{]*)\{")
+_TARGET = re.compile(r"\.target\s+(sm_\d+[af]?)\b")
 _FILE = re.compile(r'\.file\s+(\d+)\s+"([^"]*)"')
 _MODULE_VARIABLE = re.compile(r"(?<![\w.])\.(?:global|const|shared)\s[^;()]*;")
 _VARIABLE = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([\w$%]+)\s*((?:\[\s*\d*\s*\]\s*)*)(?:=(.*))?", re.DOTALL)
@@ -49,6 +50,8 @@ class Scope:
     """`.reg .b32 %r<9>` is `"%r": (9, 32)`."""
     variables: dict[str, Variable] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
+    branch_targets: dict[str, list[str]] = field(default_factory=dict)
+    """The labels that each `.branchtargets` lists, by its own label."""
     slots: dict[str, int] = field(default_factory=dict)
     """Register names already resolved from this scope."""
 
@@ -71,6 +74,7 @@ class Kernel:
     parameters: list[Variable]
     directives: dict[str, list[int]]
     files: dict[str, str]
+    target: str | None
     variables: list[Variable] = field(default_factory=list)
     statements: list[Statement] = field(default_factory=list)
 
@@ -100,7 +104,8 @@ def parse(ptx: str) -> Kernel:
         name: [int(number) for number in re.findall(r"\d+", numbers)]
         for name, numbers in re.findall(r"\.(\w+)([\s\d,]*)", entry[3])
     }
-    kernel = Kernel(text, entry[1], parameters, directives, dict(_FILE.findall(text)))
+    target = _TARGET.search(text, 0, entry.start())
+    kernel = Kernel(text, entry[1], parameters, directives, dict(_FILE.findall(text)), target[1] if target else None)
     module = Scope(None, variables={parameter.name: parameter for parameter in parameters})
     end = _parse_body(kernel, entry.end(), Scope(module))
     for declaration in _MODULE_VARIABLE.findall(text[: entry.start()] + text[end:]):
@@ -159,6 +164,8 @@ def _directive(kernel: Kernel, scope: Scope, text: str) -> None:
                 scope.registers[name] = bits
     elif text.startswith((".local", ".shared", ".param", ".global", ".const")):
         _declare_variable(kernel, scope, text)
+    elif text.startswith(".branchtargets") and scope.labels:
+        scope.branch_targets[next(reversed(scope.labels))] = re.findall(r"[\w$%]+", text)[1:]
     elif not text.startswith(".pragma"):
         raise InvalidPtx(f"The simulator does not know the directive {text!r}.")
 

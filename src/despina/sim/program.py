@@ -15,6 +15,7 @@ from despina.sim.parser import Kernel, parse
 from despina.sim.scalars import PRED, Array, Mask
 from despina.sim.signals import Convergence, Signal, Step
 from despina.sim.symbols import Symbols
+from despina.sim.targets import require_on_target
 
 
 @dataclass(eq=False, repr=False)
@@ -43,6 +44,8 @@ def load(ptx: str) -> Program:
         try:
             operands.begin(statement)
             program.steps.append(builder_for(statement.opcode)(operands))
+            if kernel.target:
+                require_on_target(statement.opcode, len(statement.operands), kernel.target)
             if statement.guard:
                 guards[pc] = operands.source(statement.guard.removeprefix("!"), PRED), statement.guard[0] == "!"
         except InvalidPtx as error:

@@ -35,7 +35,8 @@ class Format:
     """Of the smallest normal number."""
     largest: float
     nan: int | None
-    """The one NaN that arithmetic returns. Double precision keeps payloads instead."""
+    """The one NaN that arithmetic returns. Double precision keeps payloads instead, and a format with no NaN
+    gives its largest number."""
 
     def decode(self, bits: Array) -> Array:
         return bits.view(self.dtype).astype(np.float64)
@@ -81,6 +82,9 @@ FORMATS = {
     "bf16": _format(ml_dtypes.bfloat16, 0x7FFF),
     "e4m3": _format(ml_dtypes.float8_e4m3fn, 0x7F),
     "e5m2": _format(ml_dtypes.float8_e5m2, 0x7F),
+    "e3m2": _format(ml_dtypes.float6_e3m2fn, 0x1F),
+    "e2m3": _format(ml_dtypes.float6_e2m3fn, 0x1F),
+    "e2m1": _format(ml_dtypes.float4_e2m1fn, 0x7),
     "tf32": Format(np.dtype(np.float32), np.dtype(np.uint32), 11, -126, (2 - 2.0**-10) * 2.0**127, 0x7FFF_E000),
 }
 

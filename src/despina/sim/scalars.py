@@ -44,7 +44,9 @@ SCALARS = {
         *(_scalar(f"{kind}{bits}", bits, "i" if kind == "s" else "u") for kind in "bus" for bits in (8, 16, 32, 64)),
         _scalar("f32", 32, "f"),
         _scalar("f64", 64, "f"),
-        *(_scalar(name, 16) for name in ("f16", "bf16", "e4m3x2", "e5m2x2")),
+        *(_scalar(name, 16) for name in ("f16", "bf16", "e4m3x2", "e5m2x2", "e2m3x2", "e3m2x2", "ue8m0x2")),
+        _scalar("e2m1x2", 8),
+        _scalar("f32x2", 64),
         *(_scalar(name, 32) for name in ("f16x2", "bf16x2", "tf32")),
     )
 }

@@ -15,7 +15,7 @@ from despina.sim.block import Block
 from despina.sim.errors import Deadlock, SimulatorError
 from despina.sim.program import Program
 from despina.sim.scalars import WARP, Array
-from despina.sim.signals import Exit, Jump, Signal, Wait
+from despina.sim.signals import Exit, Jump, Signal, Switch, Wait
 
 _POLLING_SLICE = 64
 """Backward branches after which a loop that polls memory gives way, even if it is changing memory too."""
@@ -141,6 +141,10 @@ class Scheduler:
         strand.pc = pc
 
     def _divide(self, strand: Strand, pc: int, signal: Signal) -> None:
+        if isinstance(signal, Switch):
+            for jump in signal.jumps:
+                self._divide(strand, pc, jump)
+            return
         strand.pc = pc + 1
         leaving = strand.threads if signal.threads is None else signal.threads
         if isinstance(signal, Exit):

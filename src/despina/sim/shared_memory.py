@@ -111,10 +111,10 @@ class SharedMemory:
             self._log.append(repeated[:, None], who, self._ordering.now, self._write_pc[repeated[0]], Kind.STORE)
 
     def begin_read(
-        self, addresses: Array, threads: Array, agent: int, remedy: str, needs_fence: tuple[Kind, ...]
+        self, addresses: Array, threads: Array, agent: int, remedy: str, needs_fence: tuple[Kind, ...], size: int = 16
     ) -> tuple[Array, Lease]:
-        """Start a read of 16-byte rows through the asynchronous proxy, on behalf of all of `threads`."""
-        indices, granules = self._locate(addresses, threads[:1].repeat(len(addresses)), 16)
+        """Start a read of rows of `size` bytes through the asynchronous proxy, on behalf of all of `threads`."""
+        indices, granules = self._locate(addresses, threads[:1].repeat(len(addresses)), size)
         flat = granules.ravel()
         times, writers, kinds = self._written.take(flat), self._writer.take(flat), self._write_kind.take(flat)
         seen, fenced = self._ordering.known_to_all(threads)
@@ -135,7 +135,7 @@ class SharedMemory:
         lease = Lease(flat, agent, self._site.pc, remedy)
         self._lease_count[flat] += 1
         self._leases.append(lease)
-        return self._rows[16].take(indices), lease
+        return self._rows[size].take(indices), lease
 
     def finish_read(self, lease: Lease) -> None:
         self._lease_count[lease.granules] -= 1

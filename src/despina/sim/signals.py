@@ -14,6 +14,12 @@ class Jump(NamedTuple):
     target: int
 
 
+class Switch(NamedTuple):
+    """Jumps of different threads to different places."""
+
+    jumps: list[Jump]
+
+
 class Exit(NamedTuple):
     threads: Mask
 
@@ -30,7 +36,7 @@ class Wait(NamedTuple):
     """For a wait that may time out: gives these threads the result that says so."""
 
 
-Signal = Jump | Exit | Wait
+Signal = Jump | Switch | Exit | Wait
 Step = Callable[[Block, Mask], Signal | None]
 Convergence = Callable[[Block, Array], Array]
 """Given the threads at an instruction, flags those whose partners in it are all there too, or have exited."""

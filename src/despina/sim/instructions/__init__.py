@@ -16,7 +16,11 @@ from despina.sim.instructions import (
     mbarrier,
     memory,
     mma,
+    mma_narrow,
     move,
+    tcgen05_memory,
+    tcgen05_mma,
+    tcgen05_sync,
     warp,
     wgmma,
 )
@@ -37,7 +41,11 @@ __all__ = [
     "mbarrier",
     "memory",
     "mma",
+    "mma_narrow",
     "move",
+    "tcgen05_memory",
+    "tcgen05_mma",
+    "tcgen05_sync",
     "warp",
     "wgmma",
 ]

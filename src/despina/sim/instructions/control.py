@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from despina.sim.block import Block
-from despina.sim.convergence import require, whole_warpgroups
+from despina.sim.convergence import require, whole_warps
 from despina.sim.decoding import Builder, Opcode, decodes, no_effect
-from despina.sim.errors import InvalidPtx, Trap
+from despina.sim.errors import InvalidPtx, Trap, UndefinedBehavior
 from despina.sim.operands import Operands
 from despina.sim.scalars import U32, Mask
-from despina.sim.signals import Exit, Jump, Step
+from despina.sim.signals import Exit, Jump, Step, Switch
 
 
 def without_operands(step: Step) -> Builder:
@@ -26,6 +26,26 @@ def _branch(opcode: Opcode) -> Builder:
     def build(operands: Operands) -> Step:
         target = operands.label(operands.exactly(1)[0])
         return lambda block, mask: Jump(mask, target)
+
+    return build
+
+
+@decodes("brx.idx")
+def _indexed_branch(opcode: Opcode) -> Builder:
+    opcode.ignore("uni")
+
+    def build(operands: Operands) -> Step:
+        first, second = operands.exactly(2)
+        index, targets = operands.source(first, U32), operands.branch_targets(second)
+
+        def step(block: Block, mask: Mask) -> Switch:
+            indices, flags = block.values[index], block.flags(mask)
+            for thread in (flags & (indices >= len(targets))).nonzero()[0].tolist():
+                problem = f"The index {indices[thread]} is beyond a list of {len(targets)} branch targets."
+                raise block.site.error(UndefinedBehavior, problem, "test it before the branch", thread)
+            return Switch([Jump(flags & (indices == each), targets[each]) for each in set(indices[flags].tolist())])
+
+        return step
 
     return build
 
@@ -73,7 +93,8 @@ def _set_register_count(opcode: Opcode) -> Builder:
         count = operands.integer(operands.exactly(1)[0])
         if count not in range(24, 257, 8):
             raise InvalidPtx(f"The register count must be a multiple of 8 from 24 to 256, not {count}.")
-        operands.convergence = whole_warpgroups
-        return lambda block, mask: require(block, mask, whole_warpgroups)
+        # The manual asks for the whole warpgroup, but the warps of Triton's roles each execute a copy of their own.
+        operands.convergence = whole_warps
+        return lambda block, mask: require(block, mask, whole_warps)
 
     return build

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from despina.sim import fragments
 from despina.sim.decoding import Builder, Opcode, assignment, decodes
 from despina.sim.instructions.floating import clamp, format_of
 from despina.sim.operands import Operands
@@ -15,7 +16,8 @@ from despina.sim.signals import Step
 
 Conversion = Callable[[Array], Array]
 _INTEGERS = ("u8", "s8", *INTEGERS)
-_TYPES = (*_INTEGERS, "f16", "bf16", "f32", "f64", "f16x2", "bf16x2", "e4m3x2", "e5m2x2", "tf32")
+_NARROW_PAIRS = ("e2m1x2", "e2m3x2", "e3m2x2", "ue8m0x2")
+_TYPES = (*_INTEGERS, "f16", "bf16", "f32", "f64", "f16x2", "bf16x2", "e4m3x2", "e5m2x2", "tf32", *_NARROW_PAIRS)
 _INTEGER_MODES = tuple(f"{mode}i" for mode in MODES)
 
 
@@ -30,7 +32,11 @@ def _convert(opcode: Opcode) -> Builder:
     packs = target.name.endswith("x2") and source is F32
     if not packs and target.name.endswith("x2") != source.name.endswith("x2"):
         raise opcode.unknown("a pair converts to a pair, or is made from two f32")
-    if source.name in _INTEGERS:
+    if source.name in _NARROW_PAIRS:
+        convert = _from_narrow(opcode, target, source)
+    elif target.name in _NARROW_PAIRS:
+        convert = (_to_scale if target.name == "ue8m0x2" else _to_narrow)(opcode, target, source)
+    elif source.name in _INTEGERS:
         convert = (_integer_to_integer if target.name in _INTEGERS else _integer_to_float)(opcode, target, source)
     else:
         convert = (_float_to_integer if target.name in _INTEGERS else _float_to_float)(opcode, target, source)
@@ -42,8 +48,9 @@ def _convert(opcode: Opcode) -> Builder:
 
     def build(operands: Operands) -> Step:
         first, *texts = operands.exactly(3 if packs else 2)
-        sources = [operands.source(text, source, wider=not packs) for text in texts]
-        destination = operands.destination(first, target, wider=not packs)
+        wider = not packs and "e2m1x2" not in (source.name, target.name)
+        sources = [operands.source(text, source, wider=wider) for text in texts]
+        destination = operands.destination(first, target, wider=wider)
         read, written = operands.symbols.widths[sources[0]], operands.symbols.widths[destination]
         if (read, written) == (source.bits, target.bits):
             return assignment(destination, sources, pack if packs else convert)
@@ -91,6 +98,53 @@ def _float_to_integer(opcode: Opcode, target: Scalar, source: Scalar) -> Convers
         result[value >= float(limits.max + 1)] = limits.max
         result[np.isnan(value)] = for_nan
         return result
+
+    return convert
+
+
+def _from_narrow(opcode: Opcode, target: Scalar, source: Scalar) -> Conversion:
+    kind, new = source.name.removesuffix("x2"), format_of(target)
+    wanted = "bf16x2" if kind == "ue8m0" else "f16x2"
+    if target.name != wanted:
+        raise opcode.unknown(f"{source.name} converts only to {wanted}")
+    opcode.require("rn")
+    relu = kind != "ue8m0" and opcode.take("relu")
+
+    def convert(bits: Array) -> Array:
+        result = new.encode(fragments.decode(bits, kind))
+        return (clamp(new, result, "relu") if relu else result).view(target.storage)
+
+    return convert
+
+
+def _to_narrow(opcode: Opcode, target: Scalar, source: Scalar) -> Conversion:
+    """Six-bit elements take a byte each, and four-bit ones share a byte."""
+    new, old, relu = format_of(target), format_of(source), opcode.take("relu")
+    if source.name not in ("f32", "f16x2", "bf16x2"):
+        raise opcode.unknown(f"{target.name} is made from f32, f16x2 or bf16x2")
+    opcode.require("rn")
+    opcode.require("satfinite")
+
+    def convert(bits: Array) -> Array:
+        codes = new.round(old.decode(bits), "rn", finite=True)
+        codes = clamp(new, codes, "relu") if relu else codes
+        return codes[0::2] | codes[1::2] << 4 if target.bits == 8 else codes.view(target.storage)
+
+    return convert
+
+
+def _to_scale(opcode: Opcode, target: Scalar, source: Scalar) -> Conversion:
+    """UE8M0 has no sign, zero or infinity: code c is 2 ** (c - 127), and 255 is NaN."""
+    if source.name not in ("f32", "bf16x2"):
+        raise opcode.unknown(f"{target.name} is made from f32 or bf16x2")
+    old, upward = format_of(source), opcode.require("rz", "rp") == "rp"
+    largest = 254 if opcode.take("satfinite") else 255
+
+    def convert(bits: Array) -> Array:
+        values = np.abs(old.decode(bits))
+        fraction, exponent = np.frexp(values.clip(2.0**-127, 2.0**128))
+        codes = np.minimum(exponent + 126 + (upward & (fraction > 0.5)), largest)
+        return np.where(np.isnan(values), 255, codes).astype(np.uint8).view(target.storage)
 
     return convert
 

@@ -9,15 +9,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from fractions import Fraction
+from functools import reduce
 
 import numpy as np
 
 from despina.sim.decoding import Builder, Opcode, decodes, pure
 from despina.sim.rounding import FORMATS, MODES, Format, exactly, fused_double, odd_sum, redirect
-from despina.sim.scalars import FLOATS, HALVES, PRED, Array, Scalar
+from despina.sim.scalars import F32, FLOATS, HALVES, PRED, SCALARS, Array, Scalar
 
 Function = Callable[..., Array]
 _F32, _F64 = FORMATS["f32"], FORMATS["f64"]
+_WITH_PAIRS = (*FLOATS, "f32x2")
 _BASIC: dict[str, Callable] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -58,12 +60,13 @@ def clamp(form: Format, bits: Array, mode: str) -> Array:
 
 def _instruction(opcode: Opcode, scalar: Scalar, count: int, function: Function, *clamps: str) -> Builder:
     """Add what the qualifiers ask around a function of single elements' bits, and apply it to packed pairs too."""
-    form, mode = format_of(scalar), opcode.take(*clamps)
+    form, mode = format_of(scalar), "" if scalar.name == "f32x2" else opcode.take(*clamps)
     flushed = flushing(form, function) if opcode.take("ftz") else function
     single: Function = (lambda *sources: clamp(form, flushed(*sources), mode)) if mode else flushed
     if not scalar.name.endswith("x2"):
         return pure(scalar, [scalar] * count, single)
-    return pure(scalar, [scalar] * count, lambda *pairs: single(*[each.view("u2") for each in pairs]).view("u4"))
+    half, whole = form.storage, scalar.storage
+    return pure(scalar, [scalar] * count, lambda *pairs: single(*[each.view(half) for each in pairs]).view(whole))
 
 
 def arithmetic(name: str, form: Format, mode: str = "rn") -> Function:
@@ -123,17 +126,33 @@ def _mode(opcode: Opcode, scalar: Scalar, *, optional: bool = False) -> str:
     return (opcode.take(*modes) or "rn") if optional else opcode.require(*modes)
 
 
-@decodes("add", "sub", "mul", types=FLOATS)
+def _mixed(opcode: Opcode, narrow: Scalar, count: int, function: Function) -> Builder:
+    """An f32 operation whose operands, all but the last, are halves."""
+    form, saturate = format_of(narrow), opcode.take("sat")
+
+    def compute(*sources: Array) -> Array:
+        result = function(*[_F32.encode(form.decode(source)) for source in sources[:-1]], sources[-1])
+        return clamp(_F32, result, "sat") if saturate else result
+
+    return pure(F32, [*[narrow] * (count - 1), F32], compute)
+
+
+@decodes("add", "sub", "mul", types=_WITH_PAIRS)
 def _basic(opcode: Opcode) -> Builder:
-    scalar = opcode.scalar(*FLOATS)
+    scalar = opcode.scalar(*_WITH_PAIRS)
     function = arithmetic(opcode.name, format_of(scalar), _mode(opcode, scalar, optional=True))
+    if scalar is F32 and opcode.name != "mul" and (narrow := opcode.take("f16", "bf16")):
+        return _mixed(opcode, SCALARS[narrow], 2, function)
     return _instruction(opcode, scalar, 2, function, "sat")
 
 
-@decodes("fma", "mad", types=FLOATS)
+@decodes("fma", "mad", types=_WITH_PAIRS)
 def _multiply_add(opcode: Opcode) -> Builder:
-    scalar = opcode.scalar(*FLOATS)
-    return _instruction(opcode, scalar, 3, _fused(format_of(scalar), _mode(opcode, scalar)), "sat", "relu")
+    scalar = opcode.scalar(*_WITH_PAIRS)
+    function = _fused(format_of(scalar), _mode(opcode, scalar))
+    if scalar is F32 and (narrow := opcode.take("f16", "bf16")):
+        return _mixed(opcode, SCALARS[narrow], 3, function)
+    return _instruction(opcode, scalar, 3, function, "sat", "relu")
 
 
 @decodes("div", types=FLOATS)
@@ -197,13 +216,24 @@ def extreme(name: str, form: Format, keep_nan: bool = False) -> Function:
     return function
 
 
+def _extreme_single(opcode: Opcode, pairwise: Function) -> Builder:
+    """Only the count of operands tells the form with three inputs apart, and only that form has a lone `.abs`."""
+    magnitudes = opcode.take("abs")
+    kept = ~_F32.sign_bit if magnitudes else ~np.uint32(0)
+    if opcode.take("ftz"):
+        pairwise = flushing(_F32, pairwise)
+    of_two = pure(F32, [F32] * 2, pairwise)
+    of_three = pure(F32, [F32] * 3, lambda *sources: reduce(pairwise, [source & kept for source in sources]))
+    return lambda operands: (of_three if magnitudes or len(operands.texts) == 4 else of_two)(operands)
+
+
 @decodes("min", "max", types=FLOATS)
 def _extreme(opcode: Opcode) -> Builder:
     scalar = opcode.scalar(*FLOATS)
     form = format_of(scalar)
     pairwise, sign = extreme(opcode.name, form, bool(opcode.take("NaN"))), form.sign_bit
     if not opcode.take("xorsign"):
-        return _instruction(opcode, scalar, 2, pairwise)
+        return _extreme_single(opcode, pairwise) if scalar is F32 else _instruction(opcode, scalar, 2, pairwise)
     opcode.require("abs")
 
     def with_product_sign(left: Array, right: Array) -> Array:

@@ -15,7 +15,7 @@ from despina.sim.block import Block, Unit
 from despina.sim.decoding import Builder, Opcode, decodes, pure
 from despina.sim.errors import MissingWait, UndefinedBehavior
 from despina.sim.operands import Address, Operands
-from despina.sim.scalars import B64, PRED, U32, Array, Mask
+from despina.sim.scalars import B64, PRED, U32, WARP, Array, Mask
 from despina.sim.shared_memory import SHARED_BASE
 from despina.sim.signals import Step, Wait
 from despina.sim.site import name_thread
@@ -117,6 +117,18 @@ class Mbarriers(Unit):
         super().__init__(block)
         self.at: dict[int, Mbarrier] = {}
         self._agents: dict[int, int] = {}
+        self.fenced: dict[int, Array] = {}
+        """By warp, what `tcgen05.fence::before_thread_sync` has readied for a relaxed arrival to hand on."""
+        self.observed: dict[int, Array] = {}
+        """By warp, what relaxed waits have seen, for `tcgen05.fence::after_thread_sync` to take up."""
+
+    def arrive_relaxed(self, mbarrier: Mbarrier, threads: Array) -> None:
+        for warp in self.fenced.keys() & (threads // WARP).tolist():
+            mbarrier.release(self.fenced[warp])
+
+    def pass_relaxed(self, mbarrier: Mbarrier, threads: Array) -> None:
+        for warp in set((threads // WARP).tolist()):
+            self.observed[warp] = np.maximum(self.observed.get(warp, 0), mbarrier.published)
 
     def create(self, address: int, count: int, thread: int) -> None:
         if not 0 < count <= _LARGEST_COUNT:
@@ -139,7 +151,10 @@ def _shared_addresses(block: Block, address: Address, mask: Mask) -> Array:
 
 def each_mbarrier(block: Block, address: Address, mask: Mask) -> Iterator[tuple[Mbarrier, Array]]:
     """Each mbarrier that the executing threads name, with the threads that name it."""
-    addresses, threads = _shared_addresses(block, address, mask), block.active(mask)
+    return each_mbarrier_at(block, _shared_addresses(block, address, mask), block.active(mask))
+
+
+def each_mbarrier_at(block: Block, addresses: Array, threads: Array) -> Iterator[tuple[Mbarrier, Array]]:
     while len(threads):
         same = addresses == addresses[0]
         block.shared.use_mbarrier(int(addresses[0]), threads[same])
@@ -232,6 +247,8 @@ def _arrive(opcode: Opcode) -> Builder:
                     total = len(threads)
                 if orders:
                     mbarrier.release(block.ordering.release(threads))
+                else:
+                    block.unit(Mbarriers).arrive_relaxed(mbarrier, threads)
                 mbarrier.expected -= total * drops
                 mbarrier.arrive(total, threads[0])
                 if variant == "noComplete" and mbarrier.phase != phase:
@@ -271,7 +288,9 @@ def _wait(opcode: Opcode) -> Builder:
                     early = ~early
                 if early.any():
                     awaited.append((mbarrier, mbarrier.phase, threads[early]))
-                if orders and not early.all():
+                if not orders:
+                    block.unit(Mbarriers).pass_relaxed(mbarrier, threads[~early])
+                elif not early.all():
                     block.ordering.acquire(threads[~early], mbarrier.published)
                 passed[threads[~early]] = True
             block.values[destination] = block.values[destination] | passed

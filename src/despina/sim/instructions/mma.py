@@ -38,11 +38,15 @@ def operand_types(opcode: Opcode, allowed: tuple[str, ...]) -> tuple[str, str, s
     return result, left, right
 
 
+def require_row_by_column(opcode: Opcode) -> None:
+    if (opcode.take("row", "col"), opcode.take("row", "col")) != ("row", "col"):
+        raise opcode.unknown("A must be .row and B .col")
+
+
 @decodes("mma.sync.aligned")
 def _multiply(opcode: Opcode) -> Builder:
     rows, depth, allowed = _SHAPES[opcode.require(*_SHAPES)]
-    if (opcode.take("row", "col"), opcode.take("row", "col")) != ("row", "col"):
-        raise opcode.unknown("A must be .row and B .col")
+    require_row_by_column(opcode)
     result, left, right = operand_types(opcode, allowed)
     addend, saturate = opcode.require(*ACCUMULATORS[left]), result == "s32" and bool(opcode.take("satfinite"))
     register, bits = B64 if left == "f64" else B32, fragments.ELEMENT_BITS[left]

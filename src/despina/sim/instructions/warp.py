@@ -11,8 +11,10 @@ from despina.sim.convergence import ballot, members_of, require
 from despina.sim.decoding import Builder, Opcode, decodes
 from despina.sim.errors import UndefinedBehavior
 from despina.sim.instructions.bits import LOGIC
+from despina.sim.instructions.floating import extreme
 from despina.sim.operands import Operands
-from despina.sim.scalars import B32, PRED, WARP, Array, Mask, poison
+from despina.sim.rounding import FORMATS
+from despina.sim.scalars import B32, F32, PRED, WARP, Array, Mask, poison
 from despina.sim.signals import Step
 
 _LANES = np.arange(1024, dtype=np.int32) % WARP
@@ -109,6 +111,32 @@ def _vote(opcode: Opcode) -> Builder:
             unanimous, some = votes == members, votes != 0
             outcomes = {"ballot": votes, "all": unanimous, "any": some, "uni": unanimous | ~some}
             block.write(destination, outcomes[mode], mask)
+
+        return step
+
+    return build
+
+
+@decodes("redux.sync", types=("f32",))
+def _reduce_floats(opcode: Opcode) -> Builder:
+    opcode.require("f32")
+    form = FORMATS["f32"]
+    pairwise = extreme(opcode.require("min", "max"), form, bool(opcode.take("NaN")))
+    kept = ~form.sign_bit if opcode.take("abs") else ~np.uint32(0)
+
+    def build(operands: Operands) -> Step:
+        first, second, third = operands.exactly(3)
+        source, members_in = operands.source(second, F32), participants(operands, third)
+        destination = operands.destination(first, F32)
+
+        def step(block: Block, mask: Mask) -> None:
+            mine = block.values[source] & kept
+            lanes, included = _by_lane(mine, members_in(block, mask))
+            # A thread's own value stands in for the lanes that are left out, and changes no extreme.
+            lanes = np.where(included, lanes, mine[:, None])
+            while lanes.shape[1] > 1:
+                lanes = pairwise(lanes[:, 0::2], lanes[:, 1::2])
+            block.write(destination, lanes.ravel(), mask)
 
         return step
 

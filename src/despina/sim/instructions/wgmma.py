@@ -26,7 +26,7 @@ from despina.sim.shared_memory import Lease
 from despina.sim.signals import Signal, Step
 
 _WAIT_FIRST = "commit the wgmma and wait for its group (wgmma.wait_group) first"
-_FENCED_WRITES = (Kind.STORE, Kind.ATOMIC)
+FENCED_WRITES = (Kind.STORE, Kind.ATOMIC)
 """Not cp.async: kernels in wide use, Triton's among them, hand its data to wgmma with a wait and a barrier alone."""
 
 
@@ -137,9 +137,10 @@ def _shared_matrix(
     block: Block, threads: Array, slot: int, extent: int, kind: str, transposed: bool, product: _Product
 ) -> Array:
     """An operand as [M or N, K]."""
-    addresses = chunk_addresses(_uniform(block, block.values[slot], threads, "descriptor"), extent, transposed)
+    lines, chunks = (16, extent // 8) if transposed else (extent, 2)
+    addresses = chunk_addresses(_uniform(block, block.values[slot], threads, "descriptor"), lines, chunks, transposed)
     agent = int(block.ordering.warpgroup_agents(threads[0]))
-    rows, lease = block.shared.begin_read(addresses, threads, agent, f"{_WAIT_FIRST}, then a barrier", _FENCED_WRITES)
+    rows, lease = block.shared.begin_read(addresses, threads, agent, f"{_WAIT_FIRST}, then a barrier", FENCED_WRITES)
     product.leases.append(lease)
     elements = fragments.decode(rows, kind)
     return elements.reshape(-1, extent).T if transposed else elements.reshape(extent, -1)
