@@ -33,7 +33,7 @@ class _Combiner(Rewriter):
         if op.name == "dot":
             return [self._dot(op, self.new(op.operands[2]))]
         if op.name in ("add", "sub") and "rounding" not in op.attrs:
-            for side in (0, 1):
+            for side in (1, 0) if produced_by(op.operands[1], "dot") else (0, 1):
                 if contracted := self._contract(op, side):
                     return [contracted]
         return self.copy(op)

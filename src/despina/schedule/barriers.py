@@ -27,9 +27,9 @@ State = frozenset[_Access]
 _CLEAR: State = frozenset()
 
 
-def insert_barriers(function: Function, body: Block, layouts: Layouts) -> None:
-    """`body` is the function's, or that of its consumers."""
-    _Inserter(function, layouts).visit(body, _CLEAR)
+def insert_barriers(function: Function, body: Block, layouts: Layouts, arguments_apart: bool) -> None:
+    """`body` is the function's, or its consumers'. Without `arguments_apart`, any two arguments may overlap."""
+    _Inserter(function, layouts, arguments_apart).visit(body, _CLEAR)
 
 
 def synchronises(op: Op) -> bool:
@@ -40,8 +40,8 @@ def synchronises(op: Op) -> bool:
 
 
 class _Inserter:
-    def __init__(self, function: Function, layouts: Layouts) -> None:
-        self.layouts, self.aliasing = layouts, Aliasing(function)
+    def __init__(self, function: Function, layouts: Layouts, arguments_apart: bool) -> None:
+        self.layouts, self.aliasing, self.arguments_apart = layouts, Aliasing(function), arguments_apart
 
     def visit(self, block: Block, state: State) -> State:
         pending, block.ops = block.ops, []
@@ -107,9 +107,8 @@ class _Inserter:
             return False
         if isinstance(first, Buffer) or isinstance(second, Buffer):
             return isinstance(first, Buffer) and isinstance(second, Buffer) and first.overlaps(second)
-        if {first.name, second.name} <= {"atomic", "cas"} or self.aliasing.roots(first).isdisjoint(
-            self.aliasing.roots(second)
-        ):
+        apart = self.arguments_apart and self.aliasing.roots(first).isdisjoint(self.aliasing.roots(second))
+        if apart or {first.name, second.name} <= {"atomic", "cas"}:
             return False
         layout = self.layouts.working(first)
         same_threads = layout == self.layouts.working(second) and (

@@ -90,14 +90,16 @@ class _Overlapper(Rewriter):
         ):
             readers[-1].releases.append((self.new(op.operands[0]), op.attrs))
             return ()
-        if op.name in ("for", "while", "if"):
+        if op.name in ("for", "while") or any(
+            inner.name == "wgmma" for region in op.regions for inner in region.walk()
+        ):
             self._settle(self.running)
         elif op.name == "copy_async":
             self._settle([group for group in self.running if group.from_last_iteration])
         self._settle_values(inputs_of(op))
         if op.name == "for" and (staying := self._staying(op.regions[0])):
             return self._loop(op, staying)
-        # A combiner holds no wgmma, and must not wait for those around it.
+        # What holds no wgmma must not wait for those around it.
         running, self.running = self.running, []
         results = self.copy(op)
         self.running = running

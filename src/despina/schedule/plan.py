@@ -23,6 +23,7 @@ from despina.schedule.overlap import overlap_wgmma
 from despina.schedule.prefetch import prefetch_loads
 from despina.schedule.registers import RegisterSplit, peak_tile_registers, split_registers
 from despina.schedule.roles import hold_slots_briefly, specialise
+from despina.schedule.rotation import rotate_loops
 from despina.schedule.scratch import attach_scratch
 from despina.schedule.tensor_maps import MapSpec
 from despina.schedule.turns import take_turns
@@ -57,6 +58,7 @@ def schedule(source: Function, context: Context) -> Schedule:
     bind_wgmma_operands(function, context)
     remove_dead_code(function.body)
     hold_slots_briefly(function.body)
+    function = rotate_loops(function)
     gather_scalars_after_loops(function.body)
     function = overlap_wgmma(function)
 
@@ -64,7 +66,7 @@ def schedule(source: Function, context: Context) -> Schedule:
     body, facts = roles.regions[1] if roles else function.body, Facts(function, context.guard)
     layouts = _place(body, facts, context.warps, context)
     buffers = allocate(function.body, thrifty=context.choices.scratch_budget <= SMALL_SCRATCH_BUDGET)
-    insert_barriers(function, body, layouts)
+    insert_barriers(function, body, layouts, context.guard.allowed)
     planned = Schedule(function, layouts, buffers, maps)
     return _with_producer(source, planned, roles, facts, context) if roles else planned
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from despina.ir import Block, Value
-from despina.ir.rewrite import inputs_of
+from despina.ir.rewrite import blocks_of, inputs_of
+from despina.ir.scheduled import LOOPS
 from despina.layout.registers import WARP_SIZE
 from despina.schedule.context import Context
 from despina.schedule.layouts import Layouts
@@ -36,25 +38,26 @@ class RegisterSplit(NamedTuple):
 
 
 def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Value] = frozenset()) -> int:
-    def placed(values: list[Value] | tuple[Value, ...]) -> set[Value]:
+    """The most that is live between two operations. A running wgmma also holds on to its A."""
+
+    def placed(values: Iterable[Value]) -> set[Value]:
         return {value for value in values if value in layouts.of}
+
+    def words(values: Iterable[Value]) -> int:
+        return sum(-(-layouts[value].per_thread * max(8, value.dtype.bits) // 32) for value in values)
 
     live, peak = set(live_after) | placed(block.yields), 0
     for op in reversed(block.ops):
-        words = sum(-(-layouts[value].per_thread * max(8, value.dtype.bits) // 32) for value in live)
+        peak = max(peak, words(live | placed(op.operands[1:2] if op.name == "wgmma" else ())))
         live -= set(op.results)
         if op.regions:
-            inner = {value for region in op.regions for nested in region.walk() for value in nested.results}
-            inner |= {
-                arg for nested in (op, *op.regions[-1].walk()) for region in nested.regions for arg in region.args
-            }
-            through = frozenset(live | (placed(inputs_of(op)) - inner - set(op.operands)))
-            words = max(words, *(peak_tile_registers(region, layouts, through) for region in op.regions))
-            live = set(through)
-        elif op.name == "wgmma":
-            words = sum(-(-layouts[value].per_thread * value.dtype.bits // 32) for value in live | placed(op.operands))
+            nested = [inner for region in op.regions for inner in blocks_of(region)]
+            own = {value for inner in nested for value in (*inner.args, *(r for o in inner.ops for r in o.results))}
+            outer = placed(inputs_of(op)[len(op.operands) :]) - own
+            through = frozenset(live | outer if op.name in LOOPS else live)
+            peak = max(peak, *(peak_tile_registers(region, layouts, through) for region in op.regions))
+            live |= outer
         live |= placed(op.operands)
-        peak = max(peak, words)
     return peak
 
 
