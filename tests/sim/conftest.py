@@ -74,8 +74,8 @@ def triton_compile(tmp_path_factory):
         described = [argument[0] for argument in passed if isinstance(argument, tuple)]
         places = [index for index, argument in enumerate(passed) if isinstance(argument, tuple)]
         for index, chosen in zip(places, kernel.metadata.tensordesc_meta or [], strict=True):
-            swizzle = (0, 32, 64, 128)[chosen["swizzle"]]
-            passed[index] = tensor_map(passed[index][0], chosen["block_size"], swizzle)
+            swizzle, kind = (0, 32, 64, 128)[chosen["swizzle"]], "padded_fp4" if chosen["fp4_padded"] else "uint"
+            passed[index] = tensor_map(passed[index][0], chosen["block_size"], swizzle, kind=kind)
         return Compiled(kernel.asm["ptx"], passed, 32 * kernel.metadata.num_warps, kernel.metadata.shared, described)
 
     with pytest.MonkeyPatch.context() as patch:

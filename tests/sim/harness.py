@@ -123,6 +123,8 @@ def relative_error(actual, expected):
 def tensor_map(array, box, swizzle=0, **options):
     """`box` is outermost first, as the array's shape is."""
     dims, strides = array.shape[::-1], array.strides[::-1][1:]
+    if options.get("kind") == "padded_fp4":
+        dims = (2 * dims[0], *dims[1:])
     return sim.encode_tensor_map(array.ctypes.data, array.itemsize, dims, strides, box[::-1], swizzle, **options)
 
 

@@ -102,8 +102,9 @@ def test_block_scaled_matmul(triton_compile, capability, left, right, run, shape
 
 
 @triton.jit
-def scaled_by_descriptors(A, SA, B, SB, C, steps, N: tl.constexpr, RUN: tl.constexpr, SPECIALIZE: tl.constexpr):
-    """Steps of 256 four-bit elements. Scales are stored in blocks of 128 rows by 4, as tensor memory holds them."""
+def scaled_by_descriptors(A, SA, B, SB, C, steps, LEFT: tl.constexpr, RUN: tl.constexpr, SPECIALIZE: tl.constexpr):
+    """Steps of 256 elements. Scales are stored in blocks of 128 rows by 4, as tensor memory holds them."""
+    N: tl.constexpr = B.block_shape[0]
     COUNT: tl.constexpr = 256 // RUN
     total = tl.zeros((128, N), tl.float32)
     for step in tl.range(steps, warp_specialize=SPECIALIZE):
@@ -111,27 +112,51 @@ def scaled_by_descriptors(A, SA, B, SB, C, steps, N: tl.constexpr, RUN: tl.const
         b_scales = SB.load([0, 0, step * (COUNT // 4), 0, 0]).reshape(N // 128, COUNT // 4, 32, 4, 4)
         a_scales = a_scales.trans(0, 3, 2, 1, 4).reshape(128, COUNT)
         b_scales = b_scales.trans(0, 3, 2, 1, 4).reshape(N, COUNT)
-        a, b = A.load([0, step * 128]), B.load([0, step * 128])
-        total = tl.dot_scaled(a, a_scales, "e2m1", b.T, b_scales, "e2m1", total)
+        a, b = A.load([0, step * A.block_shape[1]]), B.load([0, step * 128])
+        total = tl.dot_scaled(a, a_scales, LEFT, b.T, b_scales, "e2m1", total)
     tl.store(C + tl.arange(0, 128)[:, None] * N + tl.arange(0, N)[None, :], total)
 
 
-@pytest.mark.parametrize(("n", "run", "specialize"), [(256, 16, False), (128, 32, True)])
-def test_scales_copied_from_shared_memory(triton_compile, n, run, specialize):
+@pytest.mark.parametrize(("n", "left", "run", "specialize"), [(256, "e2m1", 16, False), (128, "e4m3", 32, True)])
+def test_scales_copied_from_shared_memory(triton_compile, n, left, run, specialize):
     steps, arguments, exact = 5, [], []
-    for seed, rows in enumerate((128, n)):
-        stored, scales, values = scaled_operand(seed, (rows, 256 * steps), "e2m1", run)
+    for seed, (rows, kind) in enumerate([(128, left), (n, "e2m1")]):
+        stored, scales, values = scaled_operand(seed, (rows, 256 * steps), kind, run)
         blocks = scales.reshape(rows // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4).reshape(1, rows // 128, -1, 2, 256)
-        arguments += [(stored, (rows, 128)), (aligned(blocks), (1, rows // 128, 64 // run, 2, 256))]
+        arguments += [
+            (stored, (rows, stored.shape[1] // steps)),
+            (aligned(blocks), (1, rows // 128, 64 // run, 2, 256)),
+        ]
         exact.append(values)
     c = aligned(np.zeros((128, n), np.float32))
-    compiled = triton_compile(100, scaled_by_descriptors, *arguments, c, steps, n, run, specialize)
+    compiled = triton_compile(100, scaled_by_descriptors, *arguments, c, steps, left, run, specialize)
     report = compiled.run(1)
     assert relative_error(c, exact[0] @ exact[1].T) < 1e-6
     assert report.count("tcgen05.cp") > 0
     assert n <= report.highest_tensor_column < report.tensor_columns_allocated
     with pytest.raises(sim.UninitializedRead, match="tensor-memory"):
         compiled.run(1, without(compiled.ptx, r"tcgen05\.cp", 0))
+
+
+@triton.jit
+def attend(Q, K, V, OUT, length):
+    queries, peak, mass = Q.load([0, 0]), tl.full((128,), -1e30, tl.float32), tl.zeros((128,), tl.float32)
+    total = tl.zeros((128, 64), tl.float32)
+    for first in tl.range(0, length, 64, warp_specialize=True):
+        scores = tl.dot(queries, K.load([first, 0]).T)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mass, peak = mass * decay + tl.sum(weights, 1), new_peak
+        total = tl.dot(weights.to(tl.float16), V.load([first, 0]), total * decay[:, None])
+    OUT.store([0, 0], (total / mass[:, None]).to(tl.float16))
+
+
+def test_warp_specialized_attention(triton_compile):
+    q, k, v, out = (noise(seed, (rows, 64), np.float16) for seed, rows in enumerate((128, 384, 384, 128)))
+    compiled = triton_compile(100, attend, (q, (128, 64)), (k, (64, 64)), (v, (64, 64)), (out, (128, 64)), 384)
+    assert compiled.run(1).count("brx") > 0
+    weights = np.exp2(q.astype(np.float64) @ k.astype(np.float64).T)
+    assert relative_error(out, weights / weights.sum(axis=1, keepdims=True) @ v.astype(np.float64)) < 3e-3
 
 
 @triton.jit

@@ -15,8 +15,8 @@ from despina.sim.scalars import Array
 TENSOR_MAP_BYTES = 128
 _MAGIC = b"TILEDMAP"
 _LAYOUT = struct.Struct("<8sQ5Q4Q5H5B25x")
-_KINDS = {"uint": (1, 2, 4, 8), "int": (4, 8), "float": (2, 4, 8), "bfloat": (2,)}
-_PREFIXES = ("u", "s", "f", "bf")
+_KINDS = {"uint": (1, 2, 4, 8), "int": (4, 8), "float": (2, 4, 8), "bfloat": (2,), "padded_fp4": (1,)}
+_PREFIXES = ("u", "s", "f", "bf", "u")
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,14 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: int
     nan_fill: bool
+    padded: bool
+    """Sizes count four-bit elements. Each 16 take 8 bytes of global memory, and the first 8 of 16 in shared memory."""
 
     @property
     def piece_bytes(self) -> int:
         """The widest unit in which a box is either inside the tensor or outside it."""
         row = self.dims[0] * self.element_bytes
-        return min(16, row & -row)
+        return 8 if self.padded else min(16, row & -row)
 
     def locate(self, corner: Sequence[int]) -> tuple[Array, Array]:
         """The global address of each piece of the box at `corner`, in box order, and whether it is in the tensor.
@@ -45,9 +47,10 @@ class TensorMap:
         """
         addresses, inside = np.array(self.address, np.uint64), np.array(True)
         for axis in reversed(range(len(self.dims))):
-            step = 1 if axis else self.piece_bytes // self.element_bytes
+            step = 1 if axis else (self.piece_bytes << self.padded) // self.element_bytes
             indices = corner[axis] + np.arange(0, self.box[axis], step, dtype=np.int64)
-            addresses = addresses[..., None] + indices.view(np.uint64) * np.uint64(self.strides[axis])
+            steps = indices // 2 if self.padded and not axis else indices
+            addresses = addresses[..., None] + steps.view(np.uint64) * np.uint64(self.strides[axis])
             inside = inside[..., None] & (indices >= 0) & (indices < self.dims[axis])
         return addresses.ravel().view(np.int64), inside.ravel()
 
@@ -88,6 +91,11 @@ def encode_tensor_map(
         (not swizzle_bytes or row <= swizzle_bytes, f"a row of the box has {row} bytes, more than the swizzle spans"),
         (not nan_fill or "float" in kind, f"only floats can be filled with NaN, and the kind is {kind!r}"),
     ]
+    if kind == "padded_fp4":
+        rules += [
+            (row == 128 and all(size % 128 == 0 for size in dims[:1]), "padded rows come in runs of 128 elements"),
+            (all(each % 32 == 0 for each in (address, *strides_bytes)), "padded rows must start on 32 bytes"),
+        ]
     for holds, problem in rules:
         if not holds:
             raise InvalidLaunch(f"Invalid tensor map: {problem}.")
@@ -103,4 +111,5 @@ def decode_tensor_map(encoded: bytes) -> TensorMap | None:
         return None
     dims, strides, box = (tuple(each[:rank]) for each in (numbers, [element_bytes, *numbers[5:]], numbers[9:]))
     element_type = f"{_PREFIXES[kind]}{8 * element_bytes}"
-    return TensorMap(address, element_bytes, element_type, dims, strides, box, swizzle_bytes, bool(nan_fill))
+    padded = list(_KINDS)[kind] == "padded_fp4"
+    return TensorMap(address, element_bytes, element_type, dims, strides, box, swizzle_bytes, bool(nan_fill), padded)

@@ -44,6 +44,8 @@ class _Transfer:
     piece_bytes: int
     element_type: str
     nan_fill: bool = False
+    row_bytes: int = 16
+    """How much of each shared row is written. The padding after four-bit elements is not."""
 
 
 Planner = Callable[[Block, Array], _Transfer]
@@ -121,6 +123,9 @@ def _tiled(operands: Operands, shared: Address, text: str, rank: int, stores: bo
         if corner[0] * tensor.element_bytes % 16:
             problem = f"Misaligned address: the box starts at {corner}, and its rows must start on 16 bytes."
             raise site.error(BadAddress, problem, "align the innermost coordinate, or use ordinary accesses", thread)
+        if tensor.padded and (stores or corner[0] % 128):
+            problem = f"Padded four-bit elements can only be loaded, from a multiple of 128. The box is at {corner}."
+            raise site.error(UndefinedBehavior, problem, "use a tensor map of bytes", thread)
         if stores and min(corner) < 0:
             problem = f"Bad address: the box of a store starts at {corner}, and no coordinate may be negative."
             raise site.error(BadAddress, problem, "use ordinary stores for this box", thread)
@@ -136,8 +141,9 @@ def _tiled(operands: Operands, shared: Address, text: str, rank: int, stores: bo
                 f" {tensor.address:#x} is not inside any argument."
             )
             raise site.error(BadAddress, problem, "base the map on memory that exists", thread)
-        rows = swizzle(start + np.arange(0, len(addresses) * tensor.piece_bytes, 16), tensor.swizzle_bytes)
-        return _Transfer(rows, addresses, inside, tensor.piece_bytes, tensor.element_type, tensor.nan_fill)
+        row_bytes = 8 if tensor.padded else 16
+        rows = swizzle(start + 16 * np.arange(len(addresses) * tensor.piece_bytes // row_bytes), tensor.swizzle_bytes)
+        return _Transfer(rows, addresses, inside, tensor.piece_bytes, tensor.element_type, tensor.nan_fill, row_bytes)
 
     return plan
 
@@ -172,9 +178,9 @@ def _load(plan: Planner, signal: Address) -> Step:
         mbarrier, _ = next(each_mbarrier(block, signal, alone))
         addresses = transfer.addresses[transfer.inside]
         source = Source(block, addresses, thread.repeat(len(addresses)), transfer.piece_bytes)
-        box = np.full(len(transfer.shared) * 8, _NAN_FILL if transfer.nan_fill else 0, np.uint16)
+        box = np.full(len(transfer.shared) * transfer.row_bytes // 2, _NAN_FILL if transfer.nan_fill else 0, np.uint16)
         box.view(ROW[transfer.piece_bytes])[transfer.inside] = source.rows
-        rows = box.view(ROW[16])
+        rows = box.view(ROW[transfer.row_bytes])
         granules = block.shared.begin_write(transfer.shared, thread.repeat(len(rows)), rows, Kind.BULK)
 
         def land() -> None:
