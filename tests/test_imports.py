@@ -22,7 +22,8 @@ MAY_IMPORT = {
     "interp": {"core", "ir", "sim"},
     "runtime": COMPILER,
     "compat": COMPILER | {"runtime", "despina"},
-    "cli": COMPILER | {"runtime", "compat", "despina"},
+    "bench": {"core", "runtime", "compat", "despina"},
+    "cli": COMPILER | {"runtime", "compat", "bench", "despina"},
 }
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("*/__init__.py"))
 

@@ -8,6 +8,7 @@ import typer
 
 import despina
 from despina.cli import program
+from despina.cli.bench import bench
 from despina.compat.names import LANGUAGE_LEVEL
 from despina.core import settings
 from despina.core.errors import DespinaError
@@ -78,3 +79,6 @@ def demo(target: TargetOption = None) -> None:
     except DespinaError as error:
         raise _fail(error) from None
     raise typer.Exit(0 if right else 1)
+
+
+app.command()(bench)

@@ -1,0 +1,96 @@
+"""A whole run: the compilers take turns at each kernel, so that both meet the card in the same state."""
+
+from __future__ import annotations
+
+import datetime
+import importlib.util
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from despina.bench.process import WorkerProcess
+from despina.bench.results import BenchError, Kernel, Measurement, Results, select
+from despina.core.errors import TargetError
+from despina.runtime import cuda
+
+# It is told what is about to be measured, how many steps are done and how many there are.
+Progress = Callable[[str, int, int], None]
+
+
+def check_machine() -> None:
+    try:
+        cuda.card(0)
+    except TargetError as error:
+        raise BenchError(
+            f"the benchmark needs an NVIDIA GPU, and {str(error).splitlines()[0]}\n"
+            "  Fix: check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Without a GPU, `--from FILE` shows saved results"
+        ) from None
+    if importlib.util.find_spec("torch") is None:
+        raise BenchError(
+            "the benchmark needs PyTorch, for its tensors and to call cuBLAS and cuDNN\n"
+            "  Fix: pip install 'despina[torch]'"
+        )
+
+
+def compare(prefixes: Sequence[str], progress: Progress, warn: Callable[[str], None], small: bool = False) -> Results:
+    """Measure the kernels whose names begin with one of `prefixes`, or all of them."""
+    with tempfile.TemporaryDirectory(prefix="despina-bench-", ignore_cleanup_errors=True) as scratch:
+        workers = {compiler: WorkerProcess(compiler, Path(scratch), small) for compiler in ("despina", "triton")}
+        try:
+            results, names, usable = _introduce(workers, warn)
+            _measure(usable, select(names, prefixes), results, progress, warn)
+            return results
+        finally:
+            for worker in workers.values():
+                worker.stop()
+
+
+def _introduce(
+    workers: dict[str, WorkerProcess], warn: Callable[[str], None]
+) -> tuple[Results, list[str], dict[str, WorkerProcess]]:
+    """Empty results, the kernels' names, and the workers that could start."""
+    for worker in workers.values():
+        worker.send("describe")
+    ours, theirs = workers["despina"].receive(), workers["triton"].receive()
+    if "problem" in ours:
+        raise BenchError(ours["problem"])
+    if "problem" in theirs:
+        missing = "No module named 'triton'" in theirs["problem"]
+        warn(f"Triton is left out: {'`pip install triton` adds it' if missing else theirs['problem']}")
+        workers = {"despina": workers["despina"]}
+    versions = {"Despina": ours["versions"]["Despina"]} | theirs.get("versions", {}) | ours["versions"]
+    return Results(ours["gpu"], datetime.date.today().isoformat(), versions), ours["names"], workers
+
+
+def _measure(
+    workers: dict[str, WorkerProcess],
+    names: Sequence[str],
+    results: Results,
+    progress: Progress,
+    warn: Callable[[str], None],
+) -> None:
+    steps, done = len(workers) * (1 + len(names)), 0
+
+    def ask(compiler: str, label: str, action: str, **arguments: Any) -> dict[str, Any]:
+        nonlocal done
+        progress(f"{label} under {compiler.capitalize()}", done, steps)
+        done += 1
+        return workers[compiler].ask(action, **arguments)
+
+    # This comes first so that it pays for each compiler's start-up, which is then in no kernel's compile time.
+    for compiler in workers:
+        reply = ask(compiler, "launch", "launch")
+        if "us" in reply:
+            results.launch_us[compiler] = reply["us"]
+        elif "problem" in reply:
+            warn(f"the launch under {compiler.capitalize()} failed: {reply['problem']}")
+    for name in names:
+        replies = {compiler: ask(compiler, name, "measure", name=name) for compiler in workers}
+        found = {compiler: _measurement(reply) for compiler, reply in replies.items()}
+        results.kernels.append(Kernel(name, replies["despina"].get("library", ""), **found))
+    progress("done", steps, steps)
+
+
+def _measurement(reply: dict[str, Any]) -> Measurement:
+    return Measurement(problem=reply["problem"]) if "problem" in reply else Measurement(**reply["measurement"])

@@ -1,0 +1,70 @@
+"""The processes that `despina bench` runs, and what it says where it cannot run."""
+
+import os
+import sys
+
+import pytest
+
+from despina.bench import comparison
+from despina.bench.process import WorkerProcess, environment_for
+from despina.bench.results import BenchError, Results
+from despina.compat import SITE
+
+STUBBORN_WORKER = """
+import json, sys, time
+print("a greeting from sitecustomize", flush=True)
+for line in sys.stdin:
+    action = json.loads(line)["action"]
+    if action == "crash":
+        sys.exit("out of luck")
+    time.sleep(60 * (action == "hang"))
+    print(json.dumps({"did": action}), flush=True)
+"""
+
+
+def test_without_a_gpu_it_says_what_to_do(python):
+    done = python("-m", "despina", "bench", check=False, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2 and "needs an NVIDIA GPU" in done.stderr and "--from FILE" in done.stderr
+
+
+def test_without_pytorch_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(comparison.cuda, "card", lambda index: None)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(BenchError, match=r"despina\[torch\]"):
+        comparison.check_machine()
+
+
+def test_the_peer_does_not_inherit_the_alias(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([SITE, "relative"]))
+    paths = environment_for(tmp_path)["PYTHONPATH"].split(os.pathsep)
+    assert SITE not in paths and os.path.abspath("relative") in paths
+
+
+def test_a_worker_that_crashes_or_hangs_is_replaced(tmp_path):
+    worker = WorkerProcess("despina", tmp_path)
+    worker.command = [sys.executable, "-c", STUBBORN_WORKER]
+    try:
+        assert worker.ask("crash") == {"problem": "the process ended: out of luck"}
+        worker.send("hang")
+        assert worker.receive(timeout=0.2) == {"problem": "no answer in 0.2 s"}
+        assert worker.ask("work") == {"did": "work"}
+    finally:
+        worker.stop()
+
+
+def test_the_yardstick_runs_without_triton(monkeypatch, tmp_path):
+    (tmp_path / "triton.py").write_text("raise ModuleNotFoundError(\"No module named 'triton'\")")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    steps, warnings = [], []
+    results = comparison.compare(["softmax", "matmul bf16"], lambda *step: steps.append(step), warnings.append, True)
+    assert [(kernel.library, kernel.triton) for kernel in results.kernels] == [("PyTorch", None), ("cuBLAS", None)]
+    assert all(kernel.despina.error < 0.01 and not kernel.despina.problem for kernel in results.kernels)
+    assert warnings == ["Triton is left out: `pip install triton` adds it"]
+    assert [step[1:] for step in steps] == [(done, 3) for done in range(4)]
+
+
+@pytest.mark.gpu
+def test_a_kernel_is_timed_on_the_gpu(python, tmp_path):
+    python("-m", "despina", "bench", "softmax", "--json", tmp_path / "results.json")
+    results = Results.from_json((tmp_path / "results.json").read_text())
+    assert results.kernels[0].against_library > 0 and results.launch_us["despina"] > 0
