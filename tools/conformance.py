@@ -41,6 +41,7 @@ EXTENSIONS = {
     "test_where_warning": "any dtype as a condition",
     "test_call": "tiles as arguments of `noinline` functions",
     "test_err_constexpr_and_do_not_specialize": "`do_not_specialize` may name a constexpr",
+    "test_tensor_descriptor_reduce": "descriptor atomics on more dtypes",
     "test_num_ctas_pre_sm90": "`num_ctas` above 1 on any GPU",
     "test_pointer_arguments": "CPU tensors run on the interpreter",
 }
