@@ -36,6 +36,7 @@ def _axis(draft, start, blocks, counts):
         if draft.tidy:
             blocks = [block for block in blocks if block >= (64 if start == "m" else 32)] or blocks
         block = draft.pick("block", blocks)
+        draft.blocks.append(block)
         size = block * draft.pick("count", counts)
         if size and draft.chance("ragged", 0.55):
             size = max(

@@ -110,6 +110,8 @@ class Draft:
         self.tidy = False
         # Where there are several, the kernel's variable `batch` tells which one a program works on.
         self.batches = 1
+        # The block sizes of a dot template.
+        self.blocks = []
         self.depth = 1
         self._names = 0
 

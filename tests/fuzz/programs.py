@@ -1,5 +1,6 @@
 """Whole programs: a random sequence of statements with control flow, or one of the dot templates."""
 
+import math
 from typing import NamedTuple
 
 import compute
@@ -11,6 +12,8 @@ from draft import BOOL, INT32, INT64, WILD, Draft, tame
 from memory import operand
 
 _DEEPEST = 3
+# Beyond this a tile spills, and the assembler can take a minute.
+_MOST_PER_WARP = 4096
 
 
 class Program(NamedTuple):
@@ -162,7 +165,10 @@ def generate(choices: Choices, kind: str) -> Program:
         kind = ["tiles", "dots", "tiles", "dots", "addresses"][choices.seed % 5]
     draft.tidy = draft.chance("tidy", 0.65 if kind == "dots" else 0.3)
     draft.pick("template", KINDS[kind])(draft)
-    options = {"num_warps": draft.pick("warps", [4, 4, 8] if draft.tidy else [4, 1, 2, 8])}
+    fewest = math.prod(sorted(draft.blocks)[-2:]) // _MOST_PER_WARP
+    options = {"num_warps": max(fewest, draft.pick("warps", [4, 4, 8] if draft.tidy else [4, 1, 2, 8]))}
+    if draft.chance("unfused", 0.1):
+        options["enable_fp_fusion"] = False
     if draft.chance("stages given", 0.6):
         options["num_stages"] = draft.between("stages", 1, 4)
     kernel = draft.source()
