@@ -227,3 +227,97 @@ def test_strict_mode_refuses_it_and_names_the_owners():
     refusal = pytest.raises(despina.OutOfResources, match=r"(?s)ring of 5 tiles \(line \d+\).*num_stages=2 would fit")
     with despina.configure(target="sm_86", strict=True), refusal:
         multiply(a, b, tile=(256, 128), num_stages=5, num_warps=8)
+
+
+@despina.jit
+def grouped(POINTERS, SIZES, GROUPS, DESCRIPTORS: tl.constexpr):
+    for group in range(GROUPS):
+        m, k = tl.load(SIZES + 2 * group), tl.load(SIZES + 2 * group + 1)
+        a, b, c = [tl.load(POINTERS + 3 * group + at).to(tl.pointer_type(tl.float16)) for at in (0, 1, 2)]
+        a, b, c = tl.multiple_of(a, 16), tl.multiple_of(b, 16), tl.multiple_of(c, 16)
+        rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+        total = tl.zeros((64, 64), tl.float32)
+        for first in range(0, k, 64):
+            if DESCRIPTORS:
+                left = tl.make_tensor_descriptor(a, [m, k], [192, 1], [64, 64]).load([0, first])
+                right = tl.make_tensor_descriptor(b, [k, 64], [64, 1], [64, 64]).load([first, 0])
+            else:
+                left = tl.load(a + rows * 192 + first + columns, mask=(rows < m) & (first + columns < k), other=0.0)
+                right = tl.load(b + (first + rows) * 64 + columns, mask=first + rows < k, other=0.0)
+            total = tl.dot(left, right, total)
+        tl.store(c + rows * 64 + columns, total.to(tl.float16), mask=rows < m)
+
+
+@compiled_backends
+@pytest.mark.parametrize("descriptors", [False, True])
+def test_a_group_may_read_what_the_one_before_stored_through_a_loaded_pointer(backend, descriptors):
+    a, b = (integers(*shape, device=backend.device).sign() for shape in ((64, 192), (192, 64)))
+    middle, out = torch.zeros_like(b), torch.zeros_like(b)
+    table = torch.tensor([t.data_ptr() for t in (a, b, middle, a, middle, out)], device=backend.device)
+    sizes = torch.tensor([61, 131, 40, 61], dtype=torch.int32, device=backend.device)
+    kernel = grouped[(1,)](table, sizes, 2, descriptors)
+    assert torch.equal(out[:40].double(), a[:40, :61].double() @ (a[:61, :131].double() @ b[:131].double()))
+    assert not out[40:].any()
+    assert uses(kernel, "cp.async.cg", "mbarrier") == [True, is_hopper(kernel)]
+
+
+@despina.jit
+def split_depth(A, B, C, K):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for first in range(tl.program_id(0) * 64, K, tl.num_programs(0) * 64):
+        total += tl.dot(tl.load(A + rows * K + first + columns), tl.load(B + (first + rows) * 64 + columns))
+    tl.atomic_add(C + rows * 64 + columns, total)
+
+
+@compiled_backends
+def test_an_atomic_epilogue_keeps_the_producer(backend):
+    a, b = integers(64, 448, device=backend.device), integers(448, 64, device=backend.device)
+    out = torch.zeros((64, 64), device=backend.device)
+    kernel = split_depth[(3,)](a, b, out, 448)
+    assert torch.equal(out.double(), a.double() @ b.double())
+    assert uses(kernel, "cp.async.bulk.tensor") == [is_hopper(kernel)]
+
+
+@compiled_backends
+def test_a_long_chain_of_dots_reuses_its_buffers(backend):
+    @despina.jit
+    def chain(A, OUT):
+        tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        total = tl.zeros((64, 64), tl.float32)
+        for step in tl.static_range(20):
+            total = tl.dot(tl.load(A + step * 4096 + tile), tl.load(A + (step + 1) * 4096 + tile), total)
+        tl.store(OUT + tile, total)
+
+    a, out = integers(21, 64, 64, device=backend.device), torch.zeros((64, 64), device=backend.device)
+    kernel = chain[(1,)](a, out)
+    assert torch.equal(out.double(), (a[:-1].double() @ a[1:].double()).sum(0))
+    assert kernel.lowered.shared_bytes <= 6 * 8192
+
+
+@compiled_backends
+@pytest.mark.parametrize("length", [1, 1023, 2051])
+def test_only_the_ragged_tile_is_accessed_element_by_element(backend, length):
+    @despina.jit(do_not_specialize=["n"])
+    def double(X, OUT, n):
+        at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        tl.store(OUT + at, 2 * tl.load(X + at, mask=at < n), mask=at < n)
+
+    x, out = integers(length, device=backend.device), torch.ones(3072, dtype=torch.float16, device=backend.device)
+    kernel = double[(3,)](x, out, length)
+    assert torch.equal(out, torch.cat([2 * x, torch.ones_like(out[length:])]))
+    assert uses(kernel, "ld.global.v4.b32", "st.global.v4.b32", ".shared") == [True, True, False]
+
+
+@compiled_backends
+@pytest.mark.parametrize("first", [-2048, 0])
+def test_a_remainder_of_negative_indices_is_not_taken_for_contiguous(backend, first):
+    @despina.jit
+    def wrapped(X, OUT, first, n):
+        at = tl.arange(0, 1024)
+        tl.store(OUT + at, tl.load(X + n + (first + at) % n))
+
+    x = torch.arange(128, dtype=torch.float16, device=backend.device)
+    out = torch.zeros(1024, dtype=torch.float16, device=backend.device)
+    wrapped[(1,)](x, out, first, 64)
+    assert torch.equal(out.cpu().long(), 64 + torch.fmod(first + torch.arange(1024), 64))

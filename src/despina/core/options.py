@@ -14,5 +14,6 @@ class CompileOptions(NamedTuple):
     launch_pdl: bool = False
     # Refuse a `num_stages` that does not fit, instead of lowering it.
     strict: bool = False
-    # False for the variant that runs when a launch fails the guard of the fast one.
+    # False for the variants that run when tensors overlap which the fast one needs apart, or when its guard fails.
+    apart: bool = True
     guarded: bool = True

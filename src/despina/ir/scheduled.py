@@ -51,7 +51,7 @@ class Ring(Buffer):
 
 
 class SharedOperand(NamedTuple):
-    """A wgmma operand in `buffer`. `layout` is that of the operand, which may be a transpose of the buffer's tile."""
+    """A dot's operand in `buffer`. `layout` is that of the operand, which may be a transpose of the buffer's tile."""
 
     buffer: TileBuffer
     layout: SharedLayout
@@ -102,7 +102,8 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "stage": OpSpec(nothing, _KEPT),
     # (slot), buffer.
     "read": OpSpec(lambda types, attrs, regions: [attrs["buffer"].type], Effect.READS),
-    # (pointers, mask, slot, enabled), buffer, [ring]: starts to copy the tile, with zeros where it is masked.
+    # (pointers, mask, slot, enabled, count), buffer, [ring]: starts to copy the tile, with zeros where it is masked,
+    # and past `count` elements along the buffer's contiguous axis.
     "copy_async": OpSpec(nothing, Effect.READS | _KEPT),
     # Closes a group of copies.
     "commit_copies": OpSpec(nothing, _KEPT),
@@ -112,13 +113,17 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "launch": OpSpec(lambda types, attrs, regions: [Type(in_flight(types[0].dtype), types[0].shape)], Effect.READS),
     # (total, A or its slot, B's slot), [a] and b as shared operands, [fresh] to ignore the total. It is one group.
     "wgmma": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
+    # (total, A's slot, B's slot), a and b as shared operands, [precision]: a dot by multiply-adds.
+    "fma_dot": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
     # (*accumulators), pending, buffers: waits until at most `pending` groups run. The others no longer read `buffers`.
     "settle": OpSpec(_settle, _KEPT),
     # rings, and regions for the producer and the consumers, which run side by side. Without `copies`, that is, any
-    # `cp.async`, the producer is a single thread. `turns` says that the consumers take turns.
+    # `cp.async` or rendezvous, the producer is a single thread. `turns` says that the consumers take turns.
     "roles": OpSpec(nothing),
     # Runs its region for each program that this block takes from the grid.
     "each_program": OpSpec(nothing),
+    # The producer and the consumers wait for each other, and then see each other's writes.
+    "rendezvous": OpSpec(nothing, Effect.ORDERS),
     # ring: the producer waits for the next slot to be free.
     "acquire": OpSpec(_slot, _KEPT),
     # (slot, *coordinates), ring, buffer, boxes.

@@ -87,7 +87,7 @@ def b_fragment(accumulator: Layout, result: Shape, shape: Shape, element_bytes: 
     return Layout(registers, depth[word : word + 2] + in_lanes, columns.warps)
 
 
-def fma_operand(accumulator: Layout, result: Shape, shape: Shape, kept_axis: int) -> Layout:
-    """Each thread holds the whole depth of its rows (`kept_axis` -2) or columns (-1)."""
+def fma_operand(accumulator: Layout, result: Shape, shape: Shape, kept_axis: int, depth: int) -> Layout:
+    """Each thread holds the first `depth` elements of its rows (`kept_axis` -2) or columns (-1)."""
     kept = _projected(accumulator, result, shape, kept_axis)
-    return kept._replace(registers=kept.registers + axis_bits(shape, -3 - kept_axis))
+    return kept._replace(registers=kept.registers + axis_bits(shape, -3 - kept_axis)[: log2(depth)])

@@ -87,9 +87,9 @@ class Access(NamedTuple):
         return self.address_lanes[: LANE_BITS - log2(max(1, self.lane_bytes(element_bytes) // BANK_BYTES))]
 
 
-def _contiguous(shared: SharedLayout, layout: Layout) -> Bits:
+def _contiguous(shared: SharedLayout) -> Bits:
     """The index bits that make up aligned runs of up to 16 bytes, which no other bit disturbs."""
-    offsets = {bit: shared.offset(bit) for bit in layout.bits}
+    offsets = {1 << position: offset for position, offset in enumerate(shared.offsets)}
     run: list[int] = []
     while (step := shared.element_bytes << len(run)) < VECTOR_BYTES:
         touching = [bit for bit, offset in offsets.items() if offset & step]
@@ -100,7 +100,7 @@ def _contiguous(shared: SharedLayout, layout: Layout) -> Bits:
 
 
 def _candidates(shared: SharedLayout, layout: Layout, matrices: bool) -> list[Access]:
-    run, registers, lanes = _contiguous(shared, layout), layout.registers, layout.lanes
+    run, registers, lanes = _contiguous(shared), layout.registers, layout.lanes
     vector = run[: next((position for position, bit in enumerate(run) if bit not in registers), len(run))]
     found = [Access("vector", vector, without(registers, vector), lanes)]
     if not matrices or shared.element_bytes > BANK_BYTES or shared.element_bytes << len(run) < VECTOR_BYTES:

@@ -44,7 +44,7 @@ class Aliasing:
         for other in others:
             for root in self.roots(access):
                 for other_root in self.roots(other):
-                    if root is other_root or not {root, other_root} <= self._position.keys() or not guard.allowed:
+                    if root is other_root or not {root, other_root} <= self._position.keys() or not guard.may_separate:
                         return False
                     first, second = sorted((self._position[root], self._position[other_root]))
                     pairs.add((first, second))

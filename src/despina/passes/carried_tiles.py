@@ -25,9 +25,12 @@ def _steps(arg: Value, following: Value) -> Steps | None:
     """The scalars that lead from `arg` to `following`."""
     steps = []
     while following is not arg:
-        op = produced_by(following, "addptr", "add", "sub")
+        op = produced_by(following, "addptr", "add", "sub", "hint")
         if op is None:
             return None
+        if op.name == "hint":
+            (following,) = op.operands
+            continue
         following, step = op.operands
         if op.name == "add" and _scalar_of(step) is None:
             following, step = step, following

@@ -60,7 +60,12 @@ class Facts:
 
     def divisor(self, value: Value) -> int:
         """What divides every element."""
-        return max(axis.divisor_every(1, _unit(value)) for axis in self[value])
+        return min(axis.divisor_every(1, _unit(value)) for axis in self[value])
+
+    def steady_bits(self, value: Value) -> set[int]:
+        """The index bits that the value does not depend on."""
+        axes = enumerate(self[value][: len(value.shape)])
+        return {bit for at, axis in axes for bit in axis_bits(value.shape, at)[: log2(axis.constant)]}
 
     def _visit_block(self, block: Block) -> None:
         for op in block.ops:
@@ -143,7 +148,7 @@ class Facts:
         (source,), result = op.operands, op.result
         origin = {bit: 1 << position for position, bit in enumerate(embedding_of(op))}
         source_axes = [(axis_bits(source.shape, at), axis) for at, axis in enumerate(self[source]) if source.shape]
-        steady = {None, *(bit for bits, axis in source_axes for bit in bits[: log2(axis.constant)])}
+        steady = {None, *self.steady_bits(source)}
         fact = []
         for at in range(len(result.shape)):
             origins = [origin.get(bit) for bit in axis_bits(result.shape, at)]

@@ -154,10 +154,13 @@ def _size(conditions: Conditions | None) -> int:
 
 
 class Guard:
-    """The conditions that one compilation has come to rely on. With `allowed` off, none may be added."""
+    """The conditions that one compilation has come to rely on.
 
-    def __init__(self, allowed: bool) -> None:
-        self.allowed = allowed
+    With `allowed` off none may be added, and with `may_separate` off no pair to `disjoint`.
+    """
+
+    def __init__(self, allowed: bool, may_separate: bool = False) -> None:
+        self.allowed, self.may_separate = allowed, allowed and may_separate
         self.conditions: set[str] = set()
         # Pairs of pointer parameters whose tensors must not overlap.
         self.disjoint: set[tuple[int, int]] = set()

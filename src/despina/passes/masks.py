@@ -10,7 +10,7 @@ from typing import NamedTuple
 from despina.core import dtypes
 from despina.ir import Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, produced_by
-from despina.layout.bits import Bits, all_bits, apply
+from despina.layout.bits import Bits, Shape, all_bits, apply
 from despina.passes.addresses import Addresses, Form, Polynomial, added, iota_axis, moved
 from despina.passes.movement import MOVEMENTS, embedding_of
 
@@ -76,8 +76,14 @@ def _positive(*forms: Form) -> Test | None:
     return Test(tuple(margins))
 
 
-def _conjuncts(mask: Value) -> tuple[list[tuple[Op, Bits]], tuple[Value, ...]] | None:
-    """The ordering comparisons of signed tiles, with their embeddings, and the scalars that a mask is the AND of."""
+class Conjuncts(NamedTuple):
+    """What a mask is the AND of: ordering comparisons of signed tiles, with their embeddings, and scalars."""
+
+    comparisons: list[tuple[Op, Bits]]
+    scalars: tuple[Value, ...]
+
+
+def conjuncts_of(mask: Value) -> Conjuncts | None:
     comparisons, scalars = [], []
     pending = [(mask, all_bits(mask.type.size))]
     while pending:
@@ -95,7 +101,17 @@ def _conjuncts(mask: Value) -> tuple[list[tuple[Op, Bits]], tuple[Value, ...]] |
             return None
         else:
             comparisons.append((op, embedding))
-    return comparisons, tuple(scalars)
+    return Conjuncts(comparisons, tuple(scalars))
+
+
+def mask_without(rewriter: Rewriter, mask: Value, comparisons: set[Op]) -> Value:
+    """Rebuilds a mask, less some of its conjuncts."""
+    if mask.op in comparisons:
+        return rewriter.builder.const(True, *mask.type)
+    op = produced_by(mask, "and", "hint", *MOVEMENTS)
+    if op is None or not comparisons or not mask.shape:
+        return rewriter.new(mask)
+    return rewriter.builder.emit(op.name, *(mask_without(rewriter, o, comparisons) for o in op.operands), **op.attrs)
 
 
 def _sides(addresses: Addresses, compare: Op) -> tuple[Form, Form, Form]:
@@ -107,11 +123,11 @@ def _sides(addresses: Addresses, compare: Op) -> tuple[Form, Form, Form]:
 
 def throughout(addresses: Addresses, mask: Value, may_wrap: bool = False) -> Test | None:
     """A test that every element is true. With `may_wrap`, it does not assume that the mask's arithmetic is exact."""
-    conjuncts = _conjuncts(mask)
+    conjuncts = conjuncts_of(mask)
     if conjuncts is None:
         return None
     forms = []
-    for compare, _ in conjuncts[0]:
+    for compare, _ in conjuncts.comparisons:
         low, high, slack = _sides(addresses, compare)
         forms.append(slack)
         if may_wrap and compare.operands[0].dtype is not dtypes.int32:
@@ -119,25 +135,41 @@ def throughout(addresses: Addresses, mask: Value, may_wrap: bool = False) -> Tes
         if may_wrap:
             forms += [_plus(low, _INT32_RANGE + 1), _plus(added({}, high, -1), _INT32_RANGE)]
     test = _positive(*forms)
-    return test and test.and_also(Test(conditions=conjuncts[1]))
+    return test and test.and_also(Test(conditions=conjuncts.scalars))
+
+
+def limit_of(addresses: Addresses, compare: Op, embedding: Bits, shape: Shape) -> tuple[int, Polynomial] | None:
+    """The axis and the bound, if the comparison says that the index along one axis is less than a scalar."""
+    slack = moved(_sides(addresses, compare)[2], embedding)
+    atoms = [atom for atom in slack if atom]
+    if len(atoms) == 1 and slack[atoms[0]] == {(): -1} and (axis := iota_axis(atoms[0], shape)) is not None:
+        return axis, slack.get(None, {})
+    return None
+
+
+def kept_count(rewriter: Rewriter, extent: int, limits: list[Polynomial]) -> Value:
+    """How many of an axis's elements lie below every limit, as an int64."""
+    builder = rewriter.builder
+    kept, zero = builder.const(extent, dtypes.int64), builder.const(0, dtypes.int64)
+    for limit in limits:
+        kept = builder.emit("min", kept, builder.emit("max", evaluate(rewriter, limit), zero))
+    return kept
 
 
 def bounds_of(addresses: Addresses, mask: Value) -> Bounds | None:
-    conjuncts = _conjuncts(mask)
+    conjuncts = conjuncts_of(mask)
     if conjuncts is None:
         return None
     limits, others = [], []
-    for compare, embedding in conjuncts[0]:
-        slack = moved(_sides(addresses, compare)[2], embedding)
-        atoms = [atom for atom in slack if atom]
-        if len(atoms) == 1 and slack[atoms[0]] == {(): -1} and (axis := iota_axis(atoms[0], mask.shape)) is not None:
-            limits.append((axis, slack.get(None, {})))
+    for compare, embedding in conjuncts.comparisons:
+        if limit := limit_of(addresses, compare, embedding, mask.shape):
+            limits.append(limit)
         else:
-            others.append(slack)
+            others.append(_sides(addresses, compare)[2])
     any_kept, applies = _positive(*(f for f in others if not any(f))), _positive(*(f for f in others if any(f)))
     if any_kept is None or applies is None:
         return None
-    return Bounds(limits, any_kept.and_also(Test(conditions=conjuncts[1])), applies)
+    return Bounds(limits, any_kept.and_also(Test(conditions=conjuncts.scalars)), applies)
 
 
 def unwrapped(addresses: Addresses, form: Form) -> tuple[Form, Test]:

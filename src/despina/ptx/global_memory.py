@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from despina.ir import Op, Value
-from despina.layout.bits import Bits, span
+from despina.layout.bits import Bits, axis_bits, span
 from despina.layout.registers import LANE_BITS, Layout, leading, register_numbers
 from despina.layout.shared import plan_access
+from despina.ptx import integers
 from despina.ptx.addressing import addresses
 from despina.ptx.elements import Tile, both, fresh_words, pack, shuffle, unpack
 from despina.ptx.emitter import Emitter
@@ -108,9 +109,17 @@ def copy_async(emitter: Emitter, op: Op) -> None:
     enabled = both(writer, emitter.scalar(op.operands[3]), emitter.first_among(layout.copy_mask))
     # Only copies of 16 bytes can bypass L1.
     opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+    count, along = emitter.scalar(op.operands[4]), axis_bits(buffer.type.shape, buffer.contiguous_axis)
+    first = emitter.by_thread(tuple(bit // along[0] if bit in along else 0 for bit in layout.threads))
     for (address, inside), index in zip(vectors.places(owners_only=False), span(vectors.starts.registers)):
-        fetched = [] if writer.constants.get(inside) == 1 else [writer.pure("r", "selp.b32", size, 0, inside)]
-        writer.statement(opcode, target(index), address, size, *fetched, guard=enabled)
+        fetched: str | int = size
+        if writer.constants.get(count) != 1 << len(along):
+            position = integers.add_constant(writer, first, (index & sum(along)) // min(along, default=1))
+            left = writer.pure("r", "max.s32", writer.pure("r", "sub.s32", count, position), 0)
+            fetched = writer.pure("r", "min.s32", integers.multiply_constant(writer, left, size // vectors.width), size)
+        if writer.constants.get(inside) != 1:
+            fetched = writer.pure("r", "selp.b32", fetched, 0, inside)
+        writer.statement(opcode, target(index), address, size, *[fetched] * (fetched != size), guard=enabled)
     if "ring" in op.attrs:
         # This holds the barrier's phase open until the thread's copies have landed.
         barrier = ring_barrier(emitter, op.attrs["ring"], emitter.scalar(op.operands[2]), empty=False)

@@ -78,7 +78,14 @@ def _signal_turn(emitter: Emitter, opcode: str, other: bool, guard: str | None =
     writer.statement(opcode, barrier, emitter.threads, guard=guard)
 
 
+def rendezvous(emitter: Emitter, op: Op) -> None:
+    # TMA reads through the async proxy.
+    emitter.writer.statement("fence.proxy.async")
+    emitter.writer.statement("bar.sync", 0)
+
+
 LOWERINGS = {
+    "rendezvous": rendezvous,
     "roles": roles,
     "take_turn": lambda emitter, op: _signal_turn(emitter, "bar.sync", other=False),
     "pass_turn": lambda emitter, op: _signal_turn(emitter, "bar.arrive", other=True),

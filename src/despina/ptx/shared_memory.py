@@ -82,7 +82,8 @@ def store_tile(
             writer.statement(_matrix_opcode("st", access, words), address(index), braces(words), guard=guard)
 
 
-def load_tile(emitter: Emitter, dtype: DType, layout: Layout, shared: SharedLayout, base: str) -> Tile:
+def load_tile(emitter: Emitter, dtype: DType, layout: Layout, shared: SharedLayout, base: str, start: int = 0) -> Tile:
+    """A layout that leaves index bits out is read where those bits are as in `start`."""
     writer = emitter.writer
     if dtype.bits == 1:
         tile = load_tile(emitter, dtypes.uint8, layout, shared, base)
@@ -90,7 +91,7 @@ def load_tile(emitter: Emitter, dtype: DType, layout: Layout, shared: SharedLayo
     access = plan_access(shared, layout, True)
     address, count = addresser(emitter, base, shared, access.address_lanes + layout.warps), 1 << len(access.moved)
     ordered: Tile = []
-    for index in span(access.rest):
+    for index in (start + index for index in span(access.rest)):
         words = fresh_words(writer, dtype, count)
         if access.kind == "vector":
             opcode = f"ld.shared.{vector_suffix(words, count * dtype.bytes, True)}"

@@ -218,12 +218,22 @@ def allocation_span(array: Array) -> Span | None:
     return span
 
 
-def overlap(first: Any, second: Any) -> bool:
-    """Whether two array arguments may share memory. This is on the launch path, so PyTorch gets a short cut."""
-    if is_torch_type(type(first)) and is_torch_type(type(second)):
-        one, other = first.untyped_storage(), second.untyped_storage()
-        if not -one.nbytes() < one.data_ptr() - other.data_ptr() < other.nbytes():
-            return False
+def any_overlap(sources: Sequence[Any], indices: Sequence[int], pairs: Sequence[tuple[int, int]]) -> bool:
+    """Whether the arrays of some pair may share memory. `indices` has each index that is in a pair.
+
+    This is on the launch path. PyTorch tensors whose storages all lie apart, as they nearly always do, need no more.
+    """
+    try:
+        storages = [sources[index].untyped_storage() for index in indices]
+    except AttributeError:
+        storages = []
+    end = 0 if storages else None
+    for start, size in sorted([(storage.data_ptr(), storage.nbytes()) for storage in storages]):
+        end = start + size if end is not None and start >= end else None
+    return end is None and any(_overlap(sources[first], sources[second]) for first, second in pairs)
+
+
+def _overlap(first: Any, second: Any) -> bool:
     arrays = as_array(first), as_array(second)
     if arrays[0] is None or arrays[1] is None:
         # A null pointer overlaps nothing, and a bare address anything.

@@ -123,7 +123,7 @@ class CompiledKernel:
 
     def _announce(self) -> None:
         options = self.variant.options
-        if options.compile.guarded:
+        if options.compile.guarded and options.compile.apart:
             warn_of_fitting(self.name, self.notes)
         if options.num_ctas > 1:
             text = f"num_ctas={options.num_ctas} runs each program on one block, with the same results"
@@ -164,7 +164,7 @@ class CompiledKernel:
     def fallback(self) -> CompiledKernel:
         """The variant for launches that fail this one's guard."""
         if self._fallback is None:
-            self._fallback = CompiledKernel(self.variant.unguarded())
+            self._fallback = CompiledKernel(self.variant.unguarded(bool(self.lowered and self.lowered.disjoint)))
         return self._fallback
 
     def assemble(self, card: cuda.Card | None = None) -> Assembly | None:

@@ -15,7 +15,7 @@ from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.runtime import assertions, cuda
 from despina.runtime.accesses import Accesses
-from despina.runtime.arrays import CPU, Span, allocation_span, is_read_only, overlap
+from despina.runtime.arrays import CPU, Span, allocation_span, any_overlap, is_read_only
 from despina.runtime.binding import Binding
 from despina.runtime.errors import ArgumentError
 from despina.runtime.lowered import LoweredKernel, TensorMap
@@ -131,7 +131,7 @@ class Simulation:
 
         lowered = self._lowered
         maps = self._conditions.encode(self._conditions.select(launch.parameters, grid), _encode)
-        if maps is None or any(overlap(launch.sources[one], launch.sources[other]) for one, other in lowered.disjoint):
+        if maps is None or any_overlap(launch.sources, (), lowered.disjoint):
             return None
         record = assertions.Record()
         fields = [*packable(launch.parameters, self._types), *maps]

@@ -16,7 +16,7 @@ from typing import Any
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits
 from despina.runtime import assertions, cuda, tensor_maps
-from despina.runtime.arrays import overlap
+from despina.runtime.arrays import any_overlap
 from despina.runtime.errors import GENERATED, ArgumentError
 from despina.runtime.lowered import LoweredKernel
 from despina.runtime.parameters import Conditions, checked_grid, is_packed_as_bits, packable, parameter_layout
@@ -84,9 +84,9 @@ class Launcher:
         packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *maps, *self._record, *programs]))
         signature = ", ".join([*grid, "stream", *slots, "sources"])
         lines = [f"def launch({signature}):", "  if not (x and y and z): return"]
-        for pair in self._lowered.disjoint:
-            first, second = (f"sources[{slots.index(parameters[index])}]" for index in pair)
-            lines.append(f"  if overlap({first}, {second}): return fallback()({signature})")
+        if pairs := [tuple(slots.index(parameters[index]) for index in pair) for pair in self._lowered.disjoint]:
+            indices = sorted({index for pair in pairs for index in pair})
+            lines.append(f"  if any_overlap(sources, {(*indices,)}, {(*pairs,)}): return fallback()({signature})")
         if self._conditions:
             lines += [
                 f"  key = ({''.join(f'{name}, ' for name in self._conditions.select(parameters, grid))})",
@@ -114,7 +114,7 @@ class Launcher:
             "pack_into": self._struct.pack_into,
             "launch_kernel": cuda.bindings().cuLaunchKernelEx,
             "fallback": self._fallback,
-            "overlap": overlap,
+            "any_overlap": any_overlap,
             "encode_maps": self._encode_maps,
             "prepare_thread": self._prepare_thread,
             "convert_and_pack": self._convert_and_pack,

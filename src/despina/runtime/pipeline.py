@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 from despina.core.errors import OutOfResources
 from despina.core.options import CompileOptions
@@ -15,6 +17,7 @@ from despina.passes.hoist import hoist_invariants
 from despina.passes.host import Guard
 from despina.passes.interior import skip_interior_masks
 from despina.passes.notes import Notes
+from despina.passes.short_loops import inline_short_loops
 from despina.ptx.module import emit
 from despina.runtime.lowered import LedgerEntry, LoweredKernel, Note, TensorMap
 from despina.schedule.context import Choices, Context
@@ -23,6 +26,8 @@ from despina.schedule.plan import SMALL_SCRATCH_BUDGET, Schedule, schedule
 _DEFAULT_STAGES = 3
 _SCRATCH_BUDGET = 32 * 1024
 _MOST_THREADS = 1024
+# Two warpgroups can hide each other's waits. With fewer, occupancy is worth more than a producer.
+_ENOUGH_WARPS = 8
 
 
 def lower(function: Function, target: Target, options: CompileOptions) -> LoweredKernel:
@@ -49,6 +54,7 @@ def lower(function: Function, target: Target, options: CompileOptions) -> Lowere
 
 def simplify(function: Function, target: Target, options: CompileOptions, notes: Notes) -> Function:
     remove_dead_code(function.body)
+    function = inline_short_loops(function)
     function = scalarise_carried_tiles(function)
     function = combine(function, target, options.enable_fp_fusion, notes)
     remove_dead_code(function.body)
@@ -89,26 +95,32 @@ def _attempts(
     """Schedules of one depth, from the fastest to the smallest."""
     choices = Choices(stages, ceiling, roles=options.maxnreg is None, persistent=True, scratch_budget=_SCRATCH_BUDGET)
 
-    def attempt(choices: Choices) -> tuple[Schedule, Context]:
-        context = Context(target, options.num_warps, choices, Guard(options.guarded), Notes())
+    @functools.cache
+    def attempt(**changes: Any) -> tuple[Schedule, Context]:
+        context = Context(
+            target, options.num_warps, choices._replace(**changes), Guard(options.guarded, options.apart), Notes()
+        )
         return schedule(function, context), context
 
-    planned, context = attempt(choices)
-    if planned.producer and planned.producer.persistent:
-        # A persistent kernel cannot reuse its rings in its epilogue, and must not lose a block on each SM by that.
-        choices = choices._replace(persistent=False)
-        blocks = planned.producer.registers.blocks
-        if planned.producer.registers.limited_by_memory:
-            other = attempt(choices)
-            if other[0].producer and other[0].producer.registers.blocks > blocks:
-                yield other
+    def warps(**changes: Any) -> int:
+        planned = attempt(**changes)[0]
+        return planned.resident_warps(target) if planned.shared_bytes <= target.shared_limit else 0
+
+    producer = attempt()[0].producer
+    if not producer:
+        yield attempt()
+        yield attempt(scratch_budget=SMALL_SCRATCH_BUDGET)
+        return
+    # A persistent kernel cannot reuse its rings in its epilogue, and must not lose a block on each SM by that.
+    crowded = producer.persistent and (producer.registers.limited_by_memory or not warps())
+    best = {"persistent": False} if crowded and warps(persistent=False) > warps() else {}
+    if warps(**best) < _ENOUGH_WARPS and warps(roles=False) > warps(**best):
+        planned, context = attempt(roles=False)
+        context.notes.add("declined", "no producer warp is used: its rings would leave room for fewer warps on an SM")
         yield planned, context
-        planned, context = attempt(choices)
-    yield planned, context
-    yield attempt(choices._replace(scratch_budget=SMALL_SCRATCH_BUDGET))
-    if planned.producer:
-        yield attempt(choices._replace(roles=False))
-        yield attempt(choices._replace(roles=False, scratch_budget=SMALL_SCRATCH_BUDGET))
+    yield attempt(**best)
+    yield attempt(persistent=False, scratch_budget=SMALL_SCRATCH_BUDGET)
+    yield attempt(roles=False, scratch_budget=SMALL_SCRATCH_BUDGET)
 
 
 def _ledger(planned: Schedule) -> tuple[LedgerEntry, ...]:

@@ -34,8 +34,10 @@ class Variant(NamedTuple):
         arguments = [argument_key(argument) for argument in self.arguments]
         return cache.key_of(cache.compiler_fingerprint(), self.kernel.cache_key, arguments, self.options, target)
 
-    def unguarded(self) -> Variant:
-        return self._replace(options=self.options._replace(compile=self.options.compile._replace(guarded=False)))
+    def unguarded(self, keeping_conditions: bool) -> Variant:
+        """It takes overlapping tensors and, unless `keeping_conditions`, any launch at all."""
+        relaxed = self.options.compile._replace(apart=False, guarded=keeping_conditions)
+        return self._replace(options=self.options._replace(compile=relaxed))
 
     def build_ir(self) -> Function:
         from despina.language.frontend import build_ir

@@ -14,7 +14,7 @@ def buffers_of(op: Op) -> list[Buffer]:
     attrs = op.attrs
     found = [attrs[key] for key in ("buffer", "scratch") if key in attrs]
     found += attrs.get("buffers", ())
-    found += [attrs[side].buffer for side in "ab" if op.name == "wgmma" and side in attrs]
+    found += [attrs[side].buffer for side in "ab" if side in attrs]
     return found + [buffer for ring in attrs.get("rings", ()) for buffer in (ring, *ring.buffers)]
 
 

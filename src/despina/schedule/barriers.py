@@ -36,7 +36,7 @@ def synchronises(op: Op) -> bool:
     """Whether every warp must reach the operation before any leaves it."""
     if "scratch" in op.attrs:
         return not (op.attrs["trips"] and all(trip.exchanges[0].within_warps for trip in op.attrs["trips"]))
-    return op.name == "barrier"
+    return op.name in ("barrier", "rendezvous")
 
 
 class _Inserter:
@@ -90,6 +90,7 @@ class _Inserter:
         checked, left = {
             "stage": (writes, writes),
             "read": (reads, reads),
+            "fma_dot": (reads, reads),
             "wgmma": (reads, []),
             "settle": ([], reads),
             "copy_async": (writes, []),

@@ -8,6 +8,7 @@ from despina.core.targets import Target
 from despina.ir import Op
 from despina.passes.host import Guard
 from despina.passes.notes import Notes
+from despina.passes.short_loops import trip_count
 
 
 class Choices(NamedTuple):
@@ -22,7 +23,8 @@ class Choices(NamedTuple):
     scratch_budget: int
 
     def stages_of(self, loop: Op) -> int:
-        return min(loop.attrs.get("num_stages", self.stages), self.stage_ceiling)
+        stages = min(loop.attrs.get("num_stages", self.stages), self.stage_ceiling)
+        return min(stages, trip_count(loop) or stages)
 
 
 class Context(NamedTuple):

@@ -1,7 +1,7 @@
 """Adds a conversion wherever a tile is needed in a layout that its threads cannot form alone.
 
 It goes in the block that defines the tile, just before the first operation that needs it, so it is never inside a
-loop that the tile is outside of. A tile that comes from a ring is simply read again.
+loop that the tile is outside of. A tile that comes from a ring or a small load is simply read again.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from despina.ir import Block, Op, Value
 from despina.ir.rewrite import produced_by
 from despina.layout.exchange import stays_in_threads
+from despina.layout.registers import Layout
 from despina.schedule.demand import operand_layout
 from despina.schedule.layouts import Demand, Layouts
 
@@ -40,6 +41,11 @@ class _Inserter:
             self.home.update(dict.fromkeys(op.results, block.ops))
         self._meet(((value, layouts[result]) for value, result in zip(block.yields, results)), None)
 
+    def _reads_again(self, value: Value, layout: Layout) -> bool:
+        if value.op is not None and value in self.layouts.repeatable:
+            return self.layouts.patterns[value.op].suits(layout)
+        return produced_by(value, "read") is not None
+
     def _meet(self, demands: Iterable[Demand], user: Op | None) -> None:
         layouts, pending = self.layouts, list(demands)
         while pending:
@@ -51,9 +57,15 @@ class _Inserter:
                 pending += ((operand, operand_layout(value.op, layout)) for operand in value.op.operands)
             elif not any(stays_in_threads(layouts[copy], layout) for copy in (value, *layouts.copies[value])):
                 ops, site = self.home[value], user or value.op
-                if read := produced_by(value, "read"):
-                    copy = Op("read", read.operands, read.attrs, (), [value.type], read.location)
+                if read := value.op if self._reads_again(value, layout) else None:
+                    copy = Op(read.name, read.operands, read.attrs, (), [value.type], read.location)
                     ops.insert(ops.index(read) + 1, copy)
+                    if read.name == "load":
+                        layouts.at[copy] = layout
+                        layouts.patterns[copy], layouts.addresses[copy] = (
+                            layouts.patterns[read],
+                            layouts.addresses[read],
+                        )
                 else:
                     copy = Op("convert", (value,), {}, (), [value.type], site.location if site else None)
                     layouts.at[copy] = layouts[value]

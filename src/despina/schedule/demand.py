@@ -1,12 +1,13 @@
 """Which values have no layout of their own, and what an operation needs of its operands to give a certain layout.
 
 Ranges, broadcasts, addresses and whatever is computed from them alone are *deferred*: they hold no registers, and are
-evaluated at each use, in the layout wanted there. Most changes of layout therefore never exist.
+evaluated at each use, in the layout wanted there. Most changes of layout therefore never exist. A small load counts as
+such a source too, because it can be repeated in each layout.
 """
 
 from __future__ import annotations
 
-from despina.ir import SPECS, Block, Op, Value
+from despina.ir import SPECS, Block, Effect, Op, Value, own_effects
 from despina.layout.bits import all_bits
 from despina.layout.registers import Layout
 from despina.passes.movement import MOVEMENTS, embedding_of
@@ -19,14 +20,23 @@ def is_local(op: Op) -> bool:
     return SPECS[op.name].elementwise or op.name in _LOCAL
 
 
-def deferred_values(body: Block) -> set[Value]:
+def deferred_values(body: Block, threads: int) -> tuple[set[Value], set[Value]]:
+    """The deferred values, and the results of the loads that may be repeated."""
     deferred: set[Value] = set()
+    repeatable: set[Value] = set()
+    # The deferred values that do not depend on any tile in registers.
+    indices: set[Value] = set()
     for op in body.walk():
+        tiles = [operand for operand in op.operands if operand.shape]
         if is_local(op) and op.results[0].shape:
-            from_deferred = all(operand in deferred or not operand.shape for operand in op.operands)
-            if from_deferred or op.name in ("broadcast", "addptr"):
+            if all(tile in deferred or tile in repeatable for tile in tiles) or op.name in ("broadcast", "addptr"):
                 deferred.update(op.results)
-    return deferred
+            if indices.issuperset(tiles):
+                indices.update(op.results)
+        elif op.name == "load" and tiles and own_effects(op) == Effect.READS:
+            is_vector = max(op.result.shape) == op.result.type.size <= threads
+            repeatable.update(op.results if is_vector and indices.issuperset(tiles) else ())
+    return deferred, repeatable
 
 
 def pair_embedding(single: Value) -> tuple[int, ...]:

@@ -18,15 +18,14 @@ from despina.ir import Block, Op, Value
 from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
 from despina.layout.bits import all_bits, embedding_without
-from despina.layout.registers import VECTOR_BYTES, Layout, blocked, uniform
+from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, uniform
 from despina.passes.addresses import Address, Addresses
 from despina.passes.facts import Facts
 from despina.schedule.demand import deferred_values, is_local, operand_layout, result_layout
-from despina.schedule.dots import uses_tensor_cores
 from despina.schedule.vectors import Pattern, pattern_of
 
 MEMORY_OPS = ("load", "store", "atomic", "cas", "copy_async")
-_DOTS = ("dot", "wgmma")
+_DOTS = ("dot", "wgmma", "fma_dot")
 # These work in one layout, which their results share.
 _SAME_LAYOUT = ("scan", "asm", "launch")
 Demand = tuple[Value, Layout]
@@ -37,7 +36,7 @@ class Layouts:
 
     def __init__(self, body: Block, facts: Facts, warps: int) -> None:
         self.warps, self.scalar = warps, uniform(warps)
-        self.deferred = deferred_values(body)
+        self.deferred, self.repeatable = deferred_values(body, warps * WARP_SIZE)
         self.of: dict[Value, Layout] = {}
         self.at: dict[Op, Layout] = {}
         # The conversions of each value, in program order.
@@ -83,17 +82,13 @@ class Layouts:
     def dot_demands(self, dot: Op) -> list[Demand]:
         """A, B and the total, as far as they come from registers."""
         layout, shape = self[dot.result], dot.result.shape
-        if dot.name == "wgmma":
+        if dot.name != "dot":
             total, a, _ = dot.operands
             held = [(a, fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes))] if a.shape else []
             return [*held, (total, layout)]
         a, b, total = dot.operands
-        if uses_tensor_cores(dot):
-            a_layout = fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes)
-            b_layout = fragments.b_fragment(layout, shape, b.shape, b.dtype.bytes)
-        else:
-            a_layout = fragments.fma_operand(layout, shape, a.shape, -2)
-            b_layout = fragments.fma_operand(layout, shape, b.shape, -1)
+        a_layout = fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes)
+        b_layout = fragments.b_fragment(layout, shape, b.shape, b.dtype.bytes)
         return [(a, a_layout), (b, b_layout), (total, layout)]
 
 
@@ -168,7 +163,7 @@ class _Assigner:
     def _accumulator(self, dot: Op, chained: bool) -> Layout:
         if dot.name == "wgmma":
             return fragments.wgmma_accumulator(dot.result.shape, self.warps)
-        if uses_tensor_cores(dot):
+        if dot.name == "dot":
             return fragments.mma_accumulator(dot.result.shape, self.warps, chained)
         return fragments.fma_accumulator(dot.result.shape, self.warps)
 

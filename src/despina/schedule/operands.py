@@ -1,7 +1,7 @@
-"""Turns each dot that wgmma can run into a `wgmma`, and finds its operands a place.
+"""Finds a place in shared memory for the operands of dots that read them there: `wgmma` and `fma_dot`.
 
-B must lie in shared memory. So does A where it was loaded; a computed A stays in registers. A tile that is already in
-a ring is read there, if wgmma can address it; any other is staged, once, in the block that defines it.
+For wgmma, B must lie in shared memory. So does A where it was loaded; a computed A stays in registers. A tile that is
+already in a ring is read there, if wgmma can address it; any other is staged, once, in the block that defines it.
 """
 
 from __future__ import annotations
@@ -16,16 +16,17 @@ from despina.layout.shared import panelled, swizzle_bytes
 from despina.passes.facts import Facts
 from despina.passes.movement import rearranged_source
 from despina.schedule.context import Context, describe
-from despina.schedule.dots import uses_wgmma
+from despina.schedule.dots import uses_tensor_cores, uses_wgmma
 from despina.schedule.vectors import pattern_of
 
 
-def bind_wgmma_operands(function: Function, context: Context) -> None:
-    dots = [op for op in function.body.walk() if uses_wgmma(op, context)]
+def bind_shared_operands(function: Function, context: Context) -> None:
+    dots = [op for op in function.body.walk() if op.name == "dot"]
+    dots = [op for op in dots if uses_wgmma(op, context) or not uses_tensor_cores(op)]
     if dots:
         binder = _Binder(function, context)
         for dot in dots:
-            binder.bind(dot)
+            (binder.bind_wgmma if uses_tensor_cores(dot) else binder.bind_multiply_adds)(dot)
 
 
 def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, depth_axis: int) -> SharedOperand | None:
@@ -46,7 +47,22 @@ class _Binder:
             self.home.update(dict.fromkeys((*block.args, *block.ops), block))
         self.staged: dict[Value, list[TileBuffer]] = {}
 
-    def bind(self, dot: Op) -> None:
+    def bind_multiply_adds(self, dot: Op) -> None:
+        """Each thread needs whole rows and columns, which it reads a few at a time and does not keep."""
+        attrs, slots = dict(dot.attrs), []
+        for name, operand in zip("ab", dot.operands):
+            source, embedding = rearranged_source(operand)
+            if read := produced_by(source, "read"):
+                buffer, slot = read.attrs["buffer"], read.operands[0]
+            else:
+                fresh = TileBuffer(describe(source.op or dot, "dot operand"), source.type, self._natural_axis(source))
+                buffer, slot = next(iter(self.staged.get(source, ())), fresh), self._slot_zero(dot)
+                self._write(dot, source, buffer)
+            attrs[name] = SharedOperand(buffer, buffer.layout.moved(embedding), True)
+            slots.append(slot)
+        dot.name, dot.operands, dot.attrs = "fma_dot", (dot.operands[2], *slots), attrs
+
+    def bind_wgmma(self, dot: Op) -> None:
         a, b, total = dot.operands
         attrs, places = {}, []
         for name, operand, depth_axis in (("a", a, 1), ("b", b, 0)):
@@ -75,19 +91,24 @@ class _Binder:
 
     def _stage(self, dot: Op, operand: Value, depth_axis: int) -> SharedOperand:
         source, embedding = rearranged_source(operand)
-        owner, load = describe(source.op or dot, "dot operand"), produced_by(source, "load")
-        # Staging is fastest along the axis that the tile is contiguous on in memory, or was computed along.
-        natural = pattern_of(load, self.facts).axis if load else len(source.shape) - 1
-        axes = (natural, *range(len(source.shape)))
+        owner, axes = describe(source.op or dot, "dot operand"), (self._natural_axis(source), *range(len(source.shape)))
         for buffer in (*self.staged.get(source, ()), *(TileBuffer(owner, source.type, axis) for axis in axes)):
             if shared := _addressable(buffer, embedding, operand, depth_axis):
                 break
         else:
             source, buffer = operand, TileBuffer(owner, operand.type, depth_axis)
             shared = SharedOperand(buffer, buffer.layout, True)
+        self._write(dot, source, buffer)
+        return shared
+
+    def _natural_axis(self, source: Value) -> int:
+        """Staging is fastest along the axis that the tile is contiguous on in memory, or was computed along."""
+        load = produced_by(source, "load")
+        return pattern_of(load, self.facts).axis if load else len(source.shape) - 1
+
+    def _write(self, dot: Op, source: Value, buffer: TileBuffer) -> None:
         if buffer not in self.staged.setdefault(source, []):
             self.staged[source].append(buffer)
             ops = self.home[source.op or source].ops
             before = next(op for op in ops if op is dot or any(dot in region.walk() for region in op.regions))
             ops.insert(ops.index(before), Op("stage", (source,), {"buffer": buffer}, (), (), dot.location))
-        return shared

@@ -94,6 +94,9 @@ class _Overlapper(Rewriter):
             inner.name == "wgmma" for region in op.regions for inner in region.walk()
         ):
             self._settle(self.running)
+        elif op.name == "stage":
+            # In a long chain of dots, this lets all but the last give up their buffers.
+            self._settle([g for g in self.running[:-1] if not g.stands_for and g.source not in self.ending])
         elif op.name == "copy_async":
             self._settle([group for group in self.running if group.from_last_iteration])
         self._settle_values(inputs_of(op))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from despina.core.targets import Target
 from despina.ir import Block, Function, Op
 from despina.ir.rewrite import copy_function, users_of
 from despina.ir.scheduled import Buffer
@@ -16,12 +17,13 @@ from despina.schedule.allocation import allocate, footprint
 from despina.schedule.barriers import insert_barriers
 from despina.schedule.context import Context
 from despina.schedule.conversions import insert_conversions
+from despina.schedule.edges import widen_interior_accesses
 from despina.schedule.epilogue import gather_scalars_after_loops
 from despina.schedule.layouts import Layouts
-from despina.schedule.operands import bind_wgmma_operands
+from despina.schedule.operands import bind_shared_operands
 from despina.schedule.overlap import overlap_wgmma
 from despina.schedule.prefetch import prefetch_loads
-from despina.schedule.registers import RegisterSplit, peak_tile_registers, split_registers
+from despina.schedule.registers import RegisterSplit, peak_tile_registers, resident_blocks, split_registers
 from despina.schedule.roles import hold_slots_briefly, specialise
 from despina.schedule.rotation import rotate_loops
 from despina.schedule.scratch import attach_scratch
@@ -48,6 +50,13 @@ class Schedule(NamedTuple):
     def shared_bytes(self) -> int:
         return footprint(self.buffers)
 
+    def resident_warps(self, target: Target) -> int:
+        """About how many of the caller's warps an SM holds at once."""
+        if self.producer:
+            return self.producer.registers.blocks * self.layouts.warps
+        needed = peak_tile_registers(self.function.body, self.layouts)
+        return resident_blocks(needed, self.layouts.warps, self.shared_bytes, target) * self.layouts.warps
+
 
 def schedule(source: Function, context: Context) -> Schedule:
     """Leaves `source` as it is, so that fitting can try again with other choices."""
@@ -55,7 +64,8 @@ def schedule(source: Function, context: Context) -> Schedule:
     function = expand_windows(function)
     hoist_invariants(function.body)
     function = prefetch_loads(function, context)
-    bind_wgmma_operands(function, context)
+    function = widen_interior_accesses(function, context)
+    bind_shared_operands(function, context)
     remove_dead_code(function.body)
     hold_slots_briefly(function.body)
     function = rotate_loops(function)
@@ -66,7 +76,7 @@ def schedule(source: Function, context: Context) -> Schedule:
     body, facts = roles.regions[1] if roles else function.body, Facts(function, context.guard)
     layouts = _place(body, facts, context.warps, context)
     buffers = allocate(function.body, thrifty=context.choices.scratch_budget <= SMALL_SCRATCH_BUDGET)
-    insert_barriers(function, body, layouts, context.guard.allowed)
+    insert_barriers(function, body, layouts, context.guard.may_separate)
     planned = Schedule(function, layouts, buffers, maps)
     return _with_producer(source, planned, roles, facts, context) if roles else planned
 

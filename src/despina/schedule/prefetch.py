@@ -13,15 +13,12 @@ from despina.core import dtypes
 from despina.ir import Block, Builder, Effect, Function, Op, Value, constant_of, effects_of
 from despina.ir.rewrite import Rewriter, inputs_of
 from despina.ir.scheduled import TileBuffer
-from despina.layout.registers import WARP_SIZE
+from despina.passes.addresses import Addresses
 from despina.passes.aliasing import Aliasing, writes_among
 from despina.passes.facts import Facts
 from despina.schedule.context import Context, describe
+from despina.schedule.copies import Copy, plan_copy
 from despina.schedule.dots import feeding_loads, uses_wgmma
-from despina.schedule.vectors import Pattern, pattern_of
-
-# The smallest copy that cp.async makes.
-_LEAST_COPY_BYTES = 4
 
 
 class _Slice(NamedTuple):
@@ -35,21 +32,6 @@ def prefetch_loads(function: Function, context: Context) -> Function:
     if not any(op.name == "for" and feeding_loads(op.regions[0]) for op in function.body.walk()):
         return function
     return _Prefetcher(function, context).run(function)
-
-
-def fills_with_zeros(load: Op) -> bool:
-    return constant_of(load.operands[1]) == 1 or repr(constant_of(load.operands[2])) in ("0", "0.0")
-
-
-def copy_obstacle(load: Op, pattern: Pattern, threads: int) -> str:
-    """Why `cp.async` cannot make a load, if it cannot."""
-    if not fills_with_zeros(load):
-        return "`other` is not zero"
-    if pattern.width * pattern.element_bytes < _LEAST_COPY_BYTES:
-        return "it is not known to move 4 aligned bytes at a time; make strides and bounds multiples of 16"
-    if load.result.type.size * pattern.element_bytes < _LEAST_COPY_BYTES * threads:
-        return "it is too small to give each thread 4 bytes"
-    return ""
 
 
 def _slice_of(body: Block, loads: Sequence[Op]) -> _Slice:
@@ -87,30 +69,27 @@ class _Prefetcher(Rewriter):
         super().__init__(self.builder_like(function))
         self.context = context
         self.facts, self.aliasing = Facts(function, context.guard), Aliasing(function)
+        self.addresses = Addresses(self.facts)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name != "for" or (stages := self.context.choices.stages_of(op)) < 2:
             return self.copy(op)
-        buffers = {}
+        copies = {}
         for load in feeding_loads(op.regions[0]):
-            if reason := self._obstacle(op, load):
+            copy = plan_copy(load, self.facts, self.addresses)
+            if reason := copy.obstacle or self._obstacle(op, load):
                 self.context.notes.add("declined", f"the load is not prefetched: {reason}", load)
             else:
-                axis = pattern_of(load, self.facts).axis
-                buffers[load] = TileBuffer(describe(load, f"ring of {stages} tiles"), load.result.type, axis, stages)
-        return self._pipeline(op, buffers, stages) if buffers else self.copy(op)
+                copies[load] = copy
+        return self._pipeline(op, copies, stages) if copies else self.copy(op)
 
     def _obstacle(self, loop: Op, load: Op) -> str:
-        body, pattern = loop.regions[0], pattern_of(load, self.facts)
+        body = loop.regions[0]
         if effects_of(loop) & Effect.ORDERS:
             return "its loop holds a barrier, an atomic, a volatile load or impure assembly"
-        if any(
-            op.name in ("for", "while") and any(inner.name == "dot" for inner in op.regions[-1].walk())
-            for op in body.walk()
-        ):
+        inner_loops = [op for op in body.walk() if op.name in ("for", "while")]
+        if any(op.name == "dot" for inner in inner_loops for op in inner.regions[-1].walk()):
             return "an inner loop has the pipeline"
-        if obstacle := copy_obstacle(load, pattern, WARP_SIZE * self.context.warps):
-            return obstacle
         needed = _slice_of(body, [load]).ops
         if any(op.name in ("dot", "for", "while", "asm") or (op.regions and effects_of(op)) for op in needed):
             return "its address depends on a dot, a loop, assembly or a conditional load"
@@ -121,8 +100,11 @@ class _Prefetcher(Rewriter):
             return "a store in the loop may write what it reads"
         return ""
 
-    def _pipeline(self, loop: Op, buffers: dict[Op, TileBuffer], stages: int) -> Sequence[Value]:
-        builder, body = self.builder, loop.regions[0]
+    def _pipeline(self, loop: Op, copies: dict[Op, Copy], stages: int) -> Sequence[Value]:
+        builder, body, what = self.builder, loop.regions[0], f"ring of {stages} tiles"
+        buffers = {
+            op: TileBuffer(describe(op, what), op.result.type, c.pattern.axis, stages) for op, c in copies.items()
+        }
         start, stop, step, *initial = self.all_new(loop.operands)
         needed = _slice_of(body, list(buffers))
         positions = sorted(needed.carried)
@@ -142,7 +124,7 @@ class _Prefetcher(Rewriter):
             ahead.replay(op for op in body.ops if op in needed.ops)
             for load, buffer in buffers.items():
                 builder.location = load.location
-                builder.create("copy_async", (*ahead.all_new(load.operands[:2]), slot, exists), {"buffer": buffer})
+                copies[load].create(ahead, slot, exists, {"buffer": buffer})
             builder.create("commit_copies")
             return [exists, builder.emit("add", index, step), *ahead.all_new(body.yields[at] for at in positions)]
 

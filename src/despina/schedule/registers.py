@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from despina.core.targets import Target
 from despina.ir import Block, Value
 from despina.ir.rewrite import blocks_of, inputs_of
 from despina.ir.scheduled import LOOPS
@@ -61,11 +62,20 @@ def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Va
     return peak
 
 
+def _blocks_by_memory(shared_bytes: int, target: Target) -> int:
+    return (target.shared_limit + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
+
+
+def resident_blocks(tile_registers: int, warps: int, shared_bytes: int, target: Target) -> int:
+    by_registers = _SM_REGISTERS // (min(_MOST, tile_registers + _OVERHEAD) * warps * WARP_SIZE)
+    return min(by_registers, _blocks_by_memory(shared_bytes, target))
+
+
 def split_registers(tile_registers: int, copies: bool, shared_bytes: int, context: Context) -> RegisterSplit:
     """As many blocks on an SM as shared memory allows, while the consumers still get what they need."""
     consumers = context.warps * WARP_SIZE
     threads = consumers + PRODUCER_THREADS
-    by_memory = (context.target.shared_limit + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
+    by_memory = _blocks_by_memory(shared_bytes, context.target)
     roomy = False
     for blocks in range(_SM_THREADS // threads, 0, -1):
         launch = min(_MOST, _SM_REGISTERS // (blocks * threads) // _GRANULE * _GRANULE)

@@ -4,7 +4,8 @@ Both roles are copies of the whole kernel. In the producer only the chosen loads
 survive; in the consumers those loads wait for a slot instead. Both go through a ring's slots in the same order, so a
 ring carries on from one loop, tile or program into the next.
 
-It declines if anything in the kernel orders memory, or if the producer would have to repeat a dot or share data.
+The roles meet on either side of a barrier, an atomic or a store that a later load may depend on. It declines if one of
+those is inside a pipelined loop, or if the producer would have to repeat a dot or share data between its threads.
 """
 
 from __future__ import annotations
@@ -14,19 +15,22 @@ from collections.abc import Sequence
 from despina.core import dtypes
 from despina.ir import Block, Builder, Effect, Function, Op, Value, own_effects
 from despina.ir.rewrite import Rewriter, blocks_of, inputs_of
-from despina.passes.aliasing import writes_among
 from despina.passes.dead_code import remove_dead_code
 from despina.passes.host import Guard
+from despina.passes.short_loops import trip_count
 from despina.passes.windows import expand_windows
 from despina.schedule.context import Context
 from despina.schedule.demand import is_local
 from despina.schedule.dots import feeding_loads, uses_wgmma
-from despina.schedule.routes import Declined, Route, Router, stored_data
+from despina.schedule.routes import Declined, Router, stored_data
 from despina.schedule.tensor_maps import MapSpec, Transfers
 
 # With a producer warpgroup beside more warps than this, too few registers are left for an accumulator.
 _CONSUMER_WARPS = (4, 8)
-_PRODUCING = ("acquire", "tma_load", "copy_async", "publish")
+_PRODUCING = ("acquire", "tma_load", "copy_async", "publish", "rendezvous")
+_WHOLE_GROUP = ("copy_async", "rendezvous")
+# A loop that is known to be this short ends before a producer has paid for its start.
+_FEWEST_TRIPS = 4
 _REPEATABLE = ("for", "while", "if", "load", "const", "program_id", "num_programs")
 
 
@@ -35,7 +39,7 @@ def specialise(function: Function, context: Context) -> tuple[Function, list[Map
     wanted = context.choices.roles and context.guard.allowed and context.target.has("tma")
     if not wanted or not _pipelined_loops(function, context):
         return None
-    guard = Guard(allowed=True)
+    guard = Guard(allowed=True, may_separate=context.guard.may_separate)
     try:
         specialised = _specialised(function, context, guard)
     except Declined as declined:
@@ -48,6 +52,7 @@ def specialise(function: Function, context: Context) -> tuple[Function, list[Map
 
 def _pipelined_loops(function: Function, context: Context) -> list[Op]:
     loops = (op for op in function.body.walk() if op.name == "for" and context.choices.stages_of(op) > 1)
+    loops = (op for op in loops if (trip_count(op) or _FEWEST_TRIPS + 1) > _FEWEST_TRIPS)
     return [op for op in loops if any(uses_wgmma(dot, context) for dot in feeding_loads(op.regions[0]).values())]
 
 
@@ -56,24 +61,27 @@ def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Fu
         reason = "it needs num_warps of 4 or 8, and a target that can move registers between warps"
         raise Declined(reason, _pipelined_loops(function, context)[0])
     for op in function.body.walk():
-        if own_effects(op) & Effect.ORDERS or (op.name == "asm" and _reads_thread_ids(op)):
-            raise Declined("the kernel holds a barrier, an atomic, a volatile load or thread-level assembly", op)
+        if op.name == "asm" and _reads_thread_ids(op):
+            raise Declined("the kernel's assembly depends on which threads there are", op)
     if windows := [op for op in function.body.walk() if op.name == "load_window"]:
         transfers = Transfers(function, Guard(allowed=True))
         function = expand_windows(function, {op for op in windows if isinstance(transfers.describe(op), str)})
     loops = _pipelined_loops(function, context)
     router = Router(function, loops, context, guard)
     _check_producer(function, router)
+    router.route_stores()
     # Programs are dealt to blocks in advance, which balances only if each runs the same loops, once.
     same_work = all(router.transfers.host.exact(bound) for loop in loops for bound in loop.operands[:3])
     persistent = context.choices.persistent and same_work and set(loops) <= set(function.body.ops)
+    # Programs that order memory may wait for each other, and one that waits would hold up those behind it.
+    persistent = persistent and not (router.ordering or router.fenced)
     if persistent:
         guard.conditions.add(f"g0 * g1 * g2 < {1 << 31}")
     builder = Rewriter.builder_like(function)
-    regions = [role(builder, router.routes).region(function, persistent) for role in (_Producer, _Consumer)]
+    regions = [role(builder, router).region(function, persistent) for role in (_Producer, _Consumer)]
     remove_dead_code(regions[0], lambda op: op.name in _PRODUCING)
     builder.location = function.location
-    copies = any(op.name == "copy_async" for op in regions[0].walk())
+    copies = any(op.name in _WHOLE_GROUP for op in regions[0].walk())
     builder.create("roles", (), {"rings": tuple(router.rings.values()), "copies": copies}, regions)
     return builder.function, router.maps
 
@@ -83,25 +91,27 @@ def _reads_thread_ids(asm: Op) -> bool:
 
 
 def _check_producer(function: Function, router: Router) -> None:
-    producer = _Producer(Rewriter.builder_like(function), router.routes)
-    body = producer.region(function, persistent=False)
-    remove_dead_code(body, lambda op: op.name in _PRODUCING)
-    kept = set(body.walk())
-    whole_group = any(op.name == "copy_async" for op in kept)
-    for op in router.ops:
-        if not any(producer.new(result).op in kept for result in op.results):
-            continue
-        has_tiles = not op.regions and any(value.shape for value in op.results + op.operands)
-        if not (is_local(op) or op.name in _REPEATABLE) or (has_tiles and not whole_group):
-            raise Declined("an address or a loop bound needs more than the producer can compute alone", op)
-        if op.name == "load" and not router.aliasing.separate(op, writes_among(router.ops), router.guard):
-            raise Declined("a store may change an index that the producer would load", op)
+    """A new fence keeps more of the kernel's control flow in the producer, so this repeats until there is none."""
+    fences = None
+    while fences != len(router.fenced):
+        fences, producer = len(router.fenced), _Producer(Rewriter.builder_like(function), router)
+        body = producer.region(function, persistent=False)
+        remove_dead_code(body, lambda op: op.name in _PRODUCING)
+        kept = set(body.walk())
+        whole_group = any(op.name in _WHOLE_GROUP for op in kept)
+        for op in (op for op in router.ops if any(producer.new(result).op in kept for result in op.results)):
+            has_tiles = not op.regions and any(value.shape for value in op.results + op.operands)
+            repeatable = (is_local(op) or op.name in _REPEATABLE) and not own_effects(op) & Effect.ORDERS
+            if not repeatable or (has_tiles and not whole_group):
+                raise Declined("an address or a loop bound needs more than the producer can compute alone", op)
+            if op.name == "load" and not router.keep_order(op, repeated=True):
+                raise Declined("the loop may change an index that the producer would load", op)
 
 
 class _Role(Rewriter):
-    def __init__(self, builder: Builder, routes: dict[Op, Route]) -> None:
+    def __init__(self, builder: Builder, router: Router) -> None:
         super().__init__(builder)
-        self.routes = routes
+        self.routes, self.fenced = router.routes, router.fenced
         self.slots: dict[Op, Value] = {}
 
     def region(self, function: Function, persistent: bool) -> Block:
@@ -112,6 +122,14 @@ class _Role(Rewriter):
             else:
                 self.inline(function.body, builder.function.body.args)
         return block
+
+    def copy(self, op: Op) -> Sequence[Value]:
+        if op not in self.fenced:
+            return super().copy(op)
+        self.builder.create("rendezvous")
+        results = super().copy(op)
+        self.builder.create("rendezvous")
+        return results
 
     def slot(self, load: Op, waiting: str) -> Value:
         route = self.routes[load]
@@ -131,8 +149,8 @@ class _Producer(_Role):
                 builder.create("tma_load", (slot, *transfer.coordinates(self)), attrs | {"boxes": route.boxes})
 
             def by_copies() -> None:
-                operands = (*self.all_new(op.operands[:2]), slot, builder.const(True, dtypes.int1))
-                builder.create("copy_async", operands, attrs)
+                assert route.copy is not None
+                route.copy.create(self, slot, builder.const(True, dtypes.int1), attrs)
 
             if transfer is None or transfer.applies.trivial:
                 (by_tma if transfer else by_copies)()

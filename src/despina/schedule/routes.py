@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from despina.ir import SPECS, Block, Function, Op, Value
+from despina.ir import SPECS, Block, Effect, Function, Op, Value, own_effects
 from despina.ir.rewrite import blocks_of, carried_of
 from despina.ir.scheduled import Boxes, Ring, TileBuffer
 from despina.layout.bits import Shape, axis_bits
@@ -14,11 +14,9 @@ from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
 from despina.passes.aliasing import ACCESSES, Aliasing, writes_among
 from despina.passes.host import Guard
 from despina.schedule.context import Context, describe
+from despina.schedule.copies import Copy, plan_copy
 from despina.schedule.dots import feeding_loads, loaded_operands, uses_wgmma
-from despina.schedule.prefetch import copy_obstacle
-from despina.schedule.registers import PRODUCER_THREADS
 from despina.schedule.tensor_maps import MOST_BOX_EXTENT, MapSpec, Transfer, Transfers
-from despina.schedule.vectors import pattern_of
 
 # A warp holds this many consecutive rows of an accumulator, and stages one box of them while the last is sent.
 _STORE_ROWS = 16
@@ -33,14 +31,21 @@ class Declined(Exception):
 class Route(NamedTuple):
     """How one access goes through shared memory. The loads of a `group` share a slot; a store has no ring.
 
-    A load uses `cp.async` where it has no transfer, or for the tiles that its transfer does not apply to.
+    A load uses its `copy` where it has no transfer, and for the tiles that its transfer does not apply to.
     """
 
     buffer: TileBuffer
     transfer: Transfer | None
     boxes: Boxes | None
+    copy: Copy | None = None
     ring: Ring | None = None
     group: tuple[Op, ...] = ()
+
+
+class _Fetch(NamedTuple):
+    axis: int
+    transfer: Transfer | None
+    copy: Copy | None
 
 
 def stored_data(store: Op) -> Value:
@@ -58,13 +63,15 @@ class Router:
         self.outermost_loop: dict[Op, Op] = {}
         for loop in (op for op in reversed(self.ops) if op.name in ("for", "while")):
             self.outermost_loop.update((inner, loop) for region in loop.regions for inner in region.walk())
+        self.writes = writes_among(self.ops)
+        self.ordering = [op for op in self.ops if own_effects(op) & Effect.ORDERS]
         self.maps: list[MapSpec] = []
         self.routes: dict[Op, Route] = {}
         self.rings: dict[object, Ring] = {}
+        # The operations that the producer must not run past, and those that it has to, to be of any use.
+        self.fenced: set[Op] = set()
+        self.pipelined = {op for loop in loops for op in loop.regions[0].walk()}
         self._route_loads(loops)
-        self._route_stores()
-        for route in self.routes.values():
-            guard.conditions |= route.transfer.conditions if route.transfer else set()
 
     def _may_follow(self, later: Op, earlier: Op) -> bool:
         loop = self.outermost_loop.get(later)
@@ -78,13 +85,14 @@ class Router:
         for block in blocks_of(self.body):
             in_loop = block in stages
             candidates = feeding_loads(block) if in_loop else {op: direct[op] for op in block.ops if op in direct}
-            groups: dict[Op, dict[Op, Transfer | None]] = {}
+            groups: dict[Op, dict[Op, _Fetch]] = {}
             for load, dot in candidates.items():
-                transfer, obstacle = self._fetch(load, in_loop)
-                if not obstacle:
-                    groups.setdefault(dot, {})[load] = transfer
+                fetch = self._fetch(load, in_loop)
+                if not isinstance(fetch, str):
+                    # Outside the loops, a rendezvous might come between two loads of one slot.
+                    groups.setdefault(dot if in_loop else load, {})[load] = fetch
                 elif in_loop and load in direct:
-                    raise Declined(f"a load cannot run ahead, because {obstacle}", load)
+                    raise Declined(f"a load cannot run ahead, because {fetch}", load)
             # A ring's slots are taken in order, so only loops that lie side by side can share one.
             shares = in_loop and not any(op.name in ("for", "while") for op in block.walk())
             for number, group in enumerate(groups.values()):
@@ -92,38 +100,52 @@ class Router:
         if not any(load in self.routes for body in stages for load in body.ops):
             raise Declined("no load in the loop can run ahead", loops[0])
 
-    def _fetch(self, load: Op, in_loop: bool) -> tuple[Transfer | None, str]:
-        """The load's transfer if TMA can make it, and the reason if the producer cannot fetch it at all."""
-        transfer = self.transfers.describe(load)
-        if isinstance(transfer, str) or not transfer.applies.trivial:
-            # The other 127 threads of the producer are worth starting only for a loop.
-            pattern = pattern_of(load, self.transfers.facts)
-            if obstacle := copy_obstacle(load, pattern, PRODUCER_THREADS) if in_loop else "it is outside the loop":
-                return None, obstacle
-        earlier = [write for write in writes_among(self.ops) if self._may_follow(load, write)]
-        if not self.aliasing.separate(load, earlier, self.guard):
-            return None, "an earlier store may write what it reads"
-        if isinstance(transfer, str):
-            self.context.notes.add("declined", f"the load uses cp.async and not TMA, because {transfer}", load)
-            return None, ""
-        return transfer, ""
+    def keep_order(self, load: Op, repeated: bool = False) -> bool:
+        """Fences whatever the producer's load must not overtake; False if that is inside a pipelined loop.
 
-    def _route_group(self, group: dict[Op, Transfer | None], slots: int, place: object) -> None:
-        axes = [t.inner_axis if t else pattern_of(load, self.transfers.facts).axis for load, t in group.items()]
+        A load that both roles repeat must give both the same value, so later writes must wait for it as well.
+        """
+        writes = [op for op in self.writes if repeated or self._may_follow(load, op)]
+        obstacles = {op for op in writes if not self.aliasing.separate(load, [op], self.guard)}
+        obstacles |= {op for op in self.ordering if self._may_follow(load, op)}
+        if not obstacles.isdisjoint(self.pipelined):
+            return False
+        self.fenced |= obstacles
+        return True
+
+    def _fetch(self, load: Op, in_loop: bool) -> _Fetch | str:
+        """How the producer can fetch a load, or why it cannot."""
+        transfer, copy = self.transfers.describe(load), None
+        if isinstance(transfer, str) or not transfer.applies.trivial:
+            copy = plan_copy(load, self.transfers.facts, self.transfers.addresses)
+            # The other 127 threads of the producer are worth starting only for a loop.
+            if obstacle := copy.obstacle if in_loop else "it is outside the loop":
+                return obstacle
+        if own_effects(load) & Effect.ORDERS or not self.keep_order(load):
+            return "its loop orders memory, or may write what it reads"
+        if not isinstance(transfer, str):
+            return _Fetch(transfer.inner_axis, transfer, copy)
+        assert copy is not None
+        self.context.notes.add("declined", f"the load uses cp.async and not TMA, because {transfer}", load)
+        return _Fetch(copy.pattern.axis, None, copy)
+
+    def _route_group(self, group: dict[Op, _Fetch], slots: int, place: object) -> None:
+        axes = [fetch.axis for fetch in group.values()]
         key = place, slots, tuple(load.result.type for load in group), tuple(axes)
         if key not in self.rings:
             what = f"ring of {slots} tiles" if slots > 1 else "dot operand"
             buffers = [TileBuffer(describe(op, what), op.result.type, axis, slots) for op, axis in zip(group, axes)]
             self.rings[key] = Ring(describe(next(iter(group)), "mbarriers"), buffers)
         ring = self.rings[key]
-        for (load, transfer), buffer in zip(group.items(), ring.buffers):
+        for (load, (_, transfer, copy)), buffer in zip(group.items(), ring.buffers):
             shape, axis, element_bytes = geometry = buffer.type.shape, buffer.contiguous_axis, buffer.type.dtype.bytes
             extents = [min(extent, MOST_BOX_EXTENT) for extent in shape]
             extents[axis] = panel_bytes(*geometry) // element_bytes
             boxes = transfer.boxes(tuple(extents), swizzle_bytes(*geometry), self.maps) if transfer else None
-            self.routes[load] = Route(buffer, transfer, boxes, ring, tuple(group))
+            self.guard.conditions |= transfer.conditions if transfer else set()
+            self.routes[load] = Route(buffer, transfer, boxes, copy, ring, tuple(group))
 
-    def _route_stores(self) -> None:
+    def route_stores(self) -> None:
         accumulated = self._accumulated()
         accesses = [op for op in self.ops if op.name in ACCESSES]
         for store in (op for op in accesses if op.name in ("store", "store_window")):
@@ -133,10 +155,12 @@ class Router:
                 continue
             # It finishes at some later time, so nothing else may depend on it, or write the same memory.
             related = [op for op in accesses if op is not store and (self._may_follow(op, store) or writes_among([op]))]
-            if self.aliasing.separate(store, related, self.guard):
+            ordered = any(self._may_follow(op, store) for op in self.ordering)
+            if not ordered and store not in self.fenced and self.aliasing.separate(store, related, self.guard):
                 slots = _STORE_SLOTS * self.context.warps
                 buffer = TileBuffer(describe(store, "staging for the store"), data.type._replace(shape=box), 1, slots)
                 boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.maps)
+                self.guard.conditions |= transfer.conditions
                 self.routes[store] = Route(buffer, transfer, boxes)
 
     def _store_box(self, transfer: Transfer) -> Shape | None:

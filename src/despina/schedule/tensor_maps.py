@@ -25,9 +25,9 @@ from despina.layout.registers import VECTOR_BYTES
 from despina.passes.addresses import Addresses, Polynomial, iota_axis
 from despina.passes.facts import Facts
 from despina.passes.host import Bound, Guard, Host
-from despina.passes.masks import Test, bounds_of, evaluate, unwrapped
+from despina.passes.masks import Test, bounds_of, evaluate, kept_count, unwrapped
 from despina.passes.windows import Window
-from despina.schedule.prefetch import fills_with_zeros
+from despina.schedule.copies import fills_with_zeros
 from despina.schedule.vectors import mask_of, pattern_of
 
 MOST_BOX_EXTENT = 256
@@ -193,11 +193,9 @@ def _conditions(bounds: list[Bound], byte_strides: tuple[str, ...]) -> frozenset
 def _skipped(rewriter: Rewriter, extent: int, limits: list[Polynomial], any_kept: Test) -> Value:
     """How many elements at the end of an axis are masked off."""
     builder = rewriter.builder
-    zero, whole = builder.const(0, dtypes.int64), builder.const(extent, dtypes.int64)
-    kept = whole
-    for limit in limits:
-        kept = builder.emit("min", kept, builder.emit("max", evaluate(rewriter, limit), zero))
-    return builder.emit("sub", whole, builder.emit("select", any_kept.build(rewriter), kept, zero))
+    kept = kept_count(rewriter, extent, limits)
+    kept = builder.emit("select", any_kept.build(rewriter), kept, builder.const(0, dtypes.int64))
+    return builder.emit("sub", builder.const(extent, dtypes.int64), kept)
 
 
 def _spelled(rewriter: Rewriter, offset: Value, element_bytes: int) -> list[Value]:

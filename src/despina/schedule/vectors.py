@@ -28,6 +28,8 @@ class Pattern(NamedTuple):
     axis: int
     contiguous: int
     width: int
+    # Whether it runs so seldom that any layout will do.
+    rare: bool = False
 
     def vector_in(self, layout: Layout) -> Bits:
         """The register bits that one instruction covers."""
@@ -43,6 +45,8 @@ class Pattern(NamedTuple):
 
     def suits(self, layout: Layout) -> bool:
         """Whether accessing memory in `layout` costs less than converting to or from the coalesced one."""
+        if self.rare:
+            return True
         threads = WARP_SIZE << len(layout.warps)
         size, vector = math.prod(self.shape), self.vector_in(layout)
         if layout.per_thread >> len(vector) > max(32, 4 * size // (threads * self.width)):
@@ -52,7 +56,8 @@ class Pattern(NamedTuple):
         return whole_sectors or size <= threads or not all(layout.lanes)
 
 
-def pattern_of(access: Op, facts: Facts) -> Pattern:
+def pattern_of(access: Op, facts: Facts, masked: bool = True) -> Pattern:
+    """Without `masked`, what the addresses alone would allow."""
     pointers = access.operands[0]
     element_bytes = pointee(pointers.dtype).bytes
     widest = VECTOR_BYTES // element_bytes
@@ -60,6 +65,8 @@ def pattern_of(access: Op, facts: Facts) -> Pattern:
         widest = 1
     patterns = []
     for axis, (along, mask) in enumerate(zip(facts[pointers], facts[mask_of(access)])):
-        width = min(along.contiguous, max(1, along.divisor // element_bytes), mask.constant, widest)
-        patterns.append(Pattern(pointers.shape, element_bytes, axis, along.contiguous, width))
+        width = min(
+            along.contiguous, max(1, along.divisor // element_bytes), mask.constant if masked else widest, widest
+        )
+        patterns.append(Pattern(pointers.shape, element_bytes, axis, along.contiguous, width, "edge" in access.attrs))
     return max(patterns, key=lambda pattern: (pattern.width, pattern.contiguous, pattern.axis))
