@@ -42,6 +42,14 @@ def _describe(stage, error):
     return Failure(f"{stage}{type(error).__name__}: {summary}{place}", f"{trace}{type(error).__name__}: {text}")
 
 
+def _judge_assembly(assembly):
+    if assembly is None:
+        return Failure("there is no ptxas for this target", "")
+    if messages := "\n".join(assembly.performance_messages):
+        return Failure(f"right, but slow: the assembler says {re.findall('C75..', messages)[0]}", messages)
+    return None
+
+
 def run_trial(program, setup):
     """None if the program is right."""
     import harness
@@ -57,8 +65,8 @@ def run_trial(program, setup):
         return _describe("in the reference run, ", error)
     try:
         compiled = harness.check(scope["kernel"], program.launch, expected, setup.target, setup.device, setup.disable)
-        if setup.assemble and compiled.assemble() is None:
-            return Failure("there is no ptxas for this target", "")
+        if setup.assemble:
+            return _judge_assembly(compiled.assemble())
     except despina.OutOfResources as error:
         return Failure(REFUSED, str(error))
     except Exception as error:
