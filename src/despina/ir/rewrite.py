@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 
 from despina.ir.builder import Builder
 from despina.ir.nodes import Block, Function, Op, Value
@@ -12,7 +12,7 @@ from despina.ir.nodes import Block, Function, Op, Value
 class Rewriter:
     """Rebuilds operations through a builder. A pass overrides `rewrite` and calls `copy` for what it leaves alone."""
 
-    def __init__(self, builder: Builder, mapping: dict[Value, Value] | None = None) -> None:
+    def __init__(self, builder: Builder, mapping: MutableMapping[Value, Value] | None = None) -> None:
         self.builder = builder
         self.mapping = {} if mapping is None else mapping
 

@@ -318,6 +318,7 @@ OPS: dict[str, OpSpec] = {
     # The same, followed by the data. Elements outside the extents are dropped.
     "store_window": OpSpec(_window(True), Effect.WRITES),
     # axis, and a region from (*left, *right) scalars to one set. A reduction may combine in any order.
+    # [fuses]: it is a sum, into which the product that it sums may be fused.
     "reduce": OpSpec(_combine(False)),
     # axis, [reverse]. Inclusive. `left` is the accumulated part, which in a reverse scan has the higher indices.
     "scan": OpSpec(_combine(True)),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from despina.layout.bits import Bits, log2, without
 from despina.layout.registers import VECTOR_BYTES, Layout
-from despina.layout.shared import BANK_BYTES, BANK_ROW_BYTES, SharedLayout, access_cost, packed, plan_access
+from despina.layout.shared import BANK_BYTES, BANK_ROW_BYTES, Access, SharedLayout, access_cost, packed, plan_access
 
 
 def _already_there(held: Bits, wanted: Bits, registers: Bits) -> bool:
@@ -70,6 +70,18 @@ def _swizzled(source: Layout, result: Layout, run: Bits, element_bytes: int, stm
     return layout._replace(offsets=tuple(offsets))
 
 
+def _regrouping(layout: Layout, access: Access, element_bytes: int) -> int:
+    """The moves it takes to line registers up, where an access groups them otherwise than their producer or user."""
+    # Narrow elements come in words, and accumulators in pairs.
+    natural = layout.registers[: max(1, log2(max(1, BANK_BYTES // element_bytes)))]
+    in_order = access.moved[: len(natural)] == natural[: len(access.moved)]
+    return (
+        0
+        if in_order or (access.kind != "vector" and element_bytes == BANK_BYTES)
+        else -(-layout.per_thread * element_bytes // BANK_BYTES)
+    )
+
+
 @lru_cache(maxsize=1024)
 def plan_exchange(source: Layout, result: Layout, element_bytes: int, stmatrix: bool, budget: int) -> Exchange:
     """Splits the trip into rounds until it needs at most `budget` bytes, or cannot be split further."""
@@ -80,8 +92,8 @@ def plan_exchange(source: Layout, result: Layout, element_bytes: int, stmatrix: 
     source, result = source.drop(rounds), result.drop(rounds)
 
     def cost(shared: SharedLayout) -> int:
-        accesses = plan_access(shared, source, stmatrix), plan_access(shared, result, True)
-        return sum(access_cost(shared, access) for access in accesses)
+        sides = (source, plan_access(shared, source, stmatrix)), (result, plan_access(shared, result, True))
+        return sum(access_cost(shared, access) + _regrouping(layout, access, element_bytes) for layout, access in sides)
 
     choices = (_swizzled(source, result, run, element_bytes, stmatrix) for run in _runs(source, result, element_bytes))
     return Exchange(source, result, min(choices, key=cost), rounds)

@@ -32,22 +32,36 @@ class _Combiner(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name == "dot":
             return [self._dot(op, self.new(op.operands[2]))]
+        if op.name == "reduce" and self.fuse and self._sums_products(op):
+            return self.copy(Op("reduce", op.operands, op.attrs | {"fuses": True}, op.regions, (), op.location))
         if op.name in ("add", "sub") and "rounding" not in op.attrs:
             for side in (1, 0) if produced_by(op.operands[1], "dot") else (0, 1):
                 if contracted := self._contract(op, side):
                     return [contracted]
         return self.copy(op)
 
+    def _sums_products(self, reduce: Op) -> bool:
+        product, steps = produced_by(reduce.operands[0], "mul"), [(op.name, op.attrs) for op in reduce.regions[0].ops]
+        if not product or product.attrs or product.result.dtype not in (dtypes.float32, dtypes.float64):
+            return False
+        return len(reduce.operands) == 1 and steps == [("add", {})] and self.users[product.result] == [reduce]
+
     def _contract(self, op: Op, side: int) -> Value | None:
         product, addend = produced_by(op.operands[side], "mul", "dot"), self.new(op.operands[1 - side])
-        if not product or len(self.users[product.result]) > 1 or self.block_of[product] is not self.block_of[op]:
+        if not product or self.block_of[product] is not self.block_of[op]:
             return None
+        users = self.users[product.result]
         if product.name == "dot":
             # FP8 tensor cores sum at reduced precision, and a separate addition is how a kernel avoids that.
             exact = not is_fp8(product.operands[0]) and addend.dtype is not dtypes.float16
-            folds = op.name == "add" and exact and constant_of(product.operands[2]) == 0
+            folds = op.name == "add" and len(users) == 1 and exact and constant_of(product.operands[2]) == 0
             return self._dot(product, addend) if folds else None
         if not self.fuse or addend.dtype.kind != "float" or "rounding" in product.attrs:
+            return None
+        # A product that anything else sees must be the same number here, as in `x * s - max(x * s)`.
+        if not all(
+            isinstance(user, Op) and user.name in ("add", "sub") and len(set(user.operands)) == 2 for user in users
+        ):
             return None
         left, right = self.all_new(product.operands)
         if op.name == "sub" and side == 0:

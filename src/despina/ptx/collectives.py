@@ -7,13 +7,14 @@ from itertools import accumulate
 
 from despina.core import dtypes
 from despina.ir import SPECS, Op
+from despina.ir.rewrite import produced_by
 from despina.layout.bits import Bits, all_bits, axis_bits, span
 from despina.layout.registers import LANE_BITS, Layout, register_numbers
 from despina.layout.shared import packed
 from despina.ptx import integers
 from despina.ptx.arithmetic import elementwise
 from despina.ptx.casts import type_name
-from despina.ptx.elements import Tile, both, extend, fresh_words, select, shuffle, truncate, unpack
+from despina.ptx.elements import Tile, both, extend, fresh_words, kind_of, select, shuffle, truncate, unpack
 from despina.ptx.emitter import Emitter
 from despina.ptx.shared_memory import displaced, load_tile, store_tile, travel, vector_suffix
 from despina.schedule.scratch import Run, Trip, scan_runs
@@ -21,6 +22,8 @@ from despina.schedule.scratch import Run, Trip, scan_runs
 # The operands of a reduction or a scan, which move together: one tile for each.
 Tiles = list[Tile]
 _WARP_REDUCIBLE = ("add", "min", "max", "and", "or", "xor")
+# A sum of products is made of chains of eight multiply-adds, which leaves enough of them independent.
+_CHAIN_BITS = 3
 
 
 class _Combiner:
@@ -66,8 +69,25 @@ def reduce(emitter: Emitter, op: Op) -> Tiles:
     combine, layout = _Combiner(emitter, op), emitter.layouts.working(op)
     bits = axis_bits(op.operands[0].shape, op.attrs["axis"])
     in_registers = tuple(bit for bit in bits if bit in layout.registers)
-    tiles = _reordered(emitter.operands(op), layout.registers, in_registers + layout.drop(bits).registers)
-    for _ in in_registers:
+    order, product = in_registers + layout.drop(bits).registers, produced_by(op.operands[0], "mul")
+    tiles, chained = _reordered(emitter.operands(op), layout.registers, order), 0
+    if (
+        op.attrs.get("fuses")
+        and combine.single
+        and product
+        and emitter.layouts.of.get(product.result, layout) == layout
+    ):
+        factors = _reordered([emitter.tile(factor, layout) for factor in product.operands], layout.registers, order)
+        chained, dtype = min(len(in_registers), _CHAIN_BITS), product.result.dtype
+        tiles = _parts(tiles, 1 << chained)[0]
+        for a, b in _parts(factors, 1 << chained)[1:]:
+            tiles = [
+                [
+                    emitter.writer.pure(kind_of(dtype), f"fma.rn.{type_name(dtype)}", *terms)
+                    for terms in zip(a, b, *tiles)
+                ]
+            ]
+    for _ in in_registers[chained:]:
         tiles = combine(*_parts(tiles, 2))
     in_lanes, dtype = [bit for bit in bits if bit in layout.lanes], op.operands[0].dtype
     name = combine.single.name if combine.single else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from despina.ir import Op, Value, constant_of
@@ -67,9 +68,11 @@ def _descriptors(
     low = writer.pure("r", "bfe.u32", address, _UNIT_BITS, _FIELD_BITS)
     high = writer.constant("r", eight_rows >> _UNIT_BITS | _SWIZZLE_CODES[width] << 30)
 
+    @functools.cache
     def descriptor(index: int) -> str:
-        start = integers.add_constant(writer, low, (layout.offset(index) | next_panel << 16) >> _UNIT_BITS)
-        return writer.pure_text("d", "mov.b64 {0}, {{{1}, {2}}};", start, high)[0]
+        # Descriptors go in uniform registers, which are too few to hold a loop's worth, so these are not hoisted.
+        start = writer.compute("r", "add.s32", low, (layout.offset(index) | next_panel << 16) >> _UNIT_BITS)
+        return writer.compute("d", "mov.b64", braces((start, high)))
 
     return descriptor
 

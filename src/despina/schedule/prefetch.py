@@ -6,7 +6,8 @@ a dot, or if running it early could change what it reads.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
 from typing import NamedTuple
 
 from despina.core import dtypes
@@ -52,7 +53,7 @@ def _slice_of(body: Block, loads: Sequence[Op]) -> _Slice:
 class _Lookahead(Rewriter):
     """Replays a slice for an iteration that may not exist, so its loads are masked by `exists`."""
 
-    def __init__(self, builder: Builder, mapping: dict[Value, Value], exists: Value) -> None:
+    def __init__(self, builder: Builder, mapping: MutableMapping[Value, Value], exists: Value) -> None:
         super().__init__(builder, mapping)
         self.exists = exists
 
@@ -109,7 +110,6 @@ class _Prefetcher(Rewriter):
         needed = _slice_of(body, list(buffers))
         positions = sorted(needed.carried)
         relation = "gt" if (constant_of(step) or 0) < 0 else "lt"
-        outside = {value: self.new(value) for value in inputs_of(loop)}
 
         def number(value: int) -> Value:
             return builder.const(value, dtypes.int32)
@@ -120,7 +120,7 @@ class _Prefetcher(Rewriter):
             # An index that has run past the end may wrap around, so the test is sticky.
             exists = builder.emit("and", existed, builder.emit("cmp", index, stop, relation=relation))
             own = dict(zip((body.args[0], *(body.args[1 + at] for at in positions)), (index, *carried)))
-            ahead = _Lookahead(builder, outside | own, exists)
+            ahead = _Lookahead(builder, ChainMap(own, self.mapping), exists)
             ahead.replay(op for op in body.ops if op in needed.ops)
             for load, buffer in buffers.items():
                 builder.location = load.location

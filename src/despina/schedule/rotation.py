@@ -12,6 +12,7 @@ first, its result is only carried on, and nothing but elementwise work depends o
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -95,7 +96,7 @@ class _Rotator(Rewriter):
         other_args, other_yields = ([*values[:at], *values[at + 1 :]] for values in (body.args[1:], body.yields))
 
         def finish_last(state: Sequence[Value]) -> Value:
-            last = Rewriter(builder, self.mapping | dict(zip(rotation.handed, state[len(other_args) :])))
+            last = Rewriter(builder, ChainMap(dict(zip(rotation.handed, state[len(other_args) :])), self.mapping))
             last.replay(rotation.delayed)
             return last.new(body.yields[at])
 
