@@ -55,11 +55,12 @@ CASES = {
 }
 
 
-def front_end(case, target):
+def front_end(case, target, **changes):
     kernel, warps, values = CASES[case]
-    arguments = [ConstantArgument(value) if isinstance(value, int) else value for value in values]
+    named = dict(zip(kernel.arg_names, values)) | changes
+    arguments = {name: ConstantArgument(value) if isinstance(value, int) else value for name, value in named.items()}
     options = CompileOptions(num_warps=warps)
-    return build_ir(kernel, dict(zip(kernel.arg_names, arguments)), options, target), target, options
+    return build_ir(kernel, arguments, options, target), target, options
 
 
 def assemble(kernel, target, folder):
@@ -82,6 +83,17 @@ def test_it_assembles_with_no_spill_and_no_serialised_wgmma(case, target, tmp_pa
     assert done.returncode == 0, done.stderr
     assert "C75" not in done.stderr
     assert " 0 bytes spill stores" in done.stderr
+
+
+@needs_ptxas
+@pytest.mark.parametrize(
+    ("rows", "columns", "warps", "maxnreg"),
+    [(64, 128, 4, None), (64, 256, 4, None), (256, 256, 16, None), (64, 256, 4, 96)],
+)
+def test_no_wgmma_is_wider_than_the_register_limit_allows(rows, columns, warps, maxnreg, tmp_path):
+    function, target, options = front_end("matmul", TARGETS["sm_90"], BM=rows, BN=columns)
+    done = assemble(lower(function, target, options._replace(num_warps=warps, maxnreg=maxnreg)), target, tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])

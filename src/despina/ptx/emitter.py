@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from despina.core.dtypes import DType
 from despina.core.errors import InternalError, Location
+from despina.core.options import CompileOptions
 from despina.core.targets import Target
 from despina.ir import SPECS, Block, Op, Value
 from despina.ir.rewrite import users_of
@@ -20,6 +21,7 @@ from despina.ptx.elements import Element, Tile, select
 from despina.ptx.writer import Writer
 from despina.schedule.demand import is_local, operand_layout, pair_embedding
 from despina.schedule.plan import Schedule
+from despina.schedule.registers import register_limit
 
 SHARED_SYMBOL = "shared_memory"
 # Barrier 0 joins the whole block, which includes the producer where there is one.
@@ -28,12 +30,17 @@ Lowering = Callable[["Emitter", Op], Sequence[Tile] | None]
 
 
 class Emitter:
-    def __init__(self, schedule: Schedule, target: Target, lowerings: dict[str, Lowering], dependent: bool) -> None:
-        self.dependent = dependent
+    def __init__(
+        self, schedule: Schedule, target: Target, options: CompileOptions, lowerings: dict[str, Lowering]
+    ) -> None:
         self.schedule, self.target, self.lowerings = schedule, target, lowerings
         self.layouts, self.writer = schedule.layouts, Writer()
         self.users = users_of(schedule.function.body)
         self.threads = self.layouts.warps * WARP_SIZE
+        # A caller who asks for a dependent launch places the wait themselves.
+        self.dependent = target.has("pdl") and not options.launch_pdl
+        self.maxnreg = schedule.producer.registers.launch if schedule.producer else options.maxnreg
+        self.register_limit = register_limit(self.threads, self.maxnreg)
         # Each value's elements, in the order of its layout's registers.
         self.tiles: dict[Value, Tile] = {}
         # Where a value is to be built, so that a loop need not move it there.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from despina.core.options import CompileOptions
@@ -23,6 +24,7 @@ from despina.ptx import (
 )
 from despina.ptx.elements import truncate
 from despina.ptx.emitter import SHARED_SYMBOL, Emitter, Lowering
+from despina.ptx.writer import braces
 from despina.schedule.plan import Schedule
 from despina.schedule.registers import PRODUCER_THREADS
 
@@ -56,43 +58,47 @@ def _entry_name(name: str) -> str:
 
 
 def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
-    # A caller who asks for a dependent launch places the wait themselves.
-    function, dependent = schedule.function, target.has("pdl") and not options.launch_pdl
-    emitter, producer = Emitter(schedule, target, LOWERINGS, dependent), schedule.producer
-    writer, parameters = emitter.writer, []
+    function, emitter = schedule.function, Emitter(schedule, target, options, LOWERINGS)
+    writer = emitter.writer
     for position, value in enumerate(function.body.args):
-        bits, name = 8 * value.dtype.bytes, f"argument_{position}"
-        parameters.append(f".param .u{bits} {name}")
-        register = writer.pure("d" if bits == 64 else "r", f"ld.param.u{bits}", f"[{name}]")
+        bits = 8 * value.dtype.bytes
+        register = writer.pure("d" if bits == 64 else "r", f"ld.param.u{bits}", f"[argument_{position}]")
         emitter.tiles[value] = [truncate(writer, register, value.dtype)]
-    if not producer:
+    if not schedule.producer:
         emitter.await_previous_kernel()
     emitter.run(function.body)
     writer.statement("ret")
 
-    persistent = bool(producer and producer.persistent)
-    parameters += [
-        f".param .align 64 .b8 {tma.map_parameter(n)}[{_TENSOR_MAP_BYTES}]" for n in range(len(schedule.maps))
-    ]
-    parameters += [f".param .u64 {reports.STATUS_PARAMETER}"] * bool(emitter.assertions)
-    parameters += [f".param .u32 {control.grid_parameter(axis)}" for axis in range(3 * persistent)]
-    threads = emitter.threads + (PRODUCER_THREADS if producer else 0)
-    registers = producer.registers.launch if producer else options.maxnreg
-    name = _entry_name(function.name)
-    lines = [f".version {target.ptx_version}", f".target {target.arch}", ".address_size 64"]
-    lines += [f".extern .shared .align {SWIZZLE_ALIGNMENT} .b8 {SHARED_SYMBOL}[];"] * bool(schedule.buffers)
+    name, threads = _entry_name(function.name), emitter.threads + (PRODUCER_THREADS if schedule.producer else 0)
+    lines = [f".version {target.ptx_version}", f".target {target.arch}", ".address_size 64", *_variables(emitter)]
+    lines += [f".visible .entry {name}(", ",\n".join(_parameters(emitter)), ")", f".reqntid {threads}"]
+    lines += [f".maxnreg {emitter.maxnreg}", "{"] if emitter.maxnreg else ["{"]
     if emitter.strings:
-        lines.append(".extern .func (.param .b32 status) vprintf(.param .b64 format, .param .b64 arguments);")
-    for number, text in enumerate(emitter.strings):
-        lines.append(
-            f".global .align 1 .b8 {reports.string_symbol(number)}[{len(text)}] = {{{', '.join(map(str, text))}}};"
-        )
-    lines += [f".visible .entry {name}(", ",\n".join(parameters), ")", f".reqntid {threads}"]
-    lines += [f".maxnreg {registers}"] * bool(registers) + ["{"]
-    lines += [f".local .align 8 .b8 {reports.PRINT_ARGUMENTS}[{reports.PRINT_ARGUMENT_BYTES}];"] * bool(emitter.strings)
-    lines += [*writer.body(), "}"]
-    lines += [f'.file {number} "{_quotable(file)}"' for file, number in emitter.files.items()]
+        lines.append(f".local .align 8 .b8 {reports.PRINT_ARGUMENTS}[{reports.PRINT_ARGUMENT_BYTES}];")
+    lines += [*writer.body(), "}", *(f'.file {number} "{_quotable(file)}"' for file, number in emitter.files.items())]
     return Module(name, "\n".join(lines) + "\n", threads, tuple(emitter.assertions))
+
+
+def _variables(emitter: Emitter) -> Iterator[str]:
+    if emitter.schedule.buffers:
+        yield f".extern .shared .align {SWIZZLE_ALIGNMENT} .b8 {SHARED_SYMBOL}[];"
+    if emitter.strings:
+        yield ".extern .func (.param .b32 status) vprintf(.param .b64 format, .param .b64 arguments);"
+    for number, text in enumerate(emitter.strings):
+        yield f".global .align 1 .b8 {reports.string_symbol(number)}[{len(text)}] = {braces(list(map(str, text)))};"
+
+
+def _parameters(emitter: Emitter) -> Iterator[str]:
+    """In the order that `LoweredKernel` describes."""
+    schedule = emitter.schedule
+    for position, value in enumerate(schedule.function.body.args):
+        yield f".param .u{8 * value.dtype.bytes} argument_{position}"
+    for number in range(len(schedule.maps)):
+        yield f".param .align 64 .b8 {tma.map_parameter(number)}[{_TENSOR_MAP_BYTES}]"
+    if emitter.assertions:
+        yield f".param .u64 {reports.STATUS_PARAMETER}"
+    if schedule.producer and schedule.producer.persistent:
+        yield from (f".param .u32 {control.grid_parameter(axis)}" for axis in range(3))
 
 
 def _quotable(path: str) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from despina.ir import Op, Value, constant_of
 from despina.ir.scheduled import InFlight, SharedOperand
-from despina.layout.bits import axis_bits, log2, span, without
-from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS, WGMMA_MOST_COLUMNS
+from despina.layout.bits import axis_bits, log2, span
+from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS
 from despina.layout.shared import BANK_ROW_BYTES
 from despina.ptx import integers
 from despina.ptx.casts import type_name
@@ -17,6 +17,7 @@ from despina.ptx.emitter import Emitter
 from despina.ptx.mma import operand_type
 from despina.ptx.shared_memory import slot_address
 from despina.ptx.writer import braces
+from despina.schedule.registers import wgmma_columns
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 # A descriptor counts addresses and offsets in units of 16 bytes, and has 14 bits for each.
@@ -97,7 +98,7 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
             index: braces(words[4 * n : 4 * n + 4]) for n, index in enumerate(span(a_layout.registers)[::each])
         }.__getitem__
 
-    width = min(WGMMA_MOST_COLUMNS, 1 << len(without(axis_bits((rows, columns), 1), layout.warps)))
+    width = wgmma_columns(layout, op.result.shape, emitter.register_limit)
     types = f"{type_name(dtype)}.{operand_type(a_type)}.{operand_type(b_type)}"
     opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{types}"
     tail = [1, 1] * (not dtype.integral)

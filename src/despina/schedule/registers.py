@@ -9,8 +9,9 @@ from despina.core.targets import Target
 from despina.ir import Block, Value
 from despina.ir.rewrite import blocks_of, inputs_of
 from despina.ir.scheduled import LOOPS
-from despina.layout.registers import WARP_SIZE
-from despina.schedule.context import Context
+from despina.layout.bits import Shape, axis_bits, log2, without
+from despina.layout.fragments import WGMMA_MOST_COLUMNS
+from despina.layout.registers import WARP_SIZE, Layout
 from despina.schedule.layouts import Layouts
 
 PRODUCER_THREADS = 128
@@ -22,6 +23,8 @@ _GRANULE = 8
 _MOST = 248
 # Addresses, counters and temporaries, beside the tiles.
 _OVERHEAD = 48
+# What the assembler wants beside one wgmma's accumulator.
+_BESIDE_WGMMA = 30
 # What a producer would like, and what it can do with. With cp.async it holds an address for each of its rows.
 _TMA_PRODUCER = (40, 24)
 _COPYING_PRODUCER = (88, 72, 56)
@@ -62,6 +65,16 @@ def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Va
     return peak
 
 
+def register_limit(threads: int, requested: int | None) -> int:
+    return min(requested or _MOST, _SM_REGISTERS // threads)
+
+
+def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
+    """The width of one instruction. The assembler holds each to the launch's register limit, despite `setmaxnreg`."""
+    own = 1 << len(without(axis_bits(shape, 1), accumulator.warps))
+    return min(own, WGMMA_MOST_COLUMNS, 2 << log2(max(8, registers - _BESIDE_WGMMA)))
+
+
 def _blocks_by_memory(shared_bytes: int, target: Target) -> int:
     return (target.shared_limit + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
 
@@ -71,18 +84,22 @@ def resident_blocks(tile_registers: int, warps: int, shared_bytes: int, target: 
     return min(by_registers, _blocks_by_memory(shared_bytes, target))
 
 
-def split_registers(tile_registers: int, copies: bool, shared_bytes: int, context: Context) -> RegisterSplit:
+def split_registers(
+    consumer_body: Block, layouts: Layouts, copies: bool, shared_bytes: int, target: Target
+) -> RegisterSplit:
     """As many blocks on an SM as shared memory allows, while the consumers still get what they need."""
-    consumers = context.warps * WARP_SIZE
+    needed, consumers = peak_tile_registers(consumer_body, layouts) + _OVERHEAD, layouts.warps * WARP_SIZE
+    dots = [op.result for op in consumer_body.walk() if op.name == "wgmma"]
+    widest = max((wgmma_columns(layouts[dot], dot.shape, _MOST) for dot in dots), default=0)
     threads = consumers + PRODUCER_THREADS
-    by_memory = _blocks_by_memory(shared_bytes, context.target)
+    by_memory = _blocks_by_memory(shared_bytes, target)
     roomy = False
     for blocks in range(_SM_THREADS // threads, 0, -1):
         launch = min(_MOST, _SM_REGISTERS // (blocks * threads) // _GRANULE * _GRANULE)
         for producer in _COPYING_PRODUCER if copies else _TMA_PRODUCER:
             consumer = (launch * threads - producer * PRODUCER_THREADS) // consumers // _GRANULE * _GRANULE
             split = RegisterSplit(launch, producer, min(consumer, _MOST), blocks, roomy)
-            if launch >= producer and split.consumer >= tile_registers + _OVERHEAD:
+            if launch >= max(producer, widest // 2 + _BESIDE_WGMMA) and split.consumer >= needed:
                 if blocks <= max(1, by_memory):
                     return split
                 roomy = True
