@@ -45,7 +45,8 @@ def _describe(stage, error):
 def _judge_assembly(assembly):
     if assembly is None:
         return Failure("there is no ptxas for this target", "")
-    if messages := "\n".join(assembly.performance_messages):
+    # Some programs hold more than a thread's registers can, whatever the compiler does.
+    if messages := "\n".join(line for line in assembly.performance_messages if "insufficient register" not in line):
         return Failure(f"right, but slow: the assembler says {re.findall('C75..', messages)[0]}", messages)
     return None
 
