@@ -55,6 +55,53 @@ def test_aggregates_pass_through_loops_and_branches(backend):
     assert stored_by(kernel, 3, device=backend.device) == [66, 67, 68, 69]
 
 
+@tl.aggregate
+class Counter:
+    total: tl.tensor
+
+    def add(self, amount, _semantic=None):
+        self.total = self.total + amount
+
+
+def test_a_python_method_changes_its_aggregate_through_loops_and_branches(backend):
+    @despina.jit
+    def kernel(out, n):
+        counter = Counter(tl.arange(0, WIDTH))
+        counter.add(1)
+        for step in range(n):
+            if step == 1:
+                counter.add(100)
+            elif step == 2:
+                continue
+            counter.add(10)
+        while tl.max(counter.total) < 140:
+            counter.add(5)
+        if n < 0:
+            counter.add(1000)
+        tl.store(out + tl.arange(0, WIDTH), counter.total)
+
+    assert stored_by(kernel, 4, device=backend.device) == [141, 142, 143, 144]
+
+
+def test_a_change_that_another_name_would_miss_is_refused():
+    @despina.jit
+    def aliased(out):
+        counter = Counter(0)
+        other = counter
+        counter.add(1)
+        tl.store(out, other.total)
+
+    @despina.jit
+    def nested(out):
+        counters = (Counter(0),)
+        counters[0].add(1)
+
+    with pytest.raises(CompilationError, match="`other` names the same aggregate"):
+        stored_by(aliased)
+    with pytest.raises(CompilationError, match="immutable"):
+        stored_by(nested)
+
+
 def test_aggregates_are_immutable():
     @despina.jit
     def kernel(out):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from despina.core.errors import CompilationError
@@ -13,7 +15,7 @@ from despina.language.values import Record, known, tensor
 
 
 class Aggregate(Record):
-    """The base of every aggregate. Its fields can be assigned only while it is being constructed."""
+    """The base of every aggregate. Its fields can be assigned only while it is being constructed, or is a `draft`."""
 
     __triton_aggregate__ = True
     is_primitive = True
@@ -50,8 +52,9 @@ class Aggregate(Record):
         require(name in self.field_annotations, f"`{owner}` has no field `{name}`", "annotate it in the class")
         require(
             "_under_construction" in vars(self),
-            f"the field `{name}` cannot be assigned, because an aggregate is immutable",
-            "make a changed copy with `tl.aggregate_replace`",
+            f"the field `{name}` cannot be assigned here, where an aggregate is immutable",
+            "make a changed copy with `tl.aggregate_replace`, or call a plain Python method that assigns it, "
+            "as a statement of the form `variable.method(...)`",
         )
         vars(self)[name] = self.checked(name, value)
 
@@ -71,6 +74,19 @@ class Aggregate(Record):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={part!r}' for name, part in vars(self).items())})"
+
+
+def may_change(owner: Any, method: str) -> bool:
+    """Whether this is an aggregate's plain Python method, which unlike a jit function may assign fields."""
+    return isinstance(owner, Aggregate) and inspect.isfunction(inspect.getattr_static(owner, method, None))
+
+
+@contextlib.contextmanager
+def draft(original: Aggregate) -> Iterator[Aggregate]:
+    """A copy whose fields can be assigned. The original stays as it is, for the other side of a branch."""
+    copy = original.replaced(_under_construction=True)
+    yield copy
+    del vars(copy)["_under_construction"]
 
 
 def aggregate(cls: type) -> type:

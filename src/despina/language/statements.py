@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from despina.core.errors import CompilationError, Location
 from despina.language import ranges
+from despina.language.aggregates import draft, may_change
 from despina.language.arithmetic import where
 from despina.language.constants import constexpr, like, unwrap
 from despina.language.context import Compilation, require
@@ -32,6 +33,8 @@ from despina.language.variables import (
     end_of,
     last_reads,
     loop_indices,
+    method_call,
+    method_calls_in,
     start_of,
 )
 
@@ -83,7 +86,7 @@ class Statements(Expressions):
                 self.unsupported(statement, "move it out of the kernel; define functions beside the kernel with `@jit`")
             handler(statement)
 
-    def _unless_skipping(self, action: Callable[[], None], nodes: Iterable[ast.AST], last: ast.stmt) -> None:
+    def _unless_skipping(self, action: Callable[[], None], nodes: Sequence[ast.AST], last: ast.stmt) -> None:
         def proceed() -> None:
             self.variables.update(_NO_EXIT)
             self.variables.pop(RESULT, None)
@@ -96,7 +99,13 @@ class Statements(Expressions):
         if self.variables[SKIPPING] is False:
             action()
         elif self.variables[SKIPPING] is not True:
-            self._branch(last, ~self.variables[SKIPPING], (proceed, skip), assigned_in_all(nodes))
+            self._branch(last, ~self.variables[SKIPPING], (proceed, skip), self._changed_by(nodes))
+
+    def _changed_by(self, nodes: Sequence[ast.AST]) -> tuple[str, ...]:
+        """The variables that these may assign, and the aggregates that their method calls may change."""
+        calls = (call for node in nodes for call in method_calls_in(node))
+        changed = (name for name, method in calls if may_change(self.variables.get(name), method))
+        return tuple(dict.fromkeys((*assigned_in_all(nodes), *changed)))
 
     # Simple statements.
 
@@ -104,10 +113,28 @@ class Statements(Expressions):
         return
 
     def _run_Expr(self, node: ast.Expr) -> None:
-        if isinstance(node.value, ast.Call):
-            self._Call(node.value, discarded=True)
-        else:
+        if not isinstance(node.value, ast.Call):
             self.evaluate(node.value)
+        elif (call := method_call(node)) and may_change(self.variables.get(call[0]), call[1]):
+            self._call_on_draft(node.value, call[0])
+        else:
+            self._Call(node.value, discarded=True)
+
+    def _call_on_draft(self, node: ast.Call, name: str) -> None:
+        """A method that assigns fields gives its variable a new value, which branches and loops then pass on."""
+        original = self.variables[name]
+        with draft(original) as changed:
+            self.variables[name] = changed
+            self._Call(node, discarded=True)
+        if all(part is vars(original)[field] for field, part in vars(changed).items()):
+            self.variables[name] = original
+            return
+        for other, value in self.variables.items():
+            require(
+                value is not original,
+                f"this call changes `{name}`, and `{other}` names the same aggregate",
+                f"give `{name}` a copy of its own first, with `tl.aggregate_replace({name})`",
+            )
 
     def _run_Assign(self, node: ast.Assign) -> None:
         value = _typed(self.evaluate(node.value))
@@ -169,7 +196,7 @@ class Statements(Expressions):
         condition = self.condition(node.test)
         if isinstance(condition, tensor):
             sides = (lambda: self.run(node.body)), (lambda: self.run(node.orelse))
-            self._branch(node, condition, sides, assigned_in_all([*node.body, *node.orelse]))
+            self._branch(node, condition, sides, self._changed_by([*node.body, *node.orelse]))
         else:
             self.run(node.body if condition else node.orelse)
 
@@ -290,8 +317,8 @@ class Statements(Expressions):
     def _loop(self, node: ast.For | ast.While, bounds: Bounds | None, num_stages: int | None) -> tensor | None:
         """Gives the index of the last iteration, if that does not follow from the bounds."""
         before = self.variables
-        indices = loop_indices(node)
-        names = [name for name in assigned_in(node) if name in before and type(before[name]) is not Deferred]
+        indices, changed = loop_indices(node), self._changed_by([node])
+        names = [name for name in changed if name in before and type(before[name]) is not Deferred]
         carries = Carries({name: before[name] for name in names if name not in indices})
         while True:
             body = carries.new_block(bounds.start.handle.type) if bounds else carries.new_block()
@@ -312,7 +339,7 @@ class Statements(Expressions):
             carries = carries.widened(self.variables)
         last, self.variables = self.variables, before
         variables, (index, *returned) = loop.finish(last[LEAVING], last[_EXPORTS], num_stages)
-        for name in assigned_in(node):
+        for name in changed:
             if last.get(name) is not before.get(name):
                 before.pop(name, None)
         before.update(variables)

@@ -26,6 +26,28 @@ def assigned_in_all(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for node in nodes for name in assigned_in(node)))
 
 
+def method_call(node: ast.AST) -> tuple[str, str] | None:
+    """The two names in a statement of the form `variable.method(...)`."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(variable), method))):
+            return variable, method
+    return None
+
+
+def method_calls_in(node: ast.AST) -> tuple[tuple[str, str], ...]:
+    calls = vars(node).get("method_calls")
+    if calls is None:
+        inner = (
+            call
+            for child in ast.iter_child_nodes(node)
+            if isinstance(child, ast.stmt)
+            for call in method_calls_in(child)
+        )
+        own = method_call(node)
+        calls = vars(node)["method_calls"] = (own,) if own else tuple(dict.fromkeys(inner))
+    return calls
+
+
 def loop_indices(node: ast.stmt) -> frozenset[str]:
     """This loop's own variable, and names that only the headers of inner loops assign. None of them is carried."""
     if "indices" not in vars(node):
