@@ -35,6 +35,45 @@ def test_a_variant_is_compiled_once(fill):
     assert fill[(1,)](out, 2.0, 8) is not first and fill[(1,)](out, 2.0, 4, num_warps=2) is not first
 
 
+def test_repr_names_each_variant(backend):
+    def kernel(out, value, BLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, BLOCK), value)
+
+    named = despina.jit(kernel, repr=lambda given: f"fill_{given.signature['value']}_{given.constants['BLOCK']}")
+    out = torch.zeros(4, device=backend.device)
+    assert despina.jit(kernel)[(1,)](out, 2, 4).name == "kernel"
+    assert [named[(1,)](out, value, 4).name for value in (2, 3.0)] == ["fill_i32_4", "fill_fp32_4"]
+    assert out.tolist() == [3] * 4
+
+
+def test_errors_have_the_classes_that_callers_of_triton_catch(fill):
+    with pytest.raises(OverflowError, match="`value`"):
+        fill[(1,)](torch.zeros(4), 2**64, 4)
+    with pytest.raises(AssertionError, match="power of 2"):
+        fill[(1,)](torch.zeros(4), 2, 4, num_warps=3)
+
+
+def test_preload_compiles_the_variant_that_a_hook_recorded(fill, backend, monkeypatch):
+    @despina.jit
+    def kernel(out, descriptor, nested, flag, SHAPE: tl.constexpr, DTYPE: tl.constexpr, CALLEE: tl.constexpr = None):
+        tl.store(out, tl.sum(tl.full(SHAPE, nested[1][0], DTYPE)))
+
+    recorded = []
+    monkeypatch.setattr(hooks, "jit_cache_hook", lambda compile, **_: recorded.append(compile["specialization_data"]))
+    out = torch.zeros(16, device=backend.device)
+    arguments = out, despina.TensorDescriptor.from_tensor(out, [4]), (1, (tl.constexpr(2.5), 32)), True, [4], tl.float16
+    compiled = kernel.warmup(*arguments, grid=(1,), num_warps=2)
+    kernel.warmup(*arguments, fill, grid=(1,))
+    kernel.device_caches.clear()
+    with despina.configure(interpret=backend.device == "cpu"):
+        preloaded = kernel.preload(recorded[0])
+    assert preloaded.hash == compiled.hash and kernel[(1,)](*arguments, num_warps=2) is preloaded
+    with pytest.raises(ArgumentError, match="cannot hold the constant"):
+        kernel.preload(recorded[1])
+    with pytest.raises(ArgumentError, match="and not for"):
+        fill.preload(recorded[0])
+
+
 def test_warmup_runs_nothing_and_its_result_can_be_launched(fill, backend):
     out = torch.zeros(8, device=backend.device)
     compiled = fill.warmup(out, 2.0, 4, grid=(2,))

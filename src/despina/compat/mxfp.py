@@ -59,6 +59,8 @@ class MXFP4Tensor(_Codes):
 
     def to_packed_tensor(self, dim: int) -> Any:
         """Two neighbours along `dim` in each byte, the first in the low half."""
+        rank = self.data.dim()
+        assert -rank <= dim < rank, f"a tensor of rank {rank} cannot be packed along the dimension {dim}"
         codes = self.data.movedim(dim, -1)
         codes = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
         return (codes[..., 0::2] + codes[..., 1::2] * 16).movedim(-1, dim).contiguous()

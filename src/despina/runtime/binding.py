@@ -19,7 +19,7 @@ from despina.language.parameters import KernelParam, annotation_text
 from despina.language.source import SourceFunction, describe_constant
 from despina.runtime.arrays import Array, as_array
 from despina.runtime.descriptor import TensorDescriptor
-from despina.runtime.errors import ArgumentError
+from despina.runtime.errors import ArgumentError, IntegerOverflowError
 
 # The one divisor that pointers and integers are specialised on.
 DIVISOR = 16
@@ -42,7 +42,7 @@ def integer_type(value: int) -> DType:
     for dtype in (dtypes.int32, dtypes.int64, dtypes.uint64):
         if dtype.wrap(value) == value:
             return dtype
-    raise ArgumentError(f"{value} does not fit in 64 bits; pass it as a float, or in parts")
+    raise IntegerOverflowError(f"{value} does not fit in 64 bits; pass it as a float, or in parts")
 
 
 def _number(value: Any) -> Any:
@@ -62,7 +62,7 @@ def specialize(param: KernelParam, value: Any) -> Argument:
     try:
         return _specialize(param, value, parse_type(param.annotation_type) if param.annotation_type else None)
     except ArgumentError as error:
-        raise ArgumentError(f"cannot pass the argument `{param.name}`: {error}") from None
+        raise type(error)(f"cannot pass the argument `{param.name}`: {error}") from None
 
 
 def _specialize(param: KernelParam, value: Any, annotated: DType | None) -> Argument:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from despina.runtime.accesses import Accesses
 
 _TRITON_DEFAULT_STAGES = 3
+# A captured dependent launch becomes a programmatic edge, which graphs have from CUDA 12.3 on.
+_DRIVER_WITH_PROGRAMMATIC_EDGES = 12030
 _loading = threading.RLock()
 
 
@@ -81,7 +83,7 @@ class CompiledKernel:
         self.src = ASTSource.describing(variant.kernel, variant.arguments)
         self.slot_types = tuple(slot_types(variant.arguments))
         self.lowered: LoweredKernel | None = lower_variant(variant, self.hash, current) if variant.target else None
-        self.name = self.lowered.name if self.lowered else variant.kernel.__name__
+        self.name = self.lowered.name if self.lowered else variant.name()
         self.assembly: Assembly | None = None
         self.module: int | None = None
         self.function: int | None = None
@@ -217,13 +219,14 @@ class CompiledKernel:
         self.n_regs, self.n_spills, self.n_max_threads = loaded.registers, loaded.local_bytes // 4, loaded.most_threads
         if hooks.kernel_load_end_hook:
             hooks.kernel_load_end_hook(self.module, self.function, self.name, {}, self.hash)
+        # With "pdl" every kernel waits for the one before it itself, so its launch can overlap that one.
+        overlaps_by_default = not options.cooperative and cuda.driver_version() >= _DRIVER_WITH_PROGRAMMATIC_EDGES
         return Launcher(
             card,
             loaded.handle,
             lowered,
             self.slot_types,
-            # On such a target every kernel waits for the one before it itself, so its launch can overlap that one.
-            dependent=target.has("pdl") and (options.compile.launch_pdl or not options.cooperative),
+            dependent=target.has("pdl") and (options.compile.launch_pdl or overlaps_by_default),
             cooperative=options.cooperative,
             fallback=lambda: (self._fallback or without_compiler_frames(self.fallback)()).launcher(card),
         ).launch

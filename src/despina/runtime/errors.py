@@ -23,6 +23,14 @@ class ArgumentError(DespinaError, TypeError, ValueError):
     """An argument, an option or the grid of a launch cannot be used."""
 
 
+class IntegerOverflowError(ArgumentError, OverflowError):
+    """An integer argument fits no integer type."""
+
+
+class OptionError(ArgumentError, AssertionError):
+    """A launch option has a value that it cannot take."""
+
+
 class UnknownOptionError(DespinaError, KeyError):
     """A keyword of a launch is neither a parameter of the kernel nor a launch option."""
 

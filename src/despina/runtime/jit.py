@@ -11,18 +11,20 @@ from types import MethodType, SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from despina.core import settings
+from despina.core.targets import Target
+from despina.language.arguments import Argument
 from despina.language.parameters import KernelParam
 from despina.language.source import MISSING, KernelFunction, SourceFunction
-from despina.runtime import cuda
+from despina.runtime import cuda, head_start, specialization
 from despina.runtime.arrays import CPU, MockTensor
 from despina.runtime.binding import Binding, argument_key, constant_key, specialize
 from despina.runtime.compiled import CompiledKernel
 from despina.runtime.dispatch import Dispatcher, make_binder
 from despina.runtime.errors import GlobalChangedError, without_compiler_frames
 from despina.runtime.hooks import hooks
-from despina.runtime.options import OPTION_NAMES, parse_options
+from despina.runtime.options import OPTION_NAMES, LaunchOptions, parse_options
 from despina.runtime.parameters import checked_grid
-from despina.runtime.placement import place_of
+from despina.runtime.placement import default_device, place_of, place_on
 from despina.runtime.signature import ASTSource
 from despina.runtime.variant import Variant
 
@@ -83,6 +85,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         self.pre_run_hooks: list[Callable[..., object]] = []
         # The first item for each device holds its compiled kernels.
         self.device_caches: dict[int, tuple[dict[Hashable, CompiledKernel]]] = defaultdict(_device_cache)
+        head_start.begin()
 
     @functools.cached_property
     def params(self) -> list[KernelParam]:
@@ -120,8 +123,8 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         super()._unsafe_update_src(text)
         vars(self).pop("_dispatcher", None)
 
-    def repr(self, specialization: Any) -> str:
-        return self._repr(specialization) if self._repr else f"{self.module}.{self.__qualname__}"
+    def repr(self, description: Any) -> str:
+        return self._repr(description) if self._repr else f"{self.module}.{self.__qualname__}"
 
     def is_gluon(self) -> bool:
         return False
@@ -142,6 +145,17 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         if warmup:
             return self._warm_up(*self._bind(*args, **kwargs))
         return self._dispatcher.entry(grid, *args, **kwargs)
+
+    @without_compiler_frames
+    def preload(self, specialization_data: str) -> CompiledKernel | None:
+        """Compile, for the current device, the variant that a compilation hook was told of."""
+        current = settings.current()
+        arguments, given = specialization.deserialize(self, specialization_data)
+        device, target = place_on(default_device(current), current)
+        compiled = self._compiled(arguments, parse_options(given, current), target, device, is_warmup=True)
+        if compiled is not None and device != CPU:
+            compiled.assemble(cuda.card(device))
+        return compiled
 
     @without_compiler_frames
     def _warm_up(self, values: Sequence[Any], options: dict[str, Any]) -> CompiledKernel | None:
@@ -186,6 +200,17 @@ class JITFunction(KernelFunction, KernelInterface[T]):
             if param.is_constexpr and param.name in OPTION_NAMES
         }
         options = parse_options({"debug": self.debug, **named, **given}, current)
+        compiled = self._compiled(arguments, options, target, device, is_warmup)
+        return None if compiled is None else Prepared(compiled, binding, device)
+
+    def _compiled(
+        self,
+        arguments: tuple[Argument, ...],
+        options: LaunchOptions,
+        target: Target | None,
+        device: int,
+        is_warmup: bool,
+    ) -> CompiledKernel | None:
         self._check_globals()
         kernels = self.device_caches[device][0]
         key = (self.cache_key, tuple(map(argument_key, arguments)), options, target)
@@ -195,7 +220,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
                 if key not in kernels and not self._call_hook(hooks.jit_cache_hook, variant, device, is_warmup):
                     kernels[key] = CompiledKernel(variant)
                     self._call_hook(hooks.jit_post_compile_hook, variant, device, is_warmup)
-        return Prepared(kernels[key], binding, device) if key in kernels else None
+        return kernels.get(key)
 
     def _check_globals(self) -> None:
         if self.hash is None:
@@ -231,6 +256,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
             "num_ctas": options.num_ctas,
             "launch_cooperative_grid": options.cooperative,
             "is_warmup": is_warmup,
+            "specialization_data": specialization.serialize(variant),
             **options.compile._asdict(),
         }
         types = ", ".join(f"{name}: {entry}" for name, entry in source.signature.items())

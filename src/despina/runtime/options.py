@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from despina.core.options import CompileOptions
 from despina.core.settings import Settings
 from despina.language.constants import unwrap
-from despina.runtime.errors import ArgumentError, UnknownOptionError
+from despina.runtime.errors import ArgumentError, OptionError, UnknownOptionError
 
 _MOST_WARPS = 32
 _USED = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug", "launch_pdl")
@@ -48,7 +48,7 @@ def parse_options(given: Mapping[str, Any], settings: Settings) -> LaunchOptions
         )
     num_warps = _integer(chosen, "num_warps", 1) or CompileOptions().num_warps
     if num_warps & (num_warps - 1) or num_warps > _MOST_WARPS:
-        raise ArgumentError(f"num_warps must be a power of 2 from 1 to {_MOST_WARPS}, not {num_warps}")
+        raise OptionError(f"num_warps must be a power of 2 from 1 to {_MOST_WARPS}, not {num_warps}")
     num_stages = _integer(chosen, "num_stages", 0)
     options = CompileOptions(
         num_warps=num_warps,
@@ -62,10 +62,16 @@ def parse_options(given: Mapping[str, Any], settings: Settings) -> LaunchOptions
     return LaunchOptions(options, _integer(chosen, "num_ctas", 1) or 1, bool(chosen.get("launch_cooperative_grid")))
 
 
+def option_keywords(options: LaunchOptions) -> dict[str, Any]:
+    """The keywords that `parse_options` makes these of."""
+    keywords = {name: value for name, value in options.compile._asdict().items() if name in OPTION_NAMES}
+    return keywords | {"num_ctas": options.num_ctas, "launch_cooperative_grid": options.cooperative}
+
+
 def _integer(chosen: Mapping[str, Any], name: str, lowest: int) -> int | None:
     value = chosen.get(name)
     if value is None:
         return None
     if not isinstance(value, numbers.Integral) or int(value) < lowest:
-        raise ArgumentError(f"{name} must be an integer of at least {lowest}, not {value!r}")
+        raise OptionError(f"{name} must be an integer of at least {lowest}, not {value!r}")
     return int(value)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from despina.core.settings import Settings
 from despina.core.targets import Target
-from despina.language.arguments import Argument
+from despina.language.arguments import Argument, ConstantArgument
 from despina.language.source import KernelFunction
 from despina.runtime import cache
-from despina.runtime.binding import argument_key
+from despina.runtime.binding import argument_key, signature_entry
 from despina.runtime.errors import warn
 from despina.runtime.lowered import LoweredKernel, Note
 from despina.runtime.options import LaunchOptions
@@ -29,10 +30,21 @@ class Variant(NamedTuple):
     options: LaunchOptions
     target: Target | None
 
+    def name(self) -> str:
+        """The function's name, unless `jit` was given a `repr` that makes one from the specialisation."""
+        describe = getattr(self.kernel, "_repr", None)
+        if describe is None:
+            return self.kernel.__name__
+        arguments = dict(zip(self.kernel.arg_names, self.arguments))
+        signature = {name: signature_entry(argument) for name, argument in arguments.items()}
+        constants = {name: entry.value for name, entry in arguments.items() if isinstance(entry, ConstantArgument)}
+        return str(describe(SimpleNamespace(signature=signature, constants=constants)))
+
     def key(self) -> str:
         target = self.target and (*self.target[:-1], sorted(self.target.capabilities))
         arguments = [argument_key(argument) for argument in self.arguments]
-        return cache.key_of(cache.compiler_fingerprint(), self.kernel.cache_key, arguments, self.options, target)
+        kernel = self.kernel.cache_key, self.name()
+        return cache.key_of(cache.compiler_fingerprint(), kernel, arguments, self.options, target)
 
     def unguarded(self, keeping_conditions: bool) -> Variant:
         """It takes overlapping tensors and, unless `keeping_conditions`, any launch at all."""
@@ -43,7 +55,9 @@ class Variant(NamedTuple):
         from despina.language.frontend import build_ir
 
         arguments = dict(zip(self.kernel.arg_names, self.arguments))
-        return build_ir(self.kernel, arguments, self.options.compile, self.target)
+        function = build_ir(self.kernel, arguments, self.options.compile, self.target)
+        function.name = self.name()
+        return function
 
 
 def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKernel:

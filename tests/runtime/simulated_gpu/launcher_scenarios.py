@@ -167,6 +167,16 @@ def test_launch_attributes_and_shared_memory(driver, kernel, lowering, x):
     assert [launch.attributes for launch in driver.launches] == [cooperative, dependent, dependent | cooperative, {}]
 
 
+@pytest.mark.parametrize(("version", "attributes"), [(12020, [0, 1]), (12030, [1, 1])])
+def test_a_driver_that_cannot_capture_dependent_launches_gets_them_only_on_request(
+    driver, kernel, x, monkeypatch, version, attributes
+):
+    monkeypatch.setattr(cuda, "driver_version", lambda: version)
+    kernel[(1,)](x, 2)
+    kernel[(1,)](x, 2, launch_pdl=True)
+    assert [len(launch.attributes) for launch in driver.launches] == attributes
+
+
 def test_tensor_maps_are_remembered_and_a_failed_guard_falls_back(driver, kernel, lowering, x):
     from despina import sim
 
