@@ -46,8 +46,9 @@ EXTENSIONS = {
     "test_pointer_arguments": "CPU tensors run on the interpreter",
 }
 _NO_ERROR = re.compile("DID NOT (RAISE|WARN)|assert '' != ''")
-# The input or the subject of these tests is Triton's IR, so they have no values to check.
-_ABOUT_TRITON_IR = re.compile(r"Triton's IR|\.tt(g)?ir\b|\.llir\b")
+# These tests stop at Triton's IR, and have no values to check. Every test that ends in FileCheck is of this kind too.
+WITHOUT_VALUES = {"test_line_info_ir_source": "cannot read files", "test_triton_reproducer_path": "assert False"}
+_FILECHECK = "compiles, but its CHECK lines describe Triton's IR"
 _NEEDS_CARD = re.compile(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|requires a CUDA", re.IGNORECASE)
 _NUMBER = re.compile(r"\b(0x[\da-f]+|\d+(\.\d+)?)")
 CLASSES = {
@@ -215,7 +216,8 @@ def classify(case: str, result: dict[str, Any], arguments: argparse.Namespace) -
         return "extension"
     if arguments.device == "cpu" and _NEEDS_CARD.search(cause):
         return "skipped"
-    return "text" if _ABOUT_TRITON_IR.search(cause) else "failed"
+    # A test that would run a kernel written in Triton's IR is a failure, because its values are never checked.
+    return "text" if WITHOUT_VALUES.get(function, _FILECHECK) in cause else "failed"
 
 
 def report(results: dict[str, dict[str, Any]], uncollected: dict[str, str], planned: int) -> None:

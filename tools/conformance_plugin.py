@@ -20,8 +20,11 @@ from typing import Any
 import pytest
 from _pytest.assertion import rewrite
 
+from despina import DespinaError
+
 # Helpers of the suite that read nothing but generated text.
 _TEXT_HELPERS = frozenset({"run_filecheck", "check_file_lines", "extract_file_lines", "check_loop_unroll_count"})
+_NO_FILECHECK = "CHECK lines describe Triton's IR"
 _RECORDER = "@record_text_failure"
 _text_failures: list[str] = []
 _reports: dict[str, Any] = {}
@@ -42,6 +45,9 @@ def record_text_failure() -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        # A statement that reads text may also compile, assemble or launch, and a failure of that is real.
+        if isinstance(error, DespinaError) and _NO_FILECHECK not in str(error):
+            raise
         _text_failures.append(_first_line(error))
 
 
@@ -52,7 +58,10 @@ def _names(node: ast.AST, context: type) -> set[str]:
 def _reads_text(node: ast.AST, tainted: set[str]) -> bool:
     reads_asm = any(isinstance(part, ast.Attribute) and part.attr == "asm" for part in ast.walk(node))
     names = _names(node, ast.Load)
-    return (reads_asm or bool(names & (tainted | _TEXT_HELPERS))) and "isinstance" not in names
+    # An error's class and the presence of a binary are not text.
+    if "isinstance" in names or any(getattr(part, "value", None) == "cubin" for part in ast.walk(node)):
+        return False
+    return reads_asm or bool(names & (tainted | _TEXT_HELPERS))
 
 
 def _soften(statements: list[ast.stmt], tainted: set[str]) -> None:
@@ -84,6 +93,7 @@ def _lenient_raises(raises: Any) -> Any:
     def expecting(expected: Any, match: Any = None) -> Iterator[Any]:
         with raises(expected) as caught:
             yield caught
+        _reports.setdefault("raised", []).append(_first_line(caught.value))
         if match and not re.search(match, str(caught.value)):
             _text_failures.append(f"{match!r} is not in {_first_line(caught.value)}")
 
