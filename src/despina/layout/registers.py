@@ -94,14 +94,17 @@ def _padded(bits: Bits, length: int) -> Bits:
     return bits[:length] + (0,) * (length - len(bits))
 
 
-def blocked(shape: Shape, warps: int, fastest_axis: int = -1, vector: int = 1) -> Layout:
-    """Each thread holds `vector` neighbours along `fastest_axis`; lanes, then warps, then registers take the rest."""
+def blocked(shape: Shape, warps: int, fastest_axis: int = -1, vector: int = 1, least: int = 1) -> Layout:
+    """Each thread holds `vector` neighbours along `fastest_axis`; lanes, then warps, then registers take the rest.
+
+    In a small tile it holds fewer, down to `least`, so that more threads have a share.
+    """
     if not shape:
         return uniform(warps)
     fastest_axis %= len(shape)
     others = (axis for axis in reversed(range(len(shape))) if axis != fastest_axis)
     order = bits_in_order(shape, (fastest_axis, *others))
-    vector = min(vector, shape[fastest_axis], max(1, math.prod(shape) // (warps * WARP_SIZE)))
+    vector = min(vector, shape[fastest_axis], max(least, math.prod(shape) // (warps * WARP_SIZE)))
     low, rest = order[: log2(vector)], order[log2(vector) :]
     return Layout(
         low + rest[LANE_BITS + log2(warps) :], _padded(rest, LANE_BITS), _padded(rest[LANE_BITS:], log2(warps))

@@ -17,7 +17,7 @@ from despina.passes.facts import Facts
 from despina.passes.masks import conjuncts_of, kept_count, limit_of, mask_without
 from despina.schedule.vectors import Pattern, pattern_of
 
-_LEAST_COPY_BYTES = 4
+LEAST_COPY_BYTES = 4
 
 
 def fills_with_zeros(load: Op) -> bool:
@@ -35,7 +35,7 @@ class Copy(NamedTuple):
     def obstacle(self) -> str:
         if not fills_with_zeros(self.load):
             return "`other` is not zero"
-        if self.pattern.width * self.pattern.element_bytes < _LEAST_COPY_BYTES or not self.pattern.shape:
+        if self.pattern.width * self.pattern.element_bytes < LEAST_COPY_BYTES or not self.pattern.shape:
             return "it is not known to move 4 aligned bytes at a time; make strides multiples of 16"
         return ""
 

@@ -21,6 +21,7 @@ from despina.layout.bits import all_bits, embedding_without
 from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, uniform
 from despina.passes.addresses import Address, Addresses
 from despina.passes.facts import Facts
+from despina.schedule.copies import LEAST_COPY_BYTES
 from despina.schedule.demand import deferred_values, is_local, operand_layout, result_layout
 from despina.schedule.vectors import Pattern, pattern_of
 
@@ -197,7 +198,8 @@ class _Assigner:
         atoms = [atom.value for atom in layouts.addresses[op].offset if atom and atom.embedding == all_bits(size)]
         given = [layouts.of[value] for value in (*op.operands[1:], *atoms) if value in layouts.of]
         if op.name == "copy_async":
-            return pattern.coalesced(self.warps)
+            least = max(1, LEAST_COPY_BYTES // pattern.element_bytes)
+            return blocked(pattern.shape, self.warps, pattern.axis, pattern.width, least)
         suitable = next((layout for layout in given if pattern.suits(layout)), None)
         return suitable or pattern.coalesced(self.warps, given[0] if given else None)
 
