@@ -1,5 +1,7 @@
 """Dot loops of the kinds that real kernels have: right results, and the schedule that each should get."""
 
+import re
+
 import pytest
 import torch
 
@@ -321,3 +323,30 @@ def test_a_remainder_of_negative_indices_is_not_taken_for_contiguous(backend, fi
     out = torch.zeros(1024, dtype=torch.float16, device=backend.device)
     wrapped[(1,)](x, out, first, 64)
     assert torch.equal(out.cpu().long(), 64 + torch.fmod(first + torch.arange(1024), 64))
+
+
+@compiled_backends
+@pytest.mark.parametrize("width", [48, 59])
+def test_a_descriptor_store_leaves_the_rest_of_each_row_alone(backend, width):
+    @despina.jit
+    def product(A, B, OUT, K, width):
+        rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+        total = tl.zeros((64, 64), tl.float32)
+        for first in range(0, K, 64):
+            total += tl.dot(tl.load(A + rows * K + first + columns), tl.load(B + (first + rows) * 64 + columns))
+        tl.make_tensor_descriptor(OUT, [64, width], [64, 1], [64, 64]).store([0, 0], total)
+
+    a, b = integers(64, 128, device=backend.device), integers(128, 64, device=backend.device)
+    out = torch.full((64, 64), 0.5, device=backend.device)
+    kernel = product[(1,)](a, b, out, 128, width)
+    assert torch.equal(out[:, :width].double(), a.double() @ b[:, :width].double())
+    assert (out[:, width:] == 0.5).all()
+    assert uses(kernel, "bulk_group") == [is_hopper(kernel) and width % 16 == 0]
+
+
+@compiled_backends
+def test_a_tile_of_fewer_elements_than_threads_is_prefetched(backend):
+    a, b = (integers(*shape, device=backend.device, dtype=torch.float8_e4m3fn) for shape in ((8, 96), (96, 16)))
+    out, kernel = multiply(a, b, tile=(8, 16), num_warps=8)
+    assert torch.equal(out.double(), a.double() @ b.double())
+    assert set(re.findall(r"cp\.async\.c[ag]\S* \S+ \S+ (\d+)", kernel.lowered.ptx)) == {"4"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,8 @@ from despina.ir.fold import fold
 from despina.ir.nodes import Block, Function, Op, Shape, Type, Value
 from despina.ir.specs import SPECS, effects_of
 from despina.ir.table import Effect
+
+Branch = Callable[[], Sequence[Value] | None]
 
 
 class Builder:
@@ -75,6 +77,16 @@ class Builder:
 
     def cast(self, value: Value, dtype: DType, **attrs: Any) -> Value:
         return value if value.dtype is dtype else self.emit("cast", value, dtype=dtype, **attrs)
+
+    def either(self, condition: Value, taken: Branch, otherwise: Branch) -> tuple[Value, ...]:
+        """An `if` whose sides these functions build, returning what they yield."""
+        location, sides = self.location, []
+        for build in (taken, otherwise):
+            with self.region() as side:
+                side.yields = tuple(build() or ())
+            sides.append(side)
+        self.location = location
+        return self.create("if", (condition,), regions=sides)
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:

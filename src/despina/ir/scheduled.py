@@ -130,7 +130,7 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "tma_load": OpSpec(nothing, Effect.READS | _KEPT),
     # (slot), ring: the producer has started everything that fills the slot.
     "publish": OpSpec(nothing, _KEPT),
-    # (slot, by_tma), copied: shows wgmma what `cp.async` wrote to that buffer, unless TMA filled it after all.
+    # (slot, by_tma), copied: shows wgmma what `cp.async` wrote to those buffers, unless TMA filled them all.
     "fence_copies": OpSpec(nothing, _KEPT),
     # ring: a consumer waits for the next slot to be full.
     "receive": OpSpec(_slot, _KEPT),

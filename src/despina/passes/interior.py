@@ -47,11 +47,10 @@ class _Brancher(Rewriter):
         if op not in self.branches:
             return self.copy(op)
         builder, (select, test) = self.builder, self.branches[op]
-        inside = test.build(self)
-        with builder.region() as plain:
-            chosen = self.new(select.operands[1])
-            operands = [chosen if operand is select.result else self.new(operand) for operand in op.operands]
-            plain.yields = (chosen,) if op is select else builder.create(op.name, operands, op.attrs)
-        with builder.region() as masked:
-            masked.yields = tuple(self.copy(op))
-        return builder.create("if", (inside,), regions=(plain, masked))
+        chosen = self.new(select.operands[1])
+        operands = [chosen if operand is select.result else self.new(operand) for operand in op.operands]
+        return builder.either(
+            test.build(self),
+            lambda: (chosen,) if op is select else builder.create(op.name, operands, op.attrs),
+            lambda: self.copy(op),
+        )

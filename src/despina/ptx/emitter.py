@@ -105,6 +105,10 @@ class Emitter:
 
     def _evaluate(self, op: Op, layout: Layout) -> list[Tile]:
         writer, needed = self.writer, operand_layout(op, layout)
+        if op.name == "cmp" and (steady := self.layouts.facts.steady_bits(op.result) & set(layout.registers)):
+            fewer = layout.drop(steady)
+            (tile,) = self._evaluate(op, fewer)
+            return [[tile[number] for number in register_numbers(fewer.registers, layout.registers)]]
         tiles = [self.tile(operand, needed) for operand in op.operands]
         if SPECS[op.name].elementwise:
             return [elementwise(writer, self.target, op, tiles)]

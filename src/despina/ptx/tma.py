@@ -68,7 +68,7 @@ def publish(emitter: Emitter, op: Op) -> None:
 
 
 def fence_copies(emitter: Emitter, op: Op) -> None:
-    if op.attrs["copied"].feeds_wgmma:
+    if any(buffer.feeds_wgmma for buffer in op.attrs["copied"]):
         by_tma = emitter.scalar(op.operands[1])
         emitter.writer.statement("fence.proxy.async.shared::cta", guard=f"!{by_tma}")
 

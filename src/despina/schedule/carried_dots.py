@@ -51,14 +51,14 @@ def _chain(body: Block, position: int, users: Users) -> Chain | None:
 
 def _staying(body: Block, chains: list[Chain]) -> list[Op]:
     # A refill must wait for the last iteration. Unless that can leave this one's dots running, it gains nothing.
-    refills = any(op.name == "copy_async" for op in body.ops)
+    refills = any(op.name == "copy_async" for op in body.walk())
     carried = {link for chain in chains if chain.closed or not refills for link in chain.links}
     rewritten = {op.attrs["buffer"] for op in body.walk() if op.name == "stage"}
     staying: list[Op] = []
     for op in reversed(body.ops):
         if op.name == "wgmma" and op in carried and rewritten.isdisjoint(buffers_of(op)) and _a_survives(op, body):
             staying.insert(0, op)
-        elif op.name in ("for", "while", "if", "wgmma"):
+        elif any(inner.name in ("for", "while", "wgmma") for inner in (op, *(o for r in op.regions for o in r.walk()))):
             break
     return staying
 

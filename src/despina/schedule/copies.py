@@ -14,7 +14,7 @@ from despina.ir.rewrite import Rewriter
 from despina.layout.bits import axis_bits, log2
 from despina.passes.addresses import Addresses, Polynomial
 from despina.passes.facts import Facts
-from despina.passes.masks import conjuncts_of, kept_count, limit_of, mask_without
+from despina.passes.masks import Test, conjuncts_of, kept_count, limit_of, mask_without, throughout
 from despina.schedule.vectors import Pattern, pattern_of
 
 LEAST_COPY_BYTES = 4
@@ -30,6 +30,7 @@ class Copy(NamedTuple):
     load: Op
     pattern: Pattern
     limits: dict[Op, Polynomial]
+    interior: Test | None = None
 
     @property
     def obstacle(self) -> str:
@@ -41,9 +42,24 @@ class Copy(NamedTuple):
 
     def create(self, rewriter: Rewriter, slot: Value, enabled: Value, attrs: dict[str, Any]) -> None:
         builder, (pointers, mask, _) = rewriter.builder, self.load.operands
-        kept = kept_count(rewriter, self.pattern.shape[self.pattern.axis], list(self.limits.values()))
-        operands = rewriter.new(pointers), mask_without(rewriter, mask, set(self.limits))
-        builder.create("copy_async", (*operands, slot, enabled, builder.cast(kept, dtypes.int32)), attrs)
+        extent = self.pattern.shape[self.pattern.axis]
+
+        def copy(inside: Value, count: Value) -> None:
+            operands = rewriter.new(pointers), inside, slot, enabled, builder.cast(count, dtypes.int32)
+            builder.create("copy_async", operands, attrs)
+
+        def unmasked() -> None:
+            copy(builder.const(True, *mask.type), builder.const(extent, dtypes.int32))
+
+        def masked() -> None:
+            limits = list(self.limits.values())
+            copy(mask_without(rewriter, mask, set(self.limits)), kept_count(rewriter, extent, limits))
+
+        # A copy of variable length is much the slower instruction, so it is kept to the tiles that need it.
+        if self.limits and self.interior:
+            builder.either(self.interior.build(rewriter), unmasked, masked)
+        else:
+            masked()
 
 
 def plan_copy(load: Op, facts: Facts, addresses: Addresses) -> Copy:
@@ -60,4 +76,4 @@ def plan_copy(load: Op, facts: Facts, addresses: Addresses) -> Copy:
             if limit is None or limit[0] != unmasked.axis or [op for op, _ in conjuncts.comparisons].count(compare) > 1:
                 return Copy(load, masked, {})
             limits[compare] = limit[1]
-    return Copy(load, unmasked, limits)
+    return Copy(load, unmasked, limits, throughout(addresses, load.operands[1]))

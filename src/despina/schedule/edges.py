@@ -44,11 +44,10 @@ class _Widener(Rewriter):
         if op not in self.tests:
             return self.copy(op)
         builder, mask, operands = self.builder, mask_of(op), self.all_new(op.operands)
-        inside = self.tests[op].build(self)
-        with builder.region() as interior:
-            everything = builder.const(True, dtypes.int1, mask.shape)
-            unmasked = [everything if old is mask else new for old, new in zip(op.operands, operands)]
-            interior.yields = builder.create(op.name, unmasked, op.attrs)
-        with builder.region() as edge:
-            edge.yields = builder.create(op.name, operands, op.attrs | {"edge": True})
-        return builder.create("if", (inside,), regions=(interior, edge))
+        everything = builder.const(True, dtypes.int1, mask.shape)
+        unmasked = [everything if old is mask else new for old, new in zip(op.operands, operands)]
+        return builder.either(
+            self.tests[op].build(self),
+            lambda: builder.create(op.name, unmasked, op.attrs),
+            lambda: builder.create(op.name, operands, op.attrs | {"edge": True}),
+        )

@@ -42,7 +42,7 @@ class Layouts:
         self.at: dict[Op, Layout] = {}
         # The conversions of each value, in program order.
         self.copies: defaultdict[Value, list[Value]] = defaultdict(list)
-        addresses = Addresses(facts)
+        self.facts, addresses = facts, Addresses(facts)
         accesses = [op for op in body.walk() if op.name in MEMORY_OPS]
         self.patterns: dict[Op, Pattern] = {op: pattern_of(op, facts) for op in accesses}
         self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}

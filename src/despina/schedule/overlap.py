@@ -97,13 +97,13 @@ class _Overlapper(Rewriter):
         return results
 
     def _must_precede(self, op: Op) -> list[_Group]:
-        nested = (inner.name for region in op.regions for inner in region.walk())
-        if op.name in ("for", "while") or "wgmma" in nested:
+        names = {op.name, *(inner.name for region in op.regions for inner in region.walk())}
+        if not names.isdisjoint(("for", "while", "wgmma")):
             return self.running
         if op.name == "stage":
             # In a long chain of dots, this lets all but the last give up their buffers.
             return [group for group in self.running[:-1] if not group.stands_for and group.source not in self.staying]
-        return [group for group in self.running if group.from_last_iteration and op.name == "copy_async"]
+        return [group for group in self.running if group.from_last_iteration and "copy_async" in names]
 
     def _issue(self, op: Op) -> Sequence[Value]:
         builder, total = self.builder, op.operands[0]

@@ -155,12 +155,7 @@ class _Producer(_Role):
             if transfer is None or transfer.applies.trivial:
                 (by_tma if transfer else by_copies)()
             else:
-                applies, sides = transfer.applies.build(self), []
-                for fetch in (by_tma, by_copies):
-                    with builder.region() as side:
-                        fetch()
-                    sides.append(side)
-                builder.create("if", (applies,), regions=sides)
+                builder.either(transfer.applies.build(self), by_tma, by_copies)
             if op is route.group[-1]:
                 builder.create("publish", (slot,), {"ring": route.ring})
         return self.copy(op)
@@ -176,9 +171,12 @@ class _Consumer(_Role):
             operands = (self.new(stored_data(op)), *route.transfer.coordinates(self))
             return builder.create("tma_store", operands, {"buffer": route.buffer, "boxes": route.boxes})
         slot = self.slot(op, "receive")
-        if route.transfer is None or not route.transfer.applies.trivial:
-            by_tma = route.transfer.applies.build(self) if route.transfer else builder.const(False, dtypes.int1)
-            builder.create("fence_copies", (slot, by_tma), {"copied": route.buffer})
+        copied = [self.routes[load] for load in route.group if self.routes[load].copy]
+        if copied and op is route.group[-1]:
+            by_tma = builder.const(all(each.transfer for each in copied), dtypes.int1)
+            for transfer in (each.transfer for each in copied if each.transfer):
+                by_tma = builder.emit("and", by_tma, transfer.applies.build(self))
+            builder.create("fence_copies", (slot, by_tma), {"copied": tuple(each.buffer for each in copied)})
         return [builder.emit("read", slot, buffer=route.buffer)]
 
 

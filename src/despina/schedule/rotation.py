@@ -83,12 +83,7 @@ class _Rotator(Rewriter):
             return self.copy(op)
         builder, (start, stop, step, *initial) = self.builder, self.all_new(op.operands)
         runs = builder.emit("cmp", start, stop, relation="gt" if (constant_of(step) or 0) < 0 else "lt")
-        with builder.region() as taken:
-            taken.yields = self._rotated(op, self.rotations[op])
-        with builder.region() as skipped:
-            skipped.yields = tuple(initial)
-        builder.location = op.location
-        return builder.create("if", (runs,), regions=(taken, skipped))
+        return builder.either(runs, lambda: self._rotated(op, self.rotations[op]), lambda: initial)
 
     def _rotated(self, loop: Op, rotation: _Rotation) -> tuple[Value, ...]:
         builder, body, at = self.builder, loop.regions[0], rotation.position

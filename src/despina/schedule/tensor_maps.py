@@ -102,6 +102,9 @@ class Transfers:
         element_bytes = pointee(window.base.dtype).bytes
         if access.attrs.get("nan_fill"):
             return "it is padded with NaN"
+        if access.name == "store_window" and self.facts.divisor(window.extents[-1]) * element_bytes < VECTOR_BYTES:
+            # TMA clips a store only at multiples of 16 bytes, and would write past the end of each row.
+            return "its rows are not known to end on a multiple of 16 bytes"
         extents = [self.host.exact(extent) for extent in reversed(window.extents)]
         strides = [self.host.exact(stride) for stride in reversed(window.strides[:-1])]
         known = [bound for bound in extents + strides if bound is not None]
