@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 from typing import NamedTuple
 
+_CALLS_AT_EACH_END = 4
+
 
 class Location(NamedTuple):
     """A span on one line of a kernel. `caller` is the call that this function was inlined at."""
@@ -18,9 +20,17 @@ class Location(NamedTuple):
 
     def excerpt(self) -> str:
         """The line with a caret under the span, preceded by the calls that led to it."""
+        calls = [self]
+        while caller := calls[0].caller:
+            calls.insert(0, caller)
+        parts = [call._own_line() for call in calls]
+        if (hidden := len(parts) - 2 * _CALLS_AT_EACH_END) > 1:
+            parts[_CALLS_AT_EACH_END:-_CALLS_AT_EACH_END] = [f"  [{hidden} more calls]"]
+        return "\n".join(parts)
+
+    def _own_line(self) -> str:
         text = linecache.getline(self.file, self.line).rstrip()
-        lines = [self.caller.excerpt()] if self.caller else []
-        lines.append(f'  File "{self.file}", line {self.line}, in {self.function}')
+        lines = [f'  File "{self.file}", line {self.line}, in {self.function}']
         if text:
             indent = len(text) - len(text.lstrip())
             width = max(1, min(self.end_column or len(text), len(text)) - self.column)
@@ -65,7 +75,7 @@ class OutOfResources(KernelError):
         self.required, self.limit, self.name, self.detail = required, limit, name, detail
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.required, self.limit, self.name, self.detail, self.remedy)
+        return type(self), (self.required, self.limit, self.name, self.detail, self.remedy), vars(self)
 
 
 class TargetError(DespinaError):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+from despina.core.errors import KernelError
 from despina.core.settings import Settings
 from despina.core.targets import Target
 from despina.language.arguments import Argument, ConstantArgument
@@ -66,9 +67,17 @@ def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKern
     entry = None if settings.always_compile else cache.load(settings.cache_dir, f"{key}.kernel")
     if entry:
         return LoweredKernel.from_json(entry[0])
+    from despina.runtime.code_size import check_code_size
     from despina.runtime.pipeline import lower
 
-    lowered = lower(variant.build_ir(), variant.target, variant.options.compile)
+    function, options = variant.build_ir(), variant.options.compile
+    try:
+        check_code_size(function, 32 * options.num_warps)
+        lowered = lower(function, variant.target, options)
+    except KernelError as error:
+        # A fault of the whole kernel, such as its use of shared memory, points at its definition.
+        error.location = error.location or function.location
+        raise
     cache.store(settings.cache_dir, f"{key}.kernel", lowered)
     return lowered
 
