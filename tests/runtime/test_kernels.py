@@ -1,6 +1,7 @@
 """The host API of jit functions and compiled kernels."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -72,6 +73,13 @@ def test_preload_compiles_the_variant_that_a_hook_recorded(fill, backend, monkey
         kernel.preload(recorded[1])
     with pytest.raises(ArgumentError, match="and not for"):
         fill.preload(recorded[0])
+
+
+def test_an_asynchronous_warmup_can_be_treated_as_a_future(fill):
+    out = torch.zeros(4)
+    with ThreadPoolExecutor(1) as executor, despina.AsyncCompileMode(executor):
+        future = fill.warmup(out, 2.0, 4, grid=(1,))
+    assert future.result() is fill[(1,)](out, 2.0, 4)
 
 
 def test_warmup_runs_nothing_and_its_result_can_be_launched(fill, backend):

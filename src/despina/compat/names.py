@@ -40,7 +40,8 @@ _COMPILER = {
 ASSEMBLED: dict[str, dict[str, str]] = {
     "triton": {
         "despina": f"{_WRAPPERS} AsyncCompileMode CompilationError Config OutOfResources autotune cdiv compile "
-        "constexpr_function heuristics jit next_power_of_2 set_allocator TritonError=DespinaError",
+        "constexpr_function heuristics jit next_power_of_2 set_allocator FutureKernel=CompiledKernel "
+        "TritonError=DespinaError",
         _CORE_ERRORS: "InterpreterError=KernelError",
         "despina.language.aggregates": "aggregate",
         "despina.language.context": "must_use_result",
@@ -70,7 +71,7 @@ ASSEMBLED: dict[str, dict[str, str]] = {
         _DRIVER: "driver",
     },
     "triton.runtime._allocation": {"despina": "set_allocator", _UTILITIES: "NullAllocator _allocator=allocator"},
-    "triton.runtime._async_compile": {"despina": "AsyncCompileMode"},
+    "triton.runtime._async_compile": {"despina": "AsyncCompileMode FutureKernel=CompiledKernel"},
     "triton.runtime.autotuner": {
         "despina": f"{_TUNING} JITFunction KernelInterface OutOfResources",
         _ERRORS: "AutotunerError PTXASError=AssemblerError",

@@ -29,8 +29,15 @@ def create_ragged_descriptor(T: Any, block_shape: Sequence[int], ragged_dim: int
 
 
 @jit
+def to_ragged_indices(batch_offset: Any, batch_size: Any, row: Any) -> Any:
+    """The indices of the two leading axes, and of the ragged one."""
+    return _SPAN, batch_offset + batch_size, _SPAN - batch_size + row
+
+
+@jit
 def _indices(first: Any, count: Any, coords: Any, axis: tl.constexpr) -> Any:
-    return (_SPAN, first + count, *coords[:axis], _SPAN - count + coords[axis], *coords[axis + 1 :])
+    back, forward, row = to_ragged_indices(first, count, coords[axis])
+    return (back, forward, *coords[:axis], row, *coords[axis + 1 :])
 
 
 @jit

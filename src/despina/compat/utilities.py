@@ -10,9 +10,10 @@ from typing import Any
 
 from despina.core.errors import DespinaError
 from despina.language.parameters import KernelParam, annotation_text
+from despina.runtime import binding
 from despina.runtime.arrays import element_type
 from despina.runtime.assembler import disassemble
-from despina.runtime.binding import parse_type, signature_entry, specialize
+from despina.runtime.binding import parse_type, signature_entry
 from despina.runtime.jit import JITFunction
 
 TRITON_MAX_TENSOR_NUMEL = 1 << 20
@@ -41,10 +42,10 @@ def get_primitive_bitwidth(dtype: str) -> int:
     return parse_type(type_canonicalisation_dict[dtype]).bits
 
 
-def mangle_type(arg: Any, specialize_value: bool = False) -> Any:
+def mangle_type(arg: Any, specialize: bool = False) -> Any:
     """How a signature spells the type of a launch argument."""
     parameter = inspect.Parameter("argument", inspect.Parameter.POSITIONAL_ONLY)
-    return signature_entry(specialize(KernelParam(0, parameter, do_not_specialize=not specialize_value), arg))
+    return signature_entry(binding.specialize(KernelParam(0, parameter, do_not_specialize=not specialize), arg))
 
 
 def is_power_of_two(x: int) -> bool:

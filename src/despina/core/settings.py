@@ -50,9 +50,9 @@ def current() -> Settings:
         disable=_capabilities(read("DESPINA_DISABLE", "")),
         strict=flag("DESPINA_STRICT"),
         cache_dir=read("DESPINA_CACHE_DIR") or _default_cache_dir(),
-        dump_dir=read("DESPINA_DUMP_DIR", ""),
+        dump_dir=read("DESPINA_DUMP_DIR") or _default_dump_dir(),
         ptxas=read("DESPINA_PTXAS", ""),
-        traceback=flag("DESPINA_TRACEBACK"),
+        traceback=flag("DESPINA_TRACEBACK", flag("TRITON_FRONT_END_DEBUGGING")),
         interpret=flag("TRITON_INTERPRET"),
         debug=flag("TRITON_DEBUG"),
         always_compile=flag("TRITON_ALWAYS_COMPILE"),
@@ -111,7 +111,14 @@ def _capabilities(names: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _default_cache_dir() -> str:
-    for variable in ("TRITON_CACHE_DIR", "XDG_CACHE_HOME", "LOCALAPPDATA"):
+    for variable in ("TRITON_CACHE_DIR", "TRITON_HOME", "XDG_CACHE_HOME", "LOCALAPPDATA"):
         if parent := os.environ.get(variable):
             return os.path.join(parent, "despina")
     return os.path.join(os.path.expanduser("~"), ".cache", "despina")
+
+
+def _default_dump_dir() -> str:
+    if not flag("TRITON_KERNEL_DUMP"):
+        return ""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    return os.environ.get("TRITON_DUMP_DIR") or os.path.join(home, ".triton", "dump")

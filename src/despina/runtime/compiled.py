@@ -137,6 +137,10 @@ class CompiledKernel:
             f"CompiledKernel({self.name} for {self.variant.target.name if self.variant.target else 'the interpreter'})"
         )
 
+    def result(self, ignore_errors: bool = False) -> CompiledKernel:
+        """Callers treat what `warmup` gives under `AsyncCompileMode` as a future, and it is already the kernel."""
+        return self
+
     def explain(self) -> str:
         """The compiler's decisions, and the owner of each byte of shared memory."""
         lines = [f"{self!r}: {self.metadata.threads} threads, {self.metadata.shared} bytes of shared memory"]

@@ -17,6 +17,8 @@ __all__ = [
     "assert_close",
     "do_bench",
     "do_bench_cudagraph",
+    "do_bench_cudagraph_proton",
+    "do_bench_proton",
     "get_dram_gbps",
     "get_max_simd_tflops",
     "get_max_tensorcore_tflops",
@@ -25,6 +27,9 @@ __all__ = [
 ]
 
 _PARTITIONS_PER_MULTIPROCESSOR = 4
+
+# There is no Proton, so these time with CUDA events too.
+do_bench_proton, do_bench_cudagraph_proton = do_bench, do_bench_cudagraph
 
 
 def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: str = "") -> None:
