@@ -1,5 +1,6 @@
 """`torch.compile`, with Inductor's kernels compiled by whichever compiler answers to `import triton`."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -95,12 +96,20 @@ def alternating_compilers():
     from despina.compat import SITE
 
     path = os.pathsep.join(entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != SITE)
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         shared = {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTHONPATH": path}
+        # Most of a run is importing PyTorch, so all four start at once and then take turns.
+        turns = []
         for prefix in ([], ["-m", "despina", "run"]) * 2:
             command = [sys.executable, *prefix, Path(__file__).with_name("warm_cache.py")]
-            launches = subprocess.check_output(command, env=os.environ | shared, text=True).split()[-1]
-            assert not prefix or int(launches), "under Despina, Inductor launched a kernel of Triton's"
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            process = stack.enter_context(subprocess.Popen(command, env=os.environ | shared, text=True, **pipes))
+            stack.callback(process.kill)
+            turns.append((prefix, process))
+        for prefix, process in turns:
+            output, _ = process.communicate("\n")
+            assert process.returncode == 0, f"{process.args} failed:\n{output}"
+            assert not prefix or int(output.split()[-1]), "under Despina, Inductor launched a kernel of Triton's"
 
 
 CASES = {

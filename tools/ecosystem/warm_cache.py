@@ -1,8 +1,15 @@
-"""One compiled function, checked, under either compiler. It prints how many kernels Triton's launch hook saw."""
+"""One compiled function, checked, under either compiler. It prints how many kernels Triton's launch hook saw.
+
+It loads everything first, and touches no cache until it has read a line or the end of its input.
+"""
+
+import sys
 
 import torch
+import torch._inductor.compile_fx
 import triton
 from checking import assert_near, noise
+from torch._inductor.codecache import torch_key
 
 
 def function(x):
@@ -12,5 +19,8 @@ def function(x):
 launches = []
 triton.knobs.runtime.launch_enter_hook.add(launches.append)
 x = noise(64, 1000)
-assert_near("result", torch.compile(function)(x), function(x), 1e-5)
+compiled = torch.compile(function)
+torch_key()
+sys.stdin.readline()
+assert_near("result", compiled(x), function(x), 1e-5)
 print(len(launches))
