@@ -57,7 +57,13 @@ GROUPS = [
     Group(attention(64, False) | attention(64, True) | attention(64, True, backward=True), 6, ATTENTION),
     Group(attention(128, False) | attention(128, True) | attention(128, True, backward=True), 6, ATTENTION),
     Group(
-        {"08-grouped": ("grouped_matmul", {}), "08-grouped-tma": ("grouped_matmul", {"descriptors": True})}, 8, GROUPED
+        {
+            "08-grouped": ("grouped_matmul", {}),
+            "08-grouped-tma": ("grouped_matmul", {"descriptors": True}),
+            "08-grouped-tma-vouched": ("grouped_matmul", {"descriptors": True, "vouched": True}),
+        },
+        8,
+        GROUPED,
     ),
     Group(
         persistent(

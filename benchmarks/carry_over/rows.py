@@ -12,6 +12,7 @@ from types import ModuleType
 
 import torch
 import torch.nn.functional as F
+import triton
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tools" / "ecosystem"))
 import libraries
@@ -67,12 +68,21 @@ def attention(tutorial: ModuleType, measured: Measured, width: int, causal: bool
     )
 
 
-def grouped_matmul(tutorial: ModuleType, measured: Measured, descriptors: bool = False) -> Results:
+@functools.cache
+def grouped_tuner(tutorial: ModuleType, vouched: bool) -> object:
+    """The tutorial keys its choice on the identity of temporary tensors, and so would tune again at every call."""
+    tuner = triton.autotune(tutorial.tma_configs, key=["group_size"], restore_value=[] if vouched else None)
+    return tuner(tutorial.grouped_matmul_tma_kernel.fn)
+
+
+def grouped_matmul(
+    tutorial: ModuleType, measured: Measured, descriptors: bool = False, vouched: bool = False
+) -> Results:
+    """Despina does not tune a kernel that writes through loaded pointers, unless `vouched` for by `restore_value`."""
     size, heights = sized((2048, [4096, 2048, 1024, 1024]), (128, [128, 128]))
     left = [noise(height, size, dtype=HALF) for height in heights]
     right = [noise(size, size, dtype=HALF) for _ in heights]
-    # The tutorial keys this choice on the identity of temporary tensors, and so would tune again at every call.
-    tutorial.grouped_matmul_tma_kernel.keys = ["group_size"]
+    tutorial.grouped_matmul_tma_kernel = grouped_tuner(tutorial, vouched)
     with measured():
         return (tutorial.group_gemm_tma_fn if descriptors else tutorial.group_gemm_fn)(left, right)
 

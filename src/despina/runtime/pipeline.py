@@ -114,13 +114,20 @@ def _attempts(
     # A persistent kernel cannot reuse its rings in its epilogue, and must not lose a block on each SM by that.
     crowded = producer.persistent and (producer.registers.limited_by_memory or not warps())
     best = {"persistent": False} if crowded and warps(persistent=False) > warps() else {}
-    if warps(**best) < _ENOUGH_WARPS and warps(roles=False) > warps(**best):
+    if warps(**best) < _ENOUGH_WARPS and not _walks_tiles(function) and warps(roles=False) > warps(**best):
         planned, context = attempt(roles=False)
         context.notes.add("declined", "no producer warp is used: its rings would leave room for fewer warps on an SM")
         yield planned, context
     yield attempt(**best)
     yield attempt(persistent=False, scratch_budget=SMALL_SCRATCH_BUDGET)
     yield attempt(roles=False, scratch_budget=SMALL_SCRATCH_BUDGET)
+
+
+def _walks_tiles(function: Function) -> bool:
+    """A kernel whose dot loop lies in another is usually launched with one program for each SM, whatever would fit."""
+    loops = [op for op in function.body.walk() if op.name in ("for", "while")]
+    inner = (op for loop in loops for op in loop.regions[-1].walk() if op.name == "for")
+    return any(op.name == "dot" for loop in inner for op in loop.regions[0].ops)
 
 
 def _ledger(planned: Schedule) -> tuple[LedgerEntry, ...]:

@@ -34,7 +34,7 @@ class CarriedDots(NamedTuple):
 def carried_dots(body: Block, users: Users) -> CarriedDots:
     chains = [chain for position in range(len(body.yields)) if (chain := _chain(body, position, users))]
     staying = _staying(body, chains)
-    held = {}
+    held: dict[Op, Op] = {}
     for release in (op for op in body.ops if op.name == "release"):
         held.update((release, op) for op in staying if release.operands[0] in op.operands[1:])
     return CarriedDots([chain for chain in chains if chain.closed or chain.links[-1] in staying], staying, held)
