@@ -55,10 +55,16 @@ class SourceFunction:
         # Setting this to None has the key computed again.
         self.hash: str | None = None
         self._tree: ast.Module | None = None
+        self._source: SourceText | None = None
+        self._assigned_line: int | None = None
 
-    @functools.cached_property
+    @property
     def source(self) -> SourceText:
-        return fetch(self.fn)
+        self._source = self._source or fetch(self.fn)
+        if self._assigned_line is None:
+            return self._source
+        # A generator of kernels points one at its template by this line, and by the file in its code object.
+        return self._source._replace(file=self.fn.__code__.co_filename, line=self._assigned_line)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -68,13 +74,22 @@ class SourceFunction:
     def src(self) -> str:
         return self.source.text
 
+    @functools.cached_property
+    def raw_src(self) -> list[str]:
+        """The lines of the source. Assigning others changes nothing that is compiled."""
+        return self.src.splitlines(keepends=True)
+
     @property
     def starting_line_number(self) -> int:
         return self.source.line
 
+    @starting_line_number.setter
+    def starting_line_number(self, line: int) -> None:
+        self._assigned_line, self.hash = line, None
+
     def _unsafe_update_src(self, text: str) -> None:
         """Replace the source. The keys of functions that call this one are not refreshed."""
-        self.source = self.source._replace(text=text)
+        self._source = self.source._replace(text=text)
         self.hash = self._tree = None
 
     def parse(self) -> ast.Module:
@@ -112,7 +127,7 @@ class KernelFunction(SourceFunction):
     def __init__(self, fn: Callable[..., Any], **ignored: Any) -> None:
         super().__init__(fn)
         if not _is_library(fn):
-            self.source = fetch(fn)
+            self._source = fetch(fn)
 
     @functools.cached_property
     def params(self) -> list[KernelParam]:

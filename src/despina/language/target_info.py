@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from despina.core.targets import Target
 from despina.language.context import current, is_compiling
 from despina.language.source import constexpr_function
 
@@ -14,10 +16,18 @@ class TargetInfo(NamedTuple):
     warp_size: int = 32
 
 
+def _no_target() -> Target | None:
+    return None
+
+
+# Only the runtime knows where a kernel would run now, so it replaces this.
+target_of_next_launch: Callable[[], Target | None] = _no_target
+
+
 @constexpr_function
 def current_target() -> TargetInfo | None:
-    """The target of the kernel that is being compiled. On the interpreter there is none."""
-    target = current().target if is_compiling() else None
+    """The target of the kernel that is being compiled, or in host code of the next launch. The interpreter has none."""
+    target = current().target if is_compiling() else target_of_next_launch()
     return None if target is None else TargetInfo("cuda", target.sm)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from despina.core import settings as process_settings
 from despina.core.settings import Settings
 from despina.core.targets import Target
+from despina.language import target_info
 from despina.runtime import cuda
 from despina.runtime.arrays import CPU, Array
 from despina.runtime.binding import Binding
@@ -32,6 +34,15 @@ def default_device(settings: Settings) -> int:
 def place_on(device: int, settings: Settings) -> Place:
     target = settings.target if device == CPU else cuda.card(device).target_for(settings.target)
     return Place(device, target and target.without(settings.disable))
+
+
+def default_target() -> Target | None:
+    """What a kernel with no arrays would be compiled for now."""
+    current = process_settings.current()
+    return place_on(default_device(current), current).target
+
+
+target_info.target_of_next_launch = default_target
 
 
 def _device_of(arrays: list[tuple[str, Array]], settings: Settings) -> int:
