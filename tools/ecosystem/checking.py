@@ -10,6 +10,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
+class NotApplicable(Exception):
+    """The other project itself does not offer this case on this target."""
+
+
 def sized(on_gpu, on_cpu):
     return on_gpu if DEVICE == "cuda" else on_cpu
 

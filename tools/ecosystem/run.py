@@ -2,8 +2,8 @@
 
     python tools/ecosystem/run.py --tutorials TRITON/python/tutorials --packages FOLDER --log failures.log
 
-FOLDER holds liger_kernel, fla, einops, xformers and sglang, as `pip install --no-deps --target FOLDER` leaves them;
-leave it out if they are installed. Names after the options select cases by prefix.
+FOLDER holds liger_kernel, fla, einops, xformers, sglang and triton_kernels, as `pip install --no-deps --target FOLDER`
+leaves them; leave it out if they are installed. Names after the options select cases by prefix.
 """
 
 import argparse
@@ -17,11 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import compiled_models
+import expert_matmuls
 import libraries
 import tutorials
+from checking import NotApplicable
 
-CASES = {**tutorials.CASES, **libraries.CASES, **compiled_models.CASES}
+CASES = {**tutorials.CASES, **libraries.CASES, **expert_matmuls.CASES, **compiled_models.CASES}
 LOGGED_CHARACTERS = 12000
+SKIPPED_STATUS = 77
 
 
 def parse_arguments():
@@ -58,14 +61,19 @@ def run_here(options):
     if options.configs:
         limit_autotuning(options.configs)
     torch.manual_seed(0)
-    if options.case in tutorials.CASES:
-        CASES[options.case](options.tutorials)
-    else:
-        CASES[options.case]()
+    try:
+        if options.case in tutorials.CASES:
+            CASES[options.case](options.tutorials)
+        else:
+            CASES[options.case]()
+    except NotApplicable as reason:
+        print(reason)
+        return SKIPPED_STATUS
+    return 0
 
 
 def run_in_child(options, name):
-    """Print a row of the table, log a failure, and tell whether the case passed."""
+    """Print a row of the table, log a failure, and give the verdict."""
     command = [sys.executable, *([] if options.triton else ["-m", "despina", "run"]), __file__, *sys.argv[1:]]
     began = time.perf_counter()
     # A file, because the workers of a case that is killed would keep a pipe open.
@@ -75,18 +83,20 @@ def run_in_child(options, name):
             done = subprocess.run(
                 [*command, "--case", name], stdout=output, stderr=output, env=environment, timeout=options.timeout
             )
-            verdict = "FAILED" if done.returncode else "passed"
+            verdict = {0: "passed", SKIPPED_STATUS: "skipped"}.get(done.returncode, "FAILED")
         except subprocess.TimeoutExpired:
             verdict = "TIMEOUT"
         output.seek(0)
         text = output.read()
     errors = [line for line in text.splitlines() if not line[:1].isspace() and "Error" in line.partition(":")[0]]
     cause = errors[-1][:110] if errors and verdict != "passed" else ""
+    if verdict == "skipped":
+        cause = text.splitlines()[-1]
     print(f"{name:34}{verdict:8}{time.perf_counter() - began:5.0f} s  {cause}", flush=True)
-    if verdict != "passed":
+    if verdict not in ("passed", "skipped"):
         with options.log.open("a", encoding="utf-8") as log:
             log.write(f"===== {name}: {verdict}\n{text[-LOGGED_CHARACTERS:]}\n")
-    return verdict == "passed"
+    return verdict
 
 
 def main():
@@ -99,9 +109,10 @@ def main():
         return f"no case matches; choose from {', '.join(available)}"
     options.log.write_text("")
     with ThreadPoolExecutor(options.jobs) as pool:
-        passed = sum(pool.map(functools.partial(run_in_child, options), names))
-    print(f"{passed} of {len(names)} passed" + (f"; see {options.log}" if passed < len(names) else ""))
-    return int(passed < len(names))
+        verdicts = list(pool.map(functools.partial(run_in_child, options), names))
+    passed, applicable = verdicts.count("passed"), len(names) - verdicts.count("skipped")
+    print(f"{passed} of {applicable} passed" + (f"; see {options.log}" if passed < applicable else ""))
+    return int(passed < applicable)
 
 
 if __name__ == "__main__":
