@@ -81,7 +81,11 @@ def _evaluate(name: str, numbers: list, attrs: Attrs, source: Type, result: Type
     if name == "cast" and "rounding" not in attrs:
         if result.dtype.kind == "float":
             return numbers[0] if source.dtype.kind == "float" or abs(numbers[0]) <= _EXACT_INTEGER else None
-        return numbers[0] if source.dtype.kind != "float" else None
+        if source.dtype.kind != "float":
+            return numbers[0]
+        # A whole number within range converts alike everywhere. `other=0.0` on a load of bytes is one.
+        whole = int(numbers[0]) if float(numbers[0]).is_integer() else None
+        return whole if whole is not None and result.dtype.wrap(whole) == whole else None
     if name == "bitcast" and source.dtype.integral and result.dtype.integral:
         return numbers[0]
     if name in _INTEGER_OPERATIONS and result.dtype.kind != "float":
