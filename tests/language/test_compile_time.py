@@ -102,6 +102,25 @@ def test_a_change_that_another_name_would_miss_is_refused():
         stored_by(nested)
 
 
+def test_a_constructor_cannot_assign_a_field_on_one_side_of_a_branch():
+    @tl.aggregate
+    class Clipped:
+        value: tl.tensor
+
+        @despina.jit
+        def __init__(self, value):
+            self.value = value
+            if value > 3:
+                self.value = value - 1
+
+    @despina.jit
+    def kernel(out, n):
+        tl.store(out, Clipped(n).value)
+
+    with pytest.raises(CompilationError, match="run-time branch"):
+        stored_by(kernel, 2)
+
+
 def test_aggregates_are_immutable():
     @despina.jit
     def kernel(out):

@@ -9,9 +9,14 @@ from typing import Any, ClassVar
 
 from despina.core.errors import CompilationError
 from despina.language.constants import constexpr, unwrap
-from despina.language.context import current, is_compiling, primitive, require
+from despina.language.context import builder, current, is_compiling, primitive, require
 from despina.language.conversions import as_tensor, is_number
 from despina.language.values import Record, known, tensor
+
+
+def _region() -> object:
+    """The block that is being filled. A field must not be given a value that exists only in a block inside it."""
+    return builder().block if is_compiling() else None
 
 
 class Aggregate(Record):
@@ -25,7 +30,7 @@ class Aggregate(Record):
 
     def __init__(self, *args: Any, _semantic: object = None, _generator: object = None, **kwargs: Any) -> None:
         owner = type(self)
-        vars(self)["_under_construction"] = True
+        vars(self)["_under_construction"] = _region()
         if owner.initialise is None:
             self._assign_in_order(args, kwargs)
         elif is_compiling():
@@ -56,6 +61,11 @@ class Aggregate(Record):
             "make a changed copy with `tl.aggregate_replace`, or call a plain Python method that assigns it, "
             "as a statement of the form `variable.method(...)`",
         )
+        require(
+            vars(self)["_under_construction"] is _region(),
+            f"the field `{name}` cannot be assigned inside a loop or a run-time branch of a constructor or method",
+            "compute its value in a variable, and assign the field afterwards",
+        )
         vars(self)[name] = self.checked(name, value)
 
     @classmethod
@@ -84,7 +94,7 @@ def may_change(owner: Any, method: str) -> bool:
 @contextlib.contextmanager
 def draft(original: Aggregate) -> Iterator[Aggregate]:
     """A copy whose fields can be assigned. The original stays as it is, for the other side of a branch."""
-    copy = original.replaced(_under_construction=True)
+    copy = original.replaced(_under_construction=_region())
     yield copy
     del vars(copy)["_under_construction"]
 
