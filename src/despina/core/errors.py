@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 _CALLS_AT_EACH_END = 4
 
@@ -67,15 +69,36 @@ class CompileTimeAssertionFailure(CompilationError):
 
 
 class OutOfResources(KernelError):
-    """The kernel needs more of something than the GPU has, and the compiler may not change what decides it."""
+    """The kernel needs more of something than the GPU has, and the compiler may not change what decides it.
+
+    `detail` lists the owners. `search` finds what would fit. It lowers the kernel again and autotuners discard many of
+    these errors, so it runs only once `suggestion`, `remedy` or the message is read.
+    """
 
     def __init__(self, required: int, limit: int, name: str, detail: str = "", remedy: str = "") -> None:
         message = f"out of resource: {name}, Required: {required}, Hardware limit: {limit}"
         super().__init__(f"{message}\n{detail}".rstrip(), remedy)
         self.required, self.limit, self.name, self.detail = required, limit, name, detail
+        self.search: Callable[[], dict[str, Any] | None] | None = None
+
+    @functools.cached_property
+    def suggestion(self) -> dict[str, Any] | None:
+        """New values of constexprs, launch options or "descriptor.block_shape" with which it was seen to fit."""
+        return self.search() if self.search else None
+
+    @property
+    def remedy(self) -> str:
+        if not self.suggestion:
+            return self._unverified_remedy
+        return ", ".join(f"{name}={value}" for name, value in self.suggestion.items()) + " would fit"
+
+    @remedy.setter
+    def remedy(self, text: str) -> None:
+        self._unverified_remedy = text
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.required, self.limit, self.name, self.detail, self.remedy), vars(self)
+        state = vars(self) | {"suggestion": self.suggestion, "search": None}
+        return type(self), (self.required, self.limit, self.name, self.detail), state
 
 
 class TargetError(DespinaError):

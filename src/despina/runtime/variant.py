@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
-from despina.core.errors import KernelError
+from despina.core.errors import KernelError, OutOfResources
 from despina.core.settings import Settings
 from despina.core.targets import Target
 from despina.language.arguments import Argument, ConstantArgument
@@ -67,6 +67,7 @@ def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKern
     entry = None if settings.always_compile else cache.load(settings.cache_dir, f"{key}.kernel")
     if entry:
         return LoweredKernel.from_json(entry[0])
+    from despina.runtime.advice import find_fit
     from despina.runtime.code_size import check_code_size
     from despina.runtime.pipeline import lower
 
@@ -77,6 +78,8 @@ def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKern
     except KernelError as error:
         # A fault of the whole kernel, such as its use of shared memory, points at its definition.
         error.location = error.location or function.location
+        if isinstance(error, OutOfResources):
+            error.search = lambda: find_fit(variant, lambda trial: lower_variant(trial, trial.key(), settings))
         raise
     cache.store(settings.cache_dir, f"{key}.kernel", lowered)
     return lowered
