@@ -34,6 +34,12 @@ class Assembly(NamedTuple):
         """The assembler reports serialised wgmma and an ignored `setmaxnreg` as mere information."""
         return [line.strip() for line in self.log.splitlines() if re.search(r"\bC75\d\d\b", line)]
 
+    @property
+    def spilled_bytes(self) -> tuple[int, int]:
+        """What each thread's code stores to local memory for want of registers, and what it loads back."""
+        match = re.search(r"(\d+) bytes spill stores, (\d+) bytes spill loads", self.log)
+        return (int(match[1]), int(match[2])) if match else (0, 0)
+
 
 class LoadedFunction(NamedTuple):
     """Modules are never unloaded, because a CUDA graph may outlive every reference to its kernels."""

@@ -146,7 +146,7 @@ class CompiledKernel:
         lines = [f"{self!r}: {self.metadata.threads} threads, {self.metadata.shared} bytes of shared memory"]
         lines += [f"  {format_note(note)}" for note in self.notes]
         ledger = self.lowered.ledger if self.lowered else ()
-        lines += [f"  shared {entry.offset:>7} +{entry.size:<7} {entry.owner}" for entry in ledger]
+        lines += [f"  {entry.memory} {entry.offset:>7} +{entry.size:<7} {entry.owner}" for entry in ledger]
         return "\n".join(lines) + "\n"
 
     @property
@@ -190,6 +190,14 @@ class CompiledKernel:
         registers = re.search(r"[Uu]sed (\d+) registers", assembly.log)
         stack = re.search(r"(\d+) bytes stack frame", assembly.log)
         self.n_regs, self.n_spills = int(registers[1]) if registers else 0, int(stack[1]) // 4 if stack else 0
+        self.notes = tuple(note for note in self.notes if note.kind != "spilled")
+        stored, loaded = assembly.spilled_bytes
+        if stored:
+            text = (
+                f"{self.n_regs} registers are too few, so each thread stores {stored} bytes to local memory and loads "
+                f"{loaded}; smaller tiles or more warps need fewer"
+            )
+            self.notes += (Note("spilled", text),)
         for message in assembly.performance_messages:
             warn(f"the assembler reports lost performance in `{self.name}`: {message}")
         if directory := settings.current().dump_dir:

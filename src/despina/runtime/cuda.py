@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from despina.core.errors import TargetError
-from despina.core.targets import Target, target_of_card
-from despina.runtime.errors import DriverError
+from despina.core.targets import TARGETS, Target, target_of_card
+from despina.runtime.errors import DriverError, warn
 
 
 @functools.cache
@@ -82,7 +82,13 @@ class Card:
 
     @functools.cached_property
     def target(self) -> Target:
-        return target_of_card(self.name, *self.capability, self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        target = target_of_card(self.name, *self.capability, self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        if target.name not in TARGETS:
+            warn(
+                f"{self.name} is an {target.name} GPU, which this release of Despina does not know. It gets portable "
+                f"{target.arch} PTX, which uses none of that card's own instructions; a later release may be faster"
+            )
+        return target
 
     def target_for(self, wanted: Target | None) -> Target:
         """The card's own target, or `wanted` within the card's limits."""
