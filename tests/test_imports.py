@@ -23,7 +23,8 @@ MAY_IMPORT = {
     "runtime": COMPILER,
     "compat": COMPILER | {"runtime", "despina"},
     "bench": {"core", "runtime", "compat", "despina"},
-    "cli": COMPILER | {"runtime", "compat", "bench", "despina"},
+    "explain": {"core", "language", "runtime", "compat", "despina"},
+    "cli": COMPILER | {"runtime", "compat", "bench", "explain", "despina"},
 }
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("*/__init__.py"))
 

@@ -9,6 +9,7 @@ import typer
 import despina
 from despina.cli import program
 from despina.cli.bench import bench
+from despina.cli.explain import explain
 from despina.compat.names import LANGUAGE_LEVEL
 from despina.core import settings
 from despina.core.errors import DespinaError
@@ -81,4 +82,5 @@ def demo(target: TargetOption = None) -> None:
     raise typer.Exit(0 if right else 1)
 
 
+app.command(context_settings={"ignore_unknown_options": True})(explain)
 app.command()(bench)

@@ -1,0 +1,182 @@
+"""Takes the place of launches: each is compiled for the target and recorded, and small ones are also interpreted."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from despina.core import settings
+from despina.core.errors import CompileTimeAssertionFailure, DespinaError, KernelError, OutOfResources
+from despina.core.options import CompileOptions
+from despina.explain import describe
+from despina.explain.findings import Kernel, Remark
+from despina.explain.handlers import program_catches_out_of_resources
+from despina.explain.results import Results
+from despina.language.arguments import Argument
+from despina.runtime.arrays import CPU, any_overlap, view_span
+from despina.runtime.autotuner import Autotuner
+from despina.runtime.binding import Binding, argument_key, specialize
+from despina.runtime.compiled import CompiledKernel
+from despina.runtime.config import Config
+from despina.runtime.dispatch import make_binder
+from despina.runtime.jit import JITFunction
+from despina.runtime.options import LaunchOptions, option_keywords, parse_options
+from despina.runtime.parameters import Conditions, Grid, checked_number
+
+_DEFAULT_OPTIONS = option_keywords(LaunchOptions(CompileOptions()))
+_launch, _execute = JITFunction.run, CompiledKernel.execute
+_binder = functools.cache(make_binder)
+
+
+class _Entry(NamedTuple):
+    found: Kernel
+    outcome: CompiledKernel | KernelError
+
+
+class Recorder:
+    """`install` diverts every launch of this process here, for good."""
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._entries: dict[Hashable, _Entry] = {}
+        self._unhandled: set[Hashable] = set()
+        self._choices: dict[Hashable, Config | None] = {}
+        self._interpreted: dict[CompiledKernel, CompiledKernel] = {}
+        # While an autotuner's candidates are tried: the settings of the present one, and the keys of those refused.
+        self._candidate: dict[str, str] | None = None
+        self._refused: list[Hashable] = []
+        self._muted = False
+
+    def install(self) -> None:
+        _divert(JITFunction, "run", self._launch)
+        _divert(CompiledKernel, "execute", self._execute)
+        _divert(Autotuner, "run", self._tune_and_launch)
+
+    def kernels(self, dump: bool) -> list[Kernel]:
+        """Everything that was recorded, in order. This is when ptxas runs, and the search for what would fit."""
+        with ThreadPoolExecutor(os.cpu_count()) as executor:
+            jobs = []
+            for key, (found, outcome) in self._entries.items():
+                if isinstance(outcome, CompiledKernel):
+                    jobs.append(executor.submit(describe.measure, found, outcome, dump))
+                else:
+                    found.failure = describe.failure_of(outcome, handled=key not in self._unhandled)
+            for job in jobs:
+                job.result()
+        return [entry.found for entry in self._entries.values()]
+
+    def _record(
+        self, kernel: Any, arguments: Sequence[Argument], options: LaunchOptions, outcome: CompiledKernel | KernelError
+    ) -> Hashable:
+        key = kernel.cache_key, tuple(map(argument_key, arguments)), options
+        if key not in self._entries:
+            given = {name: value for name, value in option_keywords(options).items() if value != _DEFAULT_OPTIONS[name]}
+            found = describe.identify(kernel, arguments, given, self._candidate)
+            if not options.compile.apart:
+                cause = "tensors overlap" if options.compile.guarded else "sizes, strides or grid fail the TMA guard"
+                found.notes.append(Remark("declined", f"this launch runs a more general variant, as its {cause}"))
+            self._entries[key] = _Entry(found, outcome)
+        return key
+
+    def _launch(self, kernel: JITFunction[Any], /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        """A kernel that is refused is recorded and passed over, so that those after it are explained too."""
+        try:
+            compiled = _launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        except KernelError as error:
+            values, given = _binder(kernel)(*args, **kwargs)
+            arguments = tuple(map(specialize, kernel.params, values))
+            key = self._record(kernel, arguments, parse_options(given, settings.current()), error)
+            if self._candidate is not None and isinstance(error, (OutOfResources, CompileTimeAssertionFailure)):
+                self._refused.append(key)
+                raise
+            if isinstance(error, OutOfResources) and program_catches_out_of_resources():
+                raise
+            self._unhandled.add(key)
+            self._results.abandon(f"`{kernel.__name__}` cannot run")
+            return None
+        if warmup and compiled is not None:
+            self._record(kernel, compiled.variant.arguments, compiled.variant.options, compiled)
+        return compiled
+
+    def _execute(
+        self, compiled: CompiledKernel, grid: Grid, binding: Binding, device: int, stream: int | None = None
+    ) -> None:
+        variant = compiled.variant
+        if variant.target is None:
+            # The program chose the interpreter itself.
+            _execute(compiled, grid, binding, device, stream)
+            return
+        while all(grid) and not _passes_guard(compiled, grid, binding):
+            compiled = compiled.fallback()
+        self._record(variant.kernel, variant.arguments, compiled.variant.options, compiled)
+        nbytes = sum(span.nbytes for _, array in binding.arrays.values() if (span := view_span(array)))
+        if self._muted or not self._results.admit(f"`{compiled.name}`", nbytes, math.prod(grid)):
+            return
+        try:
+            if compiled not in self._interpreted:
+                self._interpreted[compiled] = CompiledKernel(variant._replace(target=None))
+            _execute(self._interpreted[compiled], grid, binding, CPU)
+        except DespinaError as error:
+            self._results.abandon(f"`{compiled.name}` failed on the interpreter: {str(error).splitlines()[0]}")
+
+    def _tune_and_launch(self, tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
+        """Any candidate may win on the card, so all are recorded. The first that compiles is the one launched."""
+        key = tuner, tuner._key(args, kwargs)
+        if key not in self._choices:
+            self._choices[key] = self._try_candidates(tuner, args, kwargs)
+        if (config := self._choices[key]) is None:
+            return None
+        tuner.best_config = config
+        return self._run_candidate(tuner, config, args, kwargs)
+
+    def _try_candidates(self, tuner: Autotuner, args: Sequence[Any], kwargs: dict[str, Any]) -> Config | None:
+        tuner.nargs = dict(zip(tuner.arg_names, args))
+        usable, refusal = [], None
+        self._refused, self._muted = [], True
+        try:
+            for config in tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs:
+                try:
+                    self._run_candidate(tuner, config, args, kwargs)
+                    usable.append(config)
+                except (OutOfResources, CompileTimeAssertionFailure) as error:
+                    refusal = refusal or error
+        finally:
+            tuner.nargs, self._muted = None, False
+        if usable:
+            return usable[0]
+        if isinstance(refusal, OutOfResources) and program_catches_out_of_resources():
+            raise refusal
+        self._unhandled.update(self._refused)
+        self._results.abandon(f"`{tuner.base_fn.__name__}` cannot run")
+        return None
+
+    def _run_candidate(self, tuner: Autotuner, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        keywords = config.all_kwargs()
+        if config.pre_hook:
+            config.pre_hook({**dict(zip(tuner.arg_names, args)), **kwargs, **keywords})
+        shown = {name: value for name, value in keywords.items() if (name, value) != ("num_ctas", 1)}
+        self._candidate = {name: describe.spelled(value) for name, value in shown.items()}
+        try:
+            return tuner.fn.run(*args, **kwargs, **keywords)
+        finally:
+            self._candidate = None
+
+
+def _passes_guard(compiled: CompiledKernel, grid: Grid, binding: Binding) -> bool:
+    lowered = compiled.lowered
+    assert lowered is not None
+    slots = [(at, dtype) for at, dtype in enumerate(compiled.slot_types) if dtype is not None]
+    conditions, sources = Conditions(lowered), binding.sources
+    inputs = conditions.select([checked_number(binding.slots[at], dtype) for at, dtype in slots], grid)
+    if conditions.encode(inputs, lambda *geometry: b"") is None:
+        return False
+    return not any_overlap([sources[at] for at, _ in slots], (), lowered.disjoint)
+
+
+def _divert(owner: type, name: str, method: Callable[..., Any]) -> None:
+    """A bound method on a class would not be given the instance, and a plain function is."""
+    setattr(owner, name, lambda *args, **kwargs: method(*args, **kwargs))

@@ -1,0 +1,89 @@
+"""The process in which the program runs for one target. Programs ask what card they have, and remember the answer."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy
+import numpy.testing
+
+from despina.compat import pytorch
+from despina.core import settings
+from despina.core.errors import DespinaWarning
+from despina.explain.findings import TargetFindings
+from despina.explain.imitation import imitate_card, is_library
+from despina.explain.recorder import Recorder
+from despina.explain.results import Results
+from despina.runtime import testing, timing
+
+
+class Request(NamedTuple):
+    """`command` is a script or a module, followed by its arguments."""
+
+    command: tuple[str, ...]
+    is_module: bool
+    compute_all: bool
+    dump: bool
+
+
+def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) -> None:
+    """Reads the file `request` in `folder`, and writes `findings` beside it."""
+    with open(os.path.join(folder, "request"), "rb") as file:
+        request: Request = pickle.load(file)
+    target = settings.current().target
+    assert target is not None
+    results = Results(request.compute_all)
+    recorder, findings = Recorder(results), TargetFindings(target.name)
+    recorder.install()
+    _excuse_checks_and_timers(results)
+
+    def adapt(torch: ModuleType) -> None:
+        imitate_card(torch, target, results)
+
+    pytorch.ADAPTERS["torch"] = adapt
+    # Each of these is also among the findings.
+    warnings.simplefilter("ignore", DespinaWarning)
+    sys.excepthook = functools.partial(_note_stop, findings)
+    try:
+        run_program(request.command[0], request.command[1:], request.is_module)
+    except SystemExit as ending:
+        if ending.code and not findings.stopped:
+            said = f"status {ending.code}" if isinstance(ending.code, int) else f'"{ending.code}"'
+            findings.stopped = f"it exited with {said}"
+    findings.kernels, findings.not_computed = recorder.kernels(request.dump), results.not_computed
+    with open(os.path.join(folder, "findings"), "wb") as file:
+        pickle.dump(findings, file)
+
+
+def _note_stop(findings: TargetFindings, kind: type[BaseException], error: BaseException, frames: Any) -> None:
+    sys.__excepthook__(kind, error, frames)
+    own = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(frames) if not is_library(frame)]
+    where = f" at {os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
+    findings.stopped = ": ".join([f"{kind.__name__}{where}", *str(error).strip().splitlines()[:1]])
+
+
+def _excuse_checks_and_timers(results: Results) -> None:
+    for name in ("assert_allclose", "assert_array_equal", "assert_equal", "assert_array_almost_equal"):
+        results.excuse(numpy.testing, name, None)
+    results.excuse(numpy, "allclose", True)
+    results.excuse(numpy, "array_equal", True)
+    for name in ("do_bench", "do_bench_cudagraph"):
+        setattr(timing, name, _call_once)
+        setattr(testing, name, _call_once)
+        setattr(testing, f"{name}_proton", _call_once)
+
+
+def _call_once(
+    fn: Callable[[], object], *budgets: Any, quantiles: Any = None, return_mode: str = "mean", **options: Any
+) -> Any:
+    """A timer that reports one millisecond."""
+    fn()
+    return timing.summarize([1.0], quantiles, return_mode)
