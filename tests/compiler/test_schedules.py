@@ -9,7 +9,7 @@ import despina
 import despina.language as tl
 
 compiled_backends = pytest.mark.parametrize(
-    "backend", ["sm_80", "sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    "backend", ["sm_80", "sm_90", "sm_120", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 
 
@@ -22,8 +22,8 @@ def uses(kernel, *instructions):
     return [instruction in kernel.lowered.ptx for instruction in instructions]
 
 
-def is_hopper(kernel):
-    return kernel.variant.target.has("wgmma")
+def has(kernel, capability):
+    return kernel.variant.target.has(capability)
 
 
 @despina.jit
@@ -85,7 +85,7 @@ def test_each_way_to_handle_edges_is_pipelined(backend, edge, tma, copies):
     want[70 if edge == "loaded bound" else 150 :] = 0
     want[: 5 * (edge == "lower bound")] = 0
     assert torch.equal(out.double().cpu(), want)
-    expected = [True, tma, copies] if is_hopper(kernel) else [False, False, True]
+    expected = [has(kernel, "wgmma"), tma, copies] if has(kernel, "tma") else [False, False, True]
     assert uses(kernel, "wgmma.mma_async", "cp.async.bulk.tensor", "cp.async.cg") == expected
 
 
@@ -186,7 +186,7 @@ def test_attention_skips_its_mask_inside_the_window(backend, adds, rows, warps):
     scores = (q.double() @ k.double().T).cpu() * 0.1
     want = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(1) @ v.double().cpu()
     torch.testing.assert_close(out.double().cpu(), want, atol=3e-3, rtol=0)
-    assert uses(kernel, "$else", "bar.arrive") == [True, is_hopper(kernel) and warps == 8]
+    assert uses(kernel, "$else", "bar.arrive") == [True, has(kernel, "wgmma") and warps == 8]
 
 
 @despina.jit
@@ -260,7 +260,7 @@ def test_a_group_may_read_what_the_one_before_stored_through_a_loaded_pointer(ba
     kernel = grouped[(1,)](table, sizes, 2, descriptors)
     assert torch.equal(out[:40].double(), a[:40, :61].double() @ (a[:61, :131].double() @ b[:131].double()))
     assert not out[40:].any()
-    assert uses(kernel, "cp.async.cg", "mbarrier") == [True, is_hopper(kernel)]
+    assert uses(kernel, "cp.async.cg", "mbarrier") == [True, has(kernel, "tma")]
 
 
 @despina.jit
@@ -278,7 +278,7 @@ def test_an_atomic_epilogue_keeps_the_producer(backend):
     out = torch.zeros((64, 64), device=backend.device)
     kernel = split_depth[(3,)](a, b, out, 448)
     assert torch.equal(out.double(), a.double() @ b.double())
-    assert uses(kernel, "cp.async.bulk.tensor") == [is_hopper(kernel)]
+    assert uses(kernel, "cp.async.bulk.tensor") == [has(kernel, "tma")]
 
 
 @compiled_backends
@@ -341,7 +341,7 @@ def test_a_descriptor_store_leaves_the_rest_of_each_row_alone(backend, width):
     kernel = product[(1,)](a, b, out, 128, width)
     assert torch.equal(out[:, :width].double(), a.double() @ b[:, :width].double())
     assert (out[:, width:] == 0.5).all()
-    assert uses(kernel, "bulk_group") == [is_hopper(kernel) and width % 16 == 0]
+    assert uses(kernel, "bulk_group") == [has(kernel, "wgmma") and width % 16 == 0]
 
 
 @compiled_backends

@@ -18,6 +18,9 @@ CAPABILITIES = {
     "setmaxnreg": "moving registers between warpgroups",
     "pdl": "programmatic dependent launch",
     "wgmma": "warpgroup matrix instructions",
+    "tcgen05": "matrix instructions with accumulators in tensor memory, block-scaled ones included",
+    "block_scale": "block-scaled mma.sync",
+    "large_shared": "more shared memory than the 99 KiB of a workstation card",
 }
 
 
@@ -36,20 +39,22 @@ class Target(NamedTuple):
 
     def has(self, capability: str) -> bool:
         assert capability in CAPABILITIES, capability
-        return capability in self.capabilities
+        return self.shared_limit > 99 * KIB if capability == "large_shared" else capability in self.capabilities
 
     def without(self, capabilities: Iterable[str]) -> Target:
         masked = frozenset(capabilities)
         if unknown := masked - CAPABILITIES.keys():
             raise TargetError(f"unknown capability {', '.join(sorted(unknown))}; choose from {', '.join(CAPABILITIES)}")
-        return self._replace(capabilities=self.capabilities - masked)
+        limit = min(self.shared_limit, 99 * KIB) if "large_shared" in masked else self.shared_limit
+        return self._replace(capabilities=self.capabilities - masked, shared_limit=limit)
 
 
 _AMPERE: frozenset[str] = frozenset()
 _ADA = _AMPERE | {"fp8"}
 _PORTABLE = _ADA | {"bf16", "stmatrix", "vector_atomics", "tma", "pdl"}
-_BLACKWELL = _PORTABLE | {"setmaxnreg"}
-_HOPPER = _BLACKWELL | {"wgmma"}
+_HOPPER = _PORTABLE | {"setmaxnreg", "wgmma"}
+_BLACKWELL = _PORTABLE | {"setmaxnreg", "tcgen05"}
+_WORKSTATION = _PORTABLE | {"setmaxnreg", "block_scale"}
 
 TARGETS = {
     target.name: target
@@ -62,8 +67,8 @@ TARGETS = {
         Target(100, "sm_100a", "8.7", 227 * KIB, _BLACKWELL),
         Target(103, "sm_103a", "8.8", 227 * KIB, _BLACKWELL),
         Target(110, "sm_110a", "9.0", 227 * KIB, _BLACKWELL),
-        Target(120, "sm_120a", "8.7", 99 * KIB, _BLACKWELL),
-        Target(121, "sm_121a", "8.8", 99 * KIB, _BLACKWELL),
+        Target(120, "sm_120a", "8.7", 99 * KIB, _WORKSTATION),
+        Target(121, "sm_121a", "8.8", 99 * KIB, _WORKSTATION),
     )
 }
 

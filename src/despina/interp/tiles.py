@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 
 from despina.core import dtypes
+from despina.core.dtypes import DType
 from despina.interp.elementwise import Compute
 from despina.interp.formats import Array, bits_of, scalar, storage, widen
 from despina.ir import Op
@@ -19,6 +21,18 @@ _TF32_BITS = np.uint32(0xFFFFE000)
 
 def _always(result: Array) -> Compute:
     return lambda: result
+
+
+def _scaled(rows: Array, dtype: DType, scales: Array, scale_dtype: DType) -> Array:
+    if dtype.integral:
+        codes = np.stack([rows & 0xF, rows >> 4], axis=-1).reshape(len(rows), -1)
+        values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    else:
+        values = widen(rows, dtype)
+    factors = (
+        scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) if scale_dtype.integral else widen(scales, scale_dtype)
+    )
+    return values * np.repeat(factors, values.shape[1] // scales.shape[1], axis=1)
 
 
 def _dot(op: Op) -> Compute:
@@ -35,6 +49,12 @@ def _dot(op: Op) -> Compute:
     def of_tf32(a: Array, b: Array, total: Array) -> Array:
         return of_floats((bits_of(a) & _TF32_BITS).view(held), (bits_of(b) & _TF32_BITS).view(held), total)
 
+    def of_blocks(a: Array, b: Array, total: Array, a_scale: Array, b_scale: Array) -> Array:
+        scale_dtype = op.operands[3].dtype
+        return _scaled(a, a_dtype, a_scale, scale_dtype) @ _scaled(b.T, b_dtype, b_scale, scale_dtype).T + total
+
+    if len(op.operands) > 3:
+        return of_blocks
     if a_dtype.integral:
         return of_integers
     return of_tf32 if a_dtype is dtypes.float32 and op.attrs.get("precision") == "tf32" else of_floats

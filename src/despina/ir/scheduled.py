@@ -19,14 +19,32 @@ MBARRIER_BYTES = 8
 class Buffer:
     """Shared memory with an owner to name in the ledger. Allocation sets `offset`."""
 
+    memory = "shared"
+    # Whether it keeps its place to the end of the kernel.
+    lasting = False
+
     def __init__(self, owner: str, size: int, alignment: int = 16) -> None:
         self.owner, self.size, self.alignment, self.offset = owner, size, alignment, -1
 
     def overlaps(self, other: Buffer) -> bool:
-        return self.offset < other.offset + other.size and other.offset < self.offset + self.size
+        return (
+            self.memory == other.memory
+            and self.offset < other.offset + other.size
+            and other.offset < self.offset + self.size
+        )
 
     def __repr__(self) -> str:
         return f"<{self.owner}>"
+
+
+class TensorBuffer(Buffer):
+    """Columns of tensor memory."""
+
+    memory = "tensor"
+
+    def __init__(self, owner: str, columns: int, lasting: bool = False) -> None:
+        super().__init__(owner, columns, alignment=4 if lasting else min(columns, 32))
+        self.lasting = lasting
 
 
 class TileBuffer(Buffer):
@@ -38,12 +56,14 @@ class TileBuffer(Buffer):
         # TMA writes only to multiples of 128.
         self.slot_bytes = max(self.layout.size, 128)
         super().__init__(owner, self.slot_bytes * slots, min(self.slot_bytes, SWIZZLE_ALIGNMENT))
-        # Whether wgmma reads it, which ordinary writes must then be fenced for.
-        self.feeds_wgmma = False
+        # Whether wgmma or tcgen05 reads it, which ordinary writes must then be fenced for.
+        self.feeds_tensor_cores = False
 
 
 class Ring(Buffer):
     """Buffers that a producer fills and consumers read, slot by slot. Its own memory is each slot's two mbarriers."""
+
+    lasting = True
 
     def __init__(self, owner: str, buffers: Sequence[TileBuffer]) -> None:
         self.buffers, self.slots = tuple(buffers), buffers[0].slots
@@ -70,7 +90,7 @@ class Boxes(NamedTuple):
 
 
 class InFlight(DType):
-    """An accumulator that the tensor cores own. Only `wgmma` and `settle` accept it, so nothing else can touch it."""
+    """An accumulator that the tensor cores own. Only `async_dot` and `settle` accept it."""
 
     settled: DType
 
@@ -111,8 +131,9 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "await_copies": OpSpec(nothing, _KEPT),
     # (tile): hands a copy of it to the tensor cores.
     "launch": OpSpec(lambda types, attrs, regions: [Type(in_flight(types[0].dtype), types[0].shape)], Effect.READS),
-    # (total, A or its slot, B's slot), [a] and b as shared operands, [fresh] to ignore the total. It is one group.
-    "wgmma": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
+    # (total, A or its slot, B's slot, *scales), [a] and b as shared operands, [fresh] to ignore the total: one group
+    # of wgmma or tcgen05. With tcgen05 this, `launch` and `settle` also name their `tensors`.
+    "async_dot": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
     # (total, A's slot, B's slot), a and b as shared operands, [precision]: a dot by multiply-adds.
     "fma_dot": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
     # (*accumulators), pending, buffers: waits until at most `pending` groups run. The others no longer read `buffers`.

@@ -171,7 +171,14 @@ DOT_ACCUMULATORS = {
 
 
 def _dot(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
-    a, b, total = types
+    a, b, total, *scales = types
+    if scales:
+        rows, columns = total.shape
+        groups = scales[0].shape[1]
+        require([scale.shape for scale in scales] == [(rows, groups), (columns, groups)], "takes scales for each row")
+        require(a.shape == (rows, b.shape[0]) and b.shape[1] == columns, "needs shapes that agree")
+        require(a.dtype.bits == b.dtype.bits == 8 and total.dtype is dtypes.float32, "scales bytes into fp32")
+        return [total]
     require(len(a.shape) in (2, 3) and a.shape[:-2] == b.shape[:-2], "takes two matrices, or two batches of them")
     require(a.shape[-1] == b.shape[-2] and total.shape == (*a.shape[:-1], b.shape[-1]), "needs shapes that agree")
     require(a.dtype is b.dtype or a.dtype.bits == b.dtype.bits == 8, "mixes only 8-bit operands")
@@ -324,6 +331,8 @@ OPS: dict[str, OpSpec] = {
     "scan": OpSpec(_combine(True)),
     # (a, b, total), of any size. [precision] for fp32: "tf32" (operands truncated) or the default, "ieee".
     # [max_imprecise]: how many FP8 products may be summed at the tensor core's reduced precision; by default, all.
+    # Two more operands are block scales of A's rows and B's columns, as E8M0 in uint8 or as E4M3; operands of uint8
+    # then hold two E2M1 values each along K. [expanded]: why the operands of a scaled dot were decoded beforehand.
     "dot": OpSpec(_dot),
     # (source, index), axis.
     "gather": OpSpec(_gather),

@@ -1,4 +1,4 @@
-"""Matrix products. Split precisions and block scales expand to plain dots."""
+"""Matrix products. Split precisions expand to plain dots, and so do block scales where the target cannot apply them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from despina.core.dtypes import DType
 from despina.core.errors import CompilationError
 from despina.ir.table import DOT_ACCUMULATORS
 from despina.language.arithmetic import maximum, where
-from despina.language.context import primitive, require
+from despina.language.context import current, primitive, require
 from despina.language.conversions import SOFTWARE_FLOATS, as_bits, as_dtype, as_tensor, constant, convert, reinterpret
 from despina.language.shapes import interleave, reshaped, stretched, trans
 from despina.language.values import check_size, one_of, operation, static_int, tensor
@@ -167,6 +167,27 @@ def _dequantise(rows: tensor, scale: Any, format: str, along_k: bool, dtype: DTy
     return convert(convert(rows, dtypes.float32) * factors, dtype)
 
 
+def _reason_to_expand(
+    lhs: tensor, formats: tuple[str, str], scales: tuple[Any, Any], along_k: bool, shape: tuple[int, ...]
+) -> str:
+    """Why the target's block-scaled instructions cannot take a product, or nothing if they can."""
+    target, warps, (rows, columns) = current().target, current().options.num_warps, shape
+    if target is None or not (target.has("block_scale") or target.has("tcgen05")):
+        return "the target has no block-scaled instructions"
+    packed = formats == ("e2m1", "e2m1")
+    if any(scale is None for scale in scales) or not along_k or not (packed or set(formats) <= {"e4m3", "e5m2"}):
+        return "the instructions want two scaled FP8 operands, or two FP4 ones that are packed along K"
+    kinds = {(scale.dtype if scale.dtype.is_floating() else None, lhs.shape[1] // scale.shape[1]) for scale in scales}
+    if kinds not in ([{(None, 16)}, {(dtypes.float8e4nv, 8)}] if packed else [{(None, 32)}]):
+        return "the instructions want E8M0 scales for 32 elements, or with FP4, E4M3 scales for 16"
+    if target.has("tcgen05"):
+        # The scales need some of the 512 columns of tensor memory too.
+        fits = rows >= 128 and columns >= 32 and rows * columns <= 128 * 256 and warps % 4 == 0
+    else:
+        fits = rows >= 16 and columns >= 8
+    return "" if fits and lhs.shape[1] >= 32 else "the instructions do not take a tile of this size"
+
+
 @primitive
 def dot_scaled(
     lhs: tensor,
@@ -190,4 +211,13 @@ def dot_scaled(
     dtype = dtypes.float16 if "fp16" in (lhs_format, rhs_format) else dtypes.bfloat16
     a = _dequantise(lhs, lhs_scale, lhs_format, lhs_k_pack, dtype, fast_math)
     b = _dequantise(trans(rhs), rhs_scale, rhs_format, rhs_k_pack, dtype, fast_math)
-    return dot(a, trans(b), acc, out_dtype=out_dtype)
+    product = dot(a, trans(b), acc, out_dtype=out_dtype)
+    formats, scales = (lhs_format, rhs_format), (lhs_scale, rhs_scale)
+    if len(product.shape) > 2:
+        return product
+    total = constant(0, dtypes.float32, product.shape) if acc is None else as_tensor(acc)
+    if reason := _reason_to_expand(lhs, formats, scales, lhs_k_pack and rhs_k_pack, product.shape):
+        return operation("dot", a, trans(b), total, expanded=f"{reason}, so its operands are decoded to {dtype.name}")
+    operands = (reinterpret(tile, _FORMATS.get(format, dtypes.uint8)) for tile, format in zip((lhs, rhs), formats))
+    stored = (scale if scale.dtype.is_floating() else reinterpret(scale, dtypes.uint8) for scale in scales)
+    return operation("dot", *operands, total, *stored)

@@ -87,6 +87,18 @@ def b_fragment(accumulator: Layout, result: Shape, shape: Shape, element_bytes: 
     return Layout(registers, depth[word : word + 2] + in_lanes, columns.warps)
 
 
+def scale_fragment(accumulator: Layout, result: Shape, shape: Shape, axis: int) -> Layout:
+    """The scales of the result's rows (`axis` 0) or columns (1), for block-scaled `mma.sync` with selectors of zero.
+
+    Lane 4r has those of row or column r, and lane 4r + 1 those of row r + 8.
+    """
+    own = axis_bits(shape, 0)
+    renamed = dict(zip(axis_bits(result, axis), own))
+    lanes = (0 if axis else own[3], 0, *own[:3])
+    registers = without((renamed.get(bit, 0) for bit in accumulator.registers), lanes)
+    return Layout(axis_bits(shape, 1) + registers, lanes, tuple(renamed.get(bit, 0) for bit in accumulator.warps))
+
+
 def fma_operand(accumulator: Layout, result: Shape, shape: Shape, kept_axis: int, depth: int) -> Layout:
     """Each thread holds the first `depth` elements of its rows (`kept_axis` -2) or columns (-1)."""
     kept = _projected(accumulator, result, shape, kept_axis)

@@ -53,7 +53,9 @@ class _Combiner(Rewriter):
         users = self.users[product.result]
         if product.name == "dot":
             # FP8 tensor cores sum at reduced precision, and a separate addition is how a kernel avoids that.
-            exact = not is_fp8(product.operands[0]) and addend.dtype is not dtypes.float16
+            exact = (
+                len(product.operands) > 3 or not is_fp8(product.operands[0])
+            ) and addend.dtype is not dtypes.float16
             folds = op.name == "add" and len(users) == 1 and exact and constant_of(product.operands[2]) == 0
             return self._dot(product, addend) if folds else None
         if not self.fuse or addend.dtype.kind != "float" or "rounding" in product.attrs:
@@ -72,6 +74,10 @@ class _Combiner(Rewriter):
 
     def _dot(self, op: Op, total: Value) -> Value:
         builder, (a, b) = self.builder, self.all_new(op.operands[:2])
+        if len(op.operands) > 3:
+            return builder.emit("dot", a, b, total, *self.all_new(op.operands[3:]))
+        if "expanded" in op.attrs:
+            self.notes.add("emulated", f"the block-scaled dot runs as a plain one: {op.attrs['expanded']}", op)
         precision, depth = op.attrs.get("precision"), a.shape[-1]
         imprecise = op.attrs.get("max_imprecise") if is_fp8(a) else None
         if is_fp8(a) and (reason := self._reason_to_widen(total, depth, imprecise)):
@@ -79,7 +85,7 @@ class _Combiner(Rewriter):
             a, b = builder.cast(a, dtypes.float16), builder.cast(b, dtypes.float16)
         elif imprecise is not None and imprecise < 2**30 and constant_of(total) != 0:
             return builder.emit("add", total, builder.emit("dot", a, b, builder.const(0, *total.type)))
-        return builder.emit("dot", a, b, total, precision=precision)
+        return builder.emit("dot", a, b, total, precision=precision, expanded=op.attrs.get("expanded"))
 
     def _reason_to_widen(self, total: Value, depth: int, imprecise: int | None) -> str:
         if not self.target.has("fp8"):

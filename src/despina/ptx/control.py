@@ -29,9 +29,10 @@ class _Variables:
 
     def __init__(self, emitter: Emitter, values: Sequence[Value], initial: Sequence[Value] = ()) -> None:
         self.emitter, self.values = emitter, values
-        self.words = [
-            fresh_words(emitter.writer, _held_as(value), emitter.layouts[value].per_thread) for value in values
-        ]
+        # An accumulator in tensor memory holds no registers.
+        in_memory = [isinstance(value.dtype, InFlight) and bool(emitter.tensor_base) for value in values]
+        counts = [0 if absent else emitter.layouts[value].per_thread for value, absent in zip(values, in_memory)]
+        self.words = [fresh_words(emitter.writer, _held_as(value), count) for value, count in zip(values, counts)]
         for position, value in enumerate(initial):
             # Nothing may copy an accumulator in flight, so the loop takes over its registers.
             if isinstance(value.dtype, InFlight):
@@ -59,7 +60,7 @@ def _is_innermost(op: Op) -> bool:
 
 
 def _launch_behind(accumulator: Value) -> Value | None:
-    while op := produced_by(accumulator, "wgmma"):
+    while op := produced_by(accumulator, "async_dot"):
         accumulator = op.operands[0]
     return accumulator if produced_by(accumulator, "launch") else None
 
@@ -83,7 +84,7 @@ def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
     writer.statement("bra", done, guard=f"!{runs}")
     with writer.scope(), writer.scope(_is_innermost(op), counter.registers + carried.registers):
         writer.line(f"{again}:")
-        if any(inner.name in ("dot", "wgmma", "tma_load") for inner in body.walk()):
+        if any(inner.name in ("dot", "async_dot", "tma_load") for inner in body.walk()):
             writer.line('.pragma "nounroll";')
         _run(emitter, body, counter.tiles() + carried.tiles())
         index = integer_arithmetic(writer, "add", [*counter.tiles(), emitter.tiles[step]], dtype)

@@ -49,6 +49,8 @@ class Emitter:
         self.cursors: dict[Ring, tuple[str, str]] = {}
         # True in the thread that speaks for the producer; None where the producer is one thread.
         self.leader: str | None = None
+        # With tcgen05, the address of the block's tensor memory, and a count of the dots so far.
+        self.tensor_base = self.dots_issued = ""
         # In a persistent kernel, the number of the program that is being run.
         self.program: str | None = None
         self.files: dict[str, int] = {}

@@ -13,7 +13,14 @@ from despina.ptx import integers
 from despina.ptx.addressing import addresses
 from despina.ptx.elements import Tile, both, fresh_words, pack, shuffle, unpack
 from despina.ptx.emitter import Emitter
-from despina.ptx.shared_memory import addresser, fence_for_wgmma, slot_address, travel, vector_operand, vector_suffix
+from despina.ptx.shared_memory import (
+    addresser,
+    fence_for_tensor_cores,
+    slot_address,
+    travel,
+    vector_operand,
+    vector_suffix,
+)
 from despina.ptx.tma import ring_barrier
 from despina.schedule.scratch import returns_to_copies
 from despina.schedule.vectors import mask_of
@@ -133,7 +140,7 @@ def commit_copies(emitter: Emitter, op: Op) -> None:
 def await_copies(emitter: Emitter, op: Op) -> None:
     emitter.writer.statement("cp.async.wait_group", op.attrs["pending"])
     if not op.attrs.get("drains"):
-        fence_for_wgmma(emitter, op.attrs["buffers"])
+        fence_for_tensor_cores(emitter, op.attrs["buffers"])
 
 
 LOWERINGS = {

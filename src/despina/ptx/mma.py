@@ -29,14 +29,24 @@ def _starts(index: int, shape: Shape, depth: int) -> tuple[int, int]:
     return row * depth, row // shape[-2] * depth * shape[-1] + column
 
 
+def _opcode(op: Op, step: int, scales: int) -> str:
+    """`scales` is how many each row has in one instruction: one for FP8, and more for FP4, which is packed in bytes."""
+    a, b, total = (operand_type(op.operands[0].dtype), operand_type(op.operands[1].dtype), type_name(op.result.dtype))
+    if not scales:
+        return f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{a}.{b}.{total}"
+    kind, depth, types = ("mxf8f6f4", step, f"{a}.{b}") if scales == 1 else ("mxf4nvf4", 2 * step, "e2m1.e2m1")
+    scaling = f"kind::{kind}.block_scale.scale_vec::{scales}X"
+    return f"mma.sync.aligned.m16n8k{depth}.row.col.{scaling}.f32.{types}.f32.{'ue4m3' if scales == 4 else 'ue8m0'}"
+
+
 def dot(emitter: Emitter, op: Op) -> list[Tile]:
     writer, layout, (rows, columns) = emitter.writer, emitter.layouts[op.result], op.result.shape[-2:]
-    (a_type, b_type, dtype), depth = (operand.dtype for operand in op.operands), op.operands[0].shape[-1]
+    (a_type, b_type, dtype), depth = (operand.dtype for operand in op.operands[:3]), op.operands[0].shape[-1]
     # A thread's elements of each tile, by the register part of their index.
-    a, b, total = (dict(zip(span(held.registers), emitter.tile(x, held))) for x, held in emitter.layouts.demands(op))
-    step, word = DEPTH_BYTES // a_type.bytes, 4 // a_type.bytes
-    types = type_name(dtype), operand_type(a_type), operand_type(b_type), type_name(dtype)
-    opcode = f"mma.sync.aligned.m16n8k{step}.row.col.{'.'.join(types)}"
+    held = [dict(zip(span(own.registers), emitter.tile(x, own))) for x, own in emitter.layouts.demands(op)]
+    (a, b, *scales, total), step, word = held, DEPTH_BYTES // a_type.bytes, 4 // a_type.bytes
+    groups = op.operands[3].shape[1] if scales else 0
+    each, opcode = groups * step // depth, _opcode(op, step, groups * step // depth)
     next_column, lower_row = min(1, columns - 1), 8 if rows > 8 else 0
     within = span((next_column, lower_row * columns))
     a_within = [row * depth + half + k for half in (0, step // 2) for row in (0, lower_row) for k in range(word)]
@@ -48,7 +58,11 @@ def dot(emitter: Emitter, op: Op) -> list[Tile]:
             b_words = pack(writer, [b[column + k * columns + offset] for offset in b_within], b_type)
             before = pack(writer, [total[corner + offset] for offset in within], dtype)
             after = fresh_words(writer, dtype, len(within))
-            writer.statement(opcode, braces(after), braces(a_words), braces(b_words), braces(before))
+            operands = [braces(words) for words in (after, a_words, b_words, before)]
+            for scale, line in zip(scales, divmod(corner, columns)):
+                first = line * groups + k // step * each
+                operands += [*pack(writer, [scale[first + group] for group in range(each)], dtypes.uint8), "{0, 0}"]
+            writer.statement(opcode, *operands)
             # A tile that is smaller than the instruction has its results more than once.
             total.update(zip((corner + offset for offset in within), unpack(after, dtype, len(within))))
     return [[total[index] for index in span(layout.registers)]]

@@ -19,6 +19,7 @@ from despina.ptx import (
     reports,
     roles,
     shared_memory,
+    tcgen05,
     tma,
     wgmma,
 )
@@ -58,15 +59,19 @@ def _entry_name(name: str) -> str:
 
 
 def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
-    function, emitter = schedule.function, Emitter(schedule, target, options, LOWERINGS)
+    lowerings = LOWERINGS | tcgen05.LOWERINGS if schedule.tensor_control else LOWERINGS
+    function, emitter = schedule.function, Emitter(schedule, target, options, lowerings)
     writer = emitter.writer
     for position, value in enumerate(function.body.args):
         bits = 8 * value.dtype.bytes
         register = writer.pure("d" if bits == 64 else "r", f"ld.param.u{bits}", f"[argument_{position}]")
         emitter.tiles[value] = [truncate(writer, register, value.dtype)]
-    if not schedule.producer:
+    if schedule.producer:
+        emitter.run(function.body)
+    else:
         emitter.await_previous_kernel()
-    emitter.run(function.body)
+        with tcgen05.tensor_memory(emitter):
+            emitter.run(function.body)
     writer.statement("ret")
 
     name, threads = _entry_name(function.name), emitter.threads + (PRODUCER_THREADS if schedule.producer else 0)
@@ -80,7 +85,7 @@ def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
 
 
 def _variables(emitter: Emitter) -> Iterator[str]:
-    if emitter.schedule.buffers:
+    if emitter.schedule.shared_bytes:
         yield f".extern .shared .align {SWIZZLE_ALIGNMENT} .b8 {SHARED_SYMBOL}[];"
     if emitter.strings:
         yield ".extern .func (.param .b32 status) vprintf(.param .b64 format, .param .b64 arguments);"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from despina.ir import Block, Op
 from despina.layout.fragments import WARPGROUP_WARPS
 from despina.layout.registers import WARP_SIZE
-from despina.ptx import integers, tma
+from despina.ptx import integers, tcgen05, tma
 from despina.ptx.emitter import Emitter
 
 # Each consumer warpgroup waits for its turn at a barrier of its own.
@@ -48,7 +48,8 @@ def roles(emitter: Emitter, op: Op) -> None:
             writer.statement("setmaxnreg.inc.sync.aligned.u32", split.consumer)
         if op.attrs["turns"]:
             _signal_turn(emitter, "bar.arrive", other=True, guard=_in_group(emitter, 1))
-        _run_role(emitter, op, consumer, first_phase=0)
+        with tcgen05.tensor_memory(emitter):
+            _run_role(emitter, op, consumer, first_phase=0)
         if op.attrs["turns"]:
             _signal_turn(emitter, "bar.sync", other=False, guard=_in_group(emitter, 0))
         if any(inner.name == "tma_store" for inner in consumer.walk()):

@@ -146,9 +146,9 @@ def _shuffled(emitter: Emitter, tile: Tile, dtype: DType, source: Layout, result
     return [arrived[number] for number in register_numbers(kept + fetched, result.registers)]
 
 
-def fence_for_wgmma(emitter: Emitter, buffers: Sequence[TileBuffer]) -> None:
+def fence_for_tensor_cores(emitter: Emitter, buffers: Sequence[TileBuffer]) -> None:
     """wgmma reads through the async proxy, which sees ordinary writes only after a fence."""
-    if any(buffer.feeds_wgmma for buffer in buffers):
+    if any(buffer.feeds_tensor_cores for buffer in buffers):
         emitter.writer.statement("fence.proxy.async.shared::cta")
 
 
@@ -157,7 +157,7 @@ def stage(emitter: Emitter, op: Op) -> None:
     store_tile(
         emitter, tile, buffer.type.dtype, layout, buffer.layout, emitter.shared_address(buffer), layout.copy_mask
     )
-    fence_for_wgmma(emitter, [buffer])
+    fence_for_tensor_cores(emitter, [buffer])
 
 
 def read(emitter: Emitter, op: Op) -> list[Tile]:

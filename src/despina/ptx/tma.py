@@ -16,7 +16,7 @@ from despina.ptx import integers
 from despina.ptx.elements import Tile, both
 from despina.ptx.emitter import Emitter
 from despina.ptx.shared_memory import displaced, slot_address, store_tile
-from despina.ptx.writer import braces
+from despina.ptx.writer import Writer, braces
 
 
 def map_parameter(number: int) -> str:
@@ -40,13 +40,17 @@ def initialise(emitter: Emitter, ring: Ring, producers: int) -> None:
             emitter.writer.statement("mbarrier.init.shared::cta.b64", barrier, arrivals)
 
 
+def await_phase(writer: Writer, barrier: str, parity: str) -> None:
+    label = writer.label("wait")
+    writer.line(f"{label}:")
+    ready = writer.compute("p", "mbarrier.try_wait.parity.shared::cta.b64", barrier, parity)
+    writer.statement("bra", label, guard=f"!{ready}")
+
+
 def _wait_for_next(emitter: Emitter, ring: Ring, empty: bool) -> str:
     writer, (cursor, phase) = emitter.writer, emitter.cursors[ring]
     slot = writer.copy(cursor) if ring.slots > 1 else writer.constant("r", 0)
-    barrier, label = ring_barrier(emitter, ring, slot, empty), writer.label("wait")
-    writer.line(f"{label}:")
-    ready = writer.compute("p", "mbarrier.try_wait.parity.shared::cta.b64", barrier, phase)
-    writer.statement("bra", label, guard=f"!{ready}")
+    await_phase(writer, ring_barrier(emitter, ring, slot, empty), phase)
     wraps = None
     if ring.slots > 1:
         wraps = writer.pure("p", "setp.eq.b32", slot, ring.slots - 1)
@@ -68,7 +72,7 @@ def publish(emitter: Emitter, op: Op) -> None:
 
 
 def fence_copies(emitter: Emitter, op: Op) -> None:
-    if any(buffer.feeds_wgmma for buffer in op.attrs["copied"]):
+    if any(buffer.feeds_tensor_cores for buffer in op.attrs["copied"]):
         by_tma = emitter.scalar(op.operands[1])
         emitter.writer.statement("fence.proxy.async.shared::cta", guard=f"!{by_tma}")
 
@@ -103,7 +107,9 @@ def tma_load(emitter: Emitter, op: Op) -> None:
     buffer, boxes, (slot, *coordinates) = op.attrs["buffer"], op.attrs["boxes"], op.operands
     shape, base = buffer.type.shape, slot_address(emitter, buffer, slot)
     barrier = ring_barrier(emitter, op.attrs["ring"], emitter.scalar(slot), False)
-    opcode = f"cp.async.bulk.tensor.{len(boxes.axes)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # PTX can name the block's own shared memory from version 8.6, and workstation cards have no other.
+    space = "cta" if float(emitter.target.ptx_version) >= 8.6 else "cluster"
+    opcode = f"cp.async.bulk.tensor.{len(boxes.axes)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     emitter.writer.statement("mbarrier.expect_tx.shared::cta.b64", barrier, buffer.layout.size, guard=emitter.leader)
     extents = [(axis, extent) for axis, extent in zip(boxes.axes, boxes.box) if axis is not None]
     for corner in span(tuple(bit for axis, extent in extents for bit in axis_bits(shape, axis)[log2(extent) :])):

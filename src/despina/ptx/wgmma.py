@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 from despina.ir import Op, Value, constant_of
 from despina.ir.scheduled import InFlight, SharedOperand
-from despina.layout.bits import axis_bits, log2, span
+from despina.layout.bits import Shape, log2, span
 from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS
-from despina.layout.shared import BANK_ROW_BYTES
 from despina.ptx import integers
 from despina.ptx.casts import type_name
+from despina.ptx.descriptors import WGMMA_MODES, descriptors
 from despina.ptx.elements import Tile, fresh_words, pack, unpack, word_count
 from despina.ptx.emitter import Emitter
 from despina.ptx.mma import operand_type
 from despina.ptx.shared_memory import slot_address
 from despina.ptx.writer import braces
 from despina.schedule.registers import wgmma_columns
-
-_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
-# A descriptor counts addresses and offsets in units of 16 bytes, and has 14 bits for each.
-_UNIT_BITS, _FIELD_BITS = 4, 14
 
 
 def launch(emitter: Emitter, op: Op) -> list[Tile]:
@@ -46,36 +41,13 @@ def settle(emitter: Emitter, op: Op) -> list[Tile]:
 
 
 def _descriptors(
-    emitter: Emitter,
-    operand: SharedOperand,
-    slot: Value,
-    outer: tuple[int, ...],
-    depth: tuple[int, ...],
-    groups: list[int],
+    emitter: Emitter, operand: SharedOperand, slot: Value, shape: Shape, depth_axis: int, groups: list[int]
 ) -> Callable[[int], str]:
-    """Gives the descriptor of the part that starts at an index of the operand.
-
-    `outer` and `depth` are the operand's bits along M or N and along K. `groups` is the index at which each warpgroup
-    bit makes it start.
-    """
-    writer, layout = emitter.writer, operand.layout
-    along, across = (depth, outer) if operand.depth_major else (outer, depth)
-    width = min(BANK_ROW_BYTES, layout.element_bytes << len(along))
-    in_panel = log2(width // layout.element_bytes)
-    next_panel = layout.offset(along[in_panel]) if in_panel < len(along) and not operand.depth_major else 0
-    eight_rows = layout.offset(across[3]) if len(across) > 3 else 8 * width
-    own = integers.spread_bits(writer, emitter.warp(), (0,) * log2(WARPGROUP_WARPS) + tuple(map(layout.offset, groups)))
-    address = integers.add(writer, slot_address(emitter, operand.buffer, slot), own)
-    low = writer.pure("r", "bfe.u32", address, _UNIT_BITS, _FIELD_BITS)
-    high = writer.constant("r", eight_rows >> _UNIT_BITS | _SWIZZLE_CODES[width] << 30)
-
-    @functools.cache
-    def descriptor(index: int) -> str:
-        # Descriptors go in uniform registers, which are too few to hold a loop's worth, so these are not hoisted.
-        start = writer.compute("r", "add.s32", low, (layout.offset(index) | next_panel << 16) >> _UNIT_BITS)
-        return writer.compute("d", "mov.b64", braces((start, high)))
-
-    return descriptor
+    """`groups` is the index of the operand at which each warpgroup bit makes it start."""
+    images = (0,) * log2(WARPGROUP_WARPS) + tuple(map(operand.layout.offset, groups))
+    own = integers.spread_bits(emitter.writer, emitter.warp(), images)
+    address = integers.add(emitter.writer, slot_address(emitter, operand.buffer, slot), own)
+    return descriptors(emitter.writer, operand, shape, depth_axis, address, WGMMA_MODES)
 
 
 def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
@@ -86,11 +58,9 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     a_type = shared_a.buffer.type.dtype if shared_a else a.dtype
     depth, step = shared_b.buffer.type.size // columns, DEPTH_BYTES // b_type.bytes
     groups = [divmod(bit, columns) for bit in layout.warps[log2(WARPGROUP_WARPS) :]]
-    b_bits = axis_bits((depth, columns), 1), axis_bits((depth, columns), 0)
-    b_part = _descriptors(emitter, shared_b, b, *b_bits, [column for _, column in groups])
+    b_part = _descriptors(emitter, shared_b, b, (depth, columns), 0, [column for _, column in groups])
     if shared_a:
-        a_bits = axis_bits((rows, depth), 0), axis_bits((rows, depth), 1)
-        a_part = _descriptors(emitter, shared_a, a, *a_bits, [row * depth for row, _ in groups])
+        a_part = _descriptors(emitter, shared_a, a, (rows, depth), 1, [row * depth for row, _ in groups])
     else:
         _, a_layout = emitter.layouts.dot_demands(op)[0]
         words, each = pack(writer, emitter.tile(a, a_layout), a_type), 16 // a_type.bytes
@@ -121,4 +91,4 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     return [emitter.tiles[total]]
 
 
-LOWERINGS = {"launch": launch, "settle": settle, "wgmma": wgmma}
+LOWERINGS = {"launch": launch, "settle": settle, "async_dot": wgmma}

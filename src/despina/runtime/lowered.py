@@ -30,11 +30,15 @@ class Note(NamedTuple):
 
 
 class LedgerEntry(NamedTuple):
-    """One owner of shared memory. Entries overlap where their lifetimes do not."""
+    """One owner of "shared" memory, in bytes, or of "tensor" memory, in columns.
+
+    Entries overlap where their lifetimes do not.
+    """
 
     owner: str
     offset: int
     size: int
+    memory: str = "shared"
 
 
 class LoweredKernel(NamedTuple):
@@ -63,6 +67,7 @@ class LoweredKernel(NamedTuple):
     notes: tuple[Note, ...] = ()
     disjoint: tuple[tuple[int, int], ...] = ()
     resident: int = 0
+    tensor_columns: int = 0
 
     @staticmethod
     def from_json(fields: list[Any]) -> LoweredKernel:

@@ -10,6 +10,7 @@ from despina.core.errors import OutOfResources
 from despina.core.options import CompileOptions
 from despina.core.targets import Target
 from despina.ir import Function
+from despina.layout.tensor_memory import TENSOR_COLUMNS
 from despina.passes.carried_tiles import scalarise_carried_tiles
 from despina.passes.combine import combine
 from despina.passes.dead_code import remove_dead_code
@@ -20,11 +21,11 @@ from despina.passes.notes import Notes
 from despina.passes.short_loops import inline_short_loops
 from despina.ptx.module import emit
 from despina.runtime.lowered import LedgerEntry, LoweredKernel, Note, TensorMap
+from despina.schedule.allocation import footprint
 from despina.schedule.context import Choices, Context
-from despina.schedule.plan import SMALL_SCRATCH_BUDGET, Schedule, schedule
+from despina.schedule.plan import Schedule, schedule
 
 _DEFAULT_STAGES = 3
-_SCRATCH_BUDGET = 32 * 1024
 _MOST_THREADS = 1024
 # Two warpgroups can hide each other's waits. With fewer, occupancy is worth more than a producer.
 _ENOUGH_WARPS = 8
@@ -49,6 +50,7 @@ def lower(function: Function, target: Target, options: CompileOptions) -> Lowere
         notes=tuple(Note(*entry) for entry in notes.entries | context.notes.entries),
         disjoint=tuple(sorted(context.guard.disjoint)),
         resident=planned.producer.registers.blocks if planned.producer and planned.producer.persistent else 0,
+        tensor_columns=planned.tensor_columns,
     )
 
 
@@ -76,7 +78,7 @@ def fit(function: Function, target: Target, options: CompileOptions, notes: Note
             elif refused is None:
                 return planned, context
             elif options.strict and by_caller:
-                raise _out_of_memory(refused, target, f"num_stages={ceiling} would fit")
+                raise _out_of("shared", refused, target.shared_limit, f"num_stages={ceiling} would fit")
             else:
                 text = (
                     f"num_stages={deepest} needs {refused.shared_bytes} bytes of shared memory and {target.name} has "
@@ -86,21 +88,30 @@ def fit(function: Function, target: Target, options: CompileOptions, notes: Note
                 return planned, context
         refused = refused or smallest
     factor = 1 << ((smallest.shared_bytes - 1) // target.shared_limit).bit_length()
-    raise _out_of_memory(smallest, target, f"make the tiles above {factor} times smaller; num_stages is already 1")
+    raise _out_of(
+        "shared", smallest, target.shared_limit, f"make the tiles above {factor} times smaller; num_stages is already 1"
+    )
 
 
 def _attempts(
     function: Function, target: Target, options: CompileOptions, stages: int, ceiling: int
 ) -> Iterator[tuple[Schedule, Context]]:
     """Schedules of one depth, from the fastest to the smallest."""
-    choices = Choices(stages, ceiling, roles=options.maxnreg is None, persistent=True, scratch_budget=_SCRATCH_BUDGET)
+    choices = Choices(stages, ceiling, roles=options.maxnreg is None, persistent=True)
 
     @functools.cache
     def attempt(**changes: Any) -> tuple[Schedule, Context]:
         context = Context(
             target, options.num_warps, choices._replace(**changes), Guard(options.guarded, options.apart), Notes()
         )
-        return schedule(function, context), context
+        planned = schedule(function, context)
+        if planned.tensor_columns <= TENSOR_COLUMNS:
+            return planned, context
+        if not context.choices.tensor_memory:
+            raise _out_of("tensor", planned, TENSOR_COLUMNS, "use smaller tiles")
+        planned, context = attempt(**changes, tensor_memory=False)
+        context.notes.add("declined", "plain dots use mma.sync, because their accumulators do not fit in tensor memory")
+        return planned, context
 
     def warps(**changes: Any) -> int:
         planned = attempt(**changes)[0]
@@ -109,7 +120,7 @@ def _attempts(
     producer = attempt()[0].producer
     if not producer:
         yield attempt()
-        yield attempt(scratch_budget=SMALL_SCRATCH_BUDGET)
+        yield attempt(thrifty=True)
         return
     # A persistent kernel cannot reuse its rings in its epilogue, and must not lose a block on each SM by that.
     crowded = producer.persistent and (producer.registers.limited_by_memory or not warps())
@@ -119,8 +130,8 @@ def _attempts(
         context.notes.add("declined", "no producer warp is used: its rings would leave room for fewer warps on an SM")
         yield planned, context
     yield attempt(**best)
-    yield attempt(persistent=False, scratch_budget=SMALL_SCRATCH_BUDGET)
-    yield attempt(roles=False, scratch_budget=SMALL_SCRATCH_BUDGET)
+    yield attempt(persistent=False, thrifty=True)
+    yield attempt(roles=False, thrifty=True)
 
 
 def _walks_tiles(function: Function) -> bool:
@@ -131,9 +142,10 @@ def _walks_tiles(function: Function) -> bool:
 
 
 def _ledger(planned: Schedule) -> tuple[LedgerEntry, ...]:
-    return tuple(LedgerEntry(buffer.owner, buffer.offset, buffer.size) for buffer in planned.buffers)
+    return tuple(LedgerEntry(buffer.owner, buffer.offset, buffer.size, buffer.memory) for buffer in planned.buffers)
 
 
-def _out_of_memory(planned: Schedule, target: Target, remedy: str) -> OutOfResources:
-    owners = "\n".join(f"  {entry.size:>8} bytes at {entry.offset:<8} {entry.owner}" for entry in _ledger(planned))
-    return OutOfResources(planned.shared_bytes, target.shared_limit, "shared memory", owners, remedy)
+def _out_of(memory: str, planned: Schedule, limit: int, remedy: str) -> OutOfResources:
+    unit, entries = "bytes" if memory == "shared" else "columns", [e for e in _ledger(planned) if e.memory == memory]
+    owners = "\n".join(f"  {entry.size:>8} {unit} at {entry.offset:<8} {entry.owner}" for entry in entries)
+    return OutOfResources(footprint(planned.buffers, memory), limit, f"{memory} memory", owners, remedy)

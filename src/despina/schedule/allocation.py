@@ -1,19 +1,20 @@
-"""Gives each buffer an offset in shared memory. Buffers share bytes where their lifetimes do not meet."""
+"""Gives each buffer an offset in shared or tensor memory. Buffers share space where their lifetimes do not meet."""
 
 from __future__ import annotations
 
 from despina.ir import Block, Op
-from despina.ir.scheduled import LOOPS, Buffer, Ring
+from despina.ir.scheduled import LOOPS, Buffer
 
 # Scratch this small keeps its own bytes, up to a total, because sharing them would cost a barrier each time.
 _SMALL_BYTES = 512
 _SMALL_TOTAL = 2048
+_END = 1 << 60
 
 
 def buffers_of(op: Op) -> list[Buffer]:
     attrs = op.attrs
     found = [attrs[key] for key in ("buffer", "scratch") if key in attrs]
-    found += attrs.get("buffers", ())
+    found += attrs.get("buffers", ()) + attrs.get("tensors", ())
     found += [attrs[side].buffer for side in "ab" if side in attrs]
     return found + [buffer for ring in attrs.get("rings", ()) for buffer in (ring, *ring.buffers)]
 
@@ -30,10 +31,9 @@ def _lifetimes(body: Block) -> dict[Buffer, list[int]]:
             start = position = position + 1
             for buffer in buffers_of(op):
                 lifetimes.setdefault(buffer, [position, position])[1] = position
-                if op.name == "tma_store":
-                    # TMA goes on reading it, into the next iteration and to the end of the kernel.
-                    lifetimes[buffer][0] = outermost_loop or position
-                if op.name == "tma_store" or isinstance(buffer, Ring):
+                if op.name == "tma_store" or buffer.lasting:
+                    # The hardware goes on using it, into the next iteration and to the end of the kernel.
+                    lifetimes[buffer][0] = min(lifetimes[buffer][0], outermost_loop or position)
                     forever.add(buffer)
             for region in op.regions:
                 visit(region, outermost_loop or (start if op.name in LOOPS else None))
@@ -48,18 +48,18 @@ def _lifetimes(body: Block) -> dict[Buffer, list[int]]:
     return lifetimes
 
 
-def footprint(buffers: list[Buffer]) -> int:
-    return max((buffer.offset + buffer.size for buffer in buffers), default=0)
+def footprint(buffers: list[Buffer], memory: str) -> int:
+    return max((buffer.offset + buffer.size for buffer in buffers if buffer.memory == memory), default=0)
 
 
-def allocate(body: Block, thrifty: bool) -> list[Buffer]:
+def allocate(body: Block, throughout: list[Buffer], thrifty: bool) -> list[Buffer]:
     """Places the largest buffers first, each at the lowest free offset. `thrifty` shares even the smallest."""
-    lifetimes = _lifetimes(body)
+    lifetimes = _lifetimes(body) | {buffer: [0, _END] for buffer in throughout}
     spare = 0 if thrifty else _SMALL_TOTAL
     for buffer in lifetimes:
-        if buffer.size <= min(_SMALL_BYTES, spare):
+        if buffer.memory == "shared" and buffer.size <= min(_SMALL_BYTES, spare):
             spare -= buffer.size
-            lifetimes[buffer] = [0, 1 << 60]
+            lifetimes[buffer] = [0, _END]
     placed: list[Buffer] = []
     for buffer in sorted(lifetimes, key=lambda buffer: -buffer.size):
         first, last = lifetimes[buffer]
@@ -69,4 +69,4 @@ def allocate(body: Block, thrifty: bool) -> list[Buffer]:
             if buffer.overlaps(other):
                 buffer.offset = -(-(other.offset + other.size) // buffer.alignment) * buffer.alignment
         placed.append(buffer)
-    return sorted(placed, key=lambda buffer: buffer.offset)
+    return sorted(placed, key=lambda buffer: (buffer.memory, buffer.offset))

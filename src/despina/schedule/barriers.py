@@ -36,7 +36,7 @@ def synchronises(op: Op) -> bool:
     """Whether every warp must reach the operation before any leaves it."""
     if "scratch" in op.attrs:
         return not (op.attrs["trips"] and all(trip.exchanges[0].within_warps for trip in op.attrs["trips"]))
-    return op.name in ("barrier", "rendezvous")
+    return op.name in ("barrier", "rendezvous") or (op.name == "async_dot" and "tensors" in op.attrs)
 
 
 class _Inserter:
@@ -87,11 +87,15 @@ class _Inserter:
         """
         buffers = buffers_of(op)
         reads, writes = ([_Access(buffer, flag) for buffer in buffers] for flag in (False, True))
+        if op.name == "async_dot" and "tensors" in op.attrs:
+            # It has a barrier of its own, before which it writes only its scales.
+            return [_Access(buffer, True) for buffer in op.attrs["tensors"][1:]], []
         checked, left = {
+            "launch": (writes, writes),
             "stage": (writes, writes),
             "read": (reads, reads),
             "fma_dot": (reads, reads),
-            "wgmma": (reads, []),
+            "async_dot": (reads, []),
             "settle": ([], reads),
             "copy_async": (writes, []),
             "await_copies": ([], writes),

@@ -43,7 +43,7 @@ def carried_dots(body: Block, users: Users) -> CarriedDots:
 def _chain(body: Block, position: int, users: Users) -> Chain | None:
     links: list[Op] = []
     value, user = body.yields[position], list[Op | Block]([body])
-    while (link := produced_by(value, "wgmma")) and link in body.ops and users[value] == user:
+    while (link := produced_by(value, "async_dot")) and link in body.ops and users[value] == user:
         links.insert(0, link)
         value, user = link.operands[0], [link]
     return Chain(position, links, value is body.args[1 + position] and users[value] == user) if links else None
@@ -56,9 +56,11 @@ def _staying(body: Block, chains: list[Chain]) -> list[Op]:
     rewritten = {op.attrs["buffer"] for op in body.walk() if op.name == "stage"}
     staying: list[Op] = []
     for op in reversed(body.ops):
-        if op.name == "wgmma" and op in carried and rewritten.isdisjoint(buffers_of(op)) and _a_survives(op, body):
+        if op.name == "async_dot" and op in carried and rewritten.isdisjoint(buffers_of(op)) and _a_survives(op, body):
             staying.insert(0, op)
-        elif any(inner.name in ("for", "while", "wgmma") for inner in (op, *(o for r in op.regions for o in r.walk()))):
+        elif any(
+            inner.name in ("for", "while", "async_dot") for inner in (op, *(o for r in op.regions for o in r.walk()))
+        ):
             break
     return staying
 
@@ -71,7 +73,7 @@ def _a_survives(wgmma: Op, body: Block) -> bool:
     while pending:
         op = pending.pop().op
         if op is not None and op in own and op not in seen:
-            if op.name == "wgmma":
+            if op.name == "async_dot":
                 return True
             seen.add(op)
             pending += op.operands

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from despina.core.targets import Target
 from despina.ir import Op
+from despina.layout.bits import Shape
+from despina.layout.fragments import wgmma_accumulator
+from despina.layout.registers import Layout
+from despina.layout.tensor_memory import tensor_accumulator
 from despina.passes.host import Guard
 from despina.passes.notes import Notes
 from despina.passes.short_loops import trip_count
@@ -19,8 +23,10 @@ class Choices(NamedTuple):
     stage_ceiling: int
     roles: bool
     persistent: bool
-    # The shared memory that one change of layout should stay within.
-    scratch_budget: int
+    # Whether to spend time on saving shared memory.
+    thrifty: bool = False
+    # Whether accumulators may live in tensor memory, where there is any.
+    tensor_memory: bool = True
 
     def stages_of(self, loop: Op) -> int:
         stages = min(loop.attrs.get("num_stages", self.stages), self.stage_ceiling)
@@ -33,6 +39,10 @@ class Context(NamedTuple):
     choices: Choices
     guard: Guard
     notes: Notes
+
+    def accumulator(self, shape: Shape) -> Layout:
+        """The layout of an asynchronous dot's result."""
+        return (tensor_accumulator if self.target.has("tcgen05") else wgmma_accumulator)(shape, self.warps)
 
 
 def describe(op: Op, what: str) -> str:

@@ -16,13 +16,14 @@ from despina.schedule.demand import operand_layout
 from despina.schedule.layouts import Demand, Layouts
 
 
-def insert_conversions(body: Block, layouts: Layouts) -> None:
-    _Inserter(layouts).visit(body, ())
+def insert_conversions(body: Block, layouts: Layouts, early: bool) -> None:
+    """With `early` each follows the definition at once, where its scratch cannot meet a ring that is filled later."""
+    _Inserter(layouts, early).visit(body, ())
 
 
 class _Inserter:
-    def __init__(self, layouts: Layouts) -> None:
-        self.layouts = layouts
+    def __init__(self, layouts: Layouts, early: bool) -> None:
+        self.layouts, self.early = layouts, early
         self.met: set[Demand] = set()
         # The operations so far of the block that defines each value.
         self.home: dict[Value, list[Op]] = {}
@@ -69,6 +70,6 @@ class _Inserter:
                 else:
                     copy = Op("convert", (value,), {}, (), [value.type], site.location if site else None)
                     layouts.at[copy] = layouts[value]
-                    ops.append(copy)
+                    ops.insert(ops.index(value.op) + 1 if self.early and value.op else len(ops), copy)
                 layouts.of[copy.result] = layout
                 layouts.copies[value].append(copy.result)

@@ -6,6 +6,7 @@ from despina.core import dtypes
 from despina.ir import Block, Op, Value
 from despina.ir.rewrite import inputs_of, produced_by
 from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS, WGMMA_ROWS
+from despina.layout.tensor_memory import TENSOR_COLUMNS, TENSOR_LANES, accumulator_columns
 from despina.passes.movement import rearranged_source
 from despina.schedule.context import Context
 
@@ -18,11 +19,15 @@ def uses_tensor_cores(dot: Op) -> bool:
     return not exact and a.shape[-1] * a.dtype.bytes >= DEPTH_BYTES
 
 
-def uses_wgmma(op: Op, context: Context) -> bool:
-    if op.name != "dot" or not context.target.has("wgmma") or context.warps % WARPGROUP_WARPS:
+def is_asynchronous(op: Op, context: Context) -> bool:
+    """Whether a dot runs on wgmma or tcgen05."""
+    if op.name != "dot" or context.warps % WARPGROUP_WARPS or not uses_tensor_cores(op) or len(op.result.shape) != 2:
         return False
-    shape = op.result.shape
-    return uses_tensor_cores(op) and len(shape) == 2 and shape[0] >= WGMMA_ROWS and shape[1] >= 8
+    rows, columns = shape = op.result.shape
+    if not context.target.has("tcgen05"):
+        return context.target.has("wgmma") and rows >= WGMMA_ROWS and columns >= 8
+    fits = rows >= TENSOR_LANES and columns >= 16 and accumulator_columns(shape) <= TENSOR_COLUMNS
+    return len(op.operands) > 3 or (fits and op.result.dtype is dtypes.float32 and context.choices.tensor_memory)
 
 
 def loaded_operands(dot: Op) -> list[Op]:
@@ -40,7 +45,7 @@ def feeding_loads(body: Block) -> dict[Op, Op]:
     found: dict[Op, Op] = {}
     seen: set[Value] = set()
     for dot in (op for op in body.ops if op.name == "dot"):
-        pending = list(dot.operands[:2])
+        pending = [*dot.operands[:2], *dot.operands[3:]]
         while pending:
             value = pending.pop()
             if value in seen or value.op not in own or not value.shape:

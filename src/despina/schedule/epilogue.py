@@ -12,7 +12,7 @@ from despina.ir.rewrite import blocks_of, inputs_of
 def gather_scalars_after_loops(body: Block) -> None:
     for block in list(blocks_of(body)):
         for loop in [op for op in block.ops if op.name == "for"]:
-            if any(op.name == "wgmma" for op in loop.regions[0].ops):
+            if any(op.name == "async_dot" for op in loop.regions[0].ops):
                 at = block.ops.index(loop)
                 before, sunk = _split_before(block.ops[:at], loop)
                 raised, after = _split_after(block.ops[at + 1 :])

@@ -19,14 +19,16 @@ from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
 from despina.layout.bits import all_bits, embedding_without
 from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, uniform
+from despina.layout.tensor_memory import tensor_scales
 from despina.passes.addresses import Address, Addresses
 from despina.passes.facts import Facts
+from despina.schedule.context import Context
 from despina.schedule.copies import LEAST_COPY_BYTES
 from despina.schedule.demand import deferred_values, is_local, operand_layout, result_layout
 from despina.schedule.vectors import Pattern, pattern_of
 
 MEMORY_OPS = ("load", "store", "atomic", "cas", "copy_async")
-_DOTS = ("dot", "wgmma", "fma_dot")
+_DOTS = ("dot", "async_dot", "fma_dot")
 # These work in one layout, which their results share.
 _SAME_LAYOUT = ("scan", "asm", "launch")
 Demand = tuple[Value, Layout]
@@ -35,7 +37,8 @@ Demand = tuple[Value, Layout]
 class Layouts:
     """`of` holds the layouts of values, and `at` those that operations other than local ones work in."""
 
-    def __init__(self, body: Block, facts: Facts, warps: int) -> None:
+    def __init__(self, body: Block, facts: Facts, context: Context) -> None:
+        warps, self.accumulator = context.warps, context.accumulator
         self.warps, self.scalar = warps, uniform(warps)
         self.deferred, self.repeatable = deferred_values(body, warps * WARP_SIZE)
         self.of: dict[Value, Layout] = {}
@@ -81,16 +84,19 @@ class Layouts:
             yield from ((operand, self.working(op)) for operand in op.operands)
 
     def dot_demands(self, dot: Op) -> list[Demand]:
-        """A, B and the total, as far as they come from registers."""
+        """A, B, their scales and the total, as far as they come from registers."""
         layout, shape = self[dot.result], dot.result.shape
         if dot.name != "dot":
-            total, a, _ = dot.operands
+            total, a, _, *scales = dot.operands
             held = [(a, fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes))] if a.shape else []
-            return [*held, (total, layout)]
-        a, b, total = dot.operands
+            return [*held, *((scale, tensor_scales(scale.shape, self.warps)) for scale in scales), (total, layout)]
+        a, b, total, *scales = dot.operands
         a_layout = fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes)
         b_layout = fragments.b_fragment(layout, shape, b.shape, b.dtype.bytes)
-        return [(a, a_layout), (b, b_layout), (total, layout)]
+        held = [
+            (scale, fragments.scale_fragment(layout, shape, scale.shape, side)) for side, scale in enumerate(scales)
+        ]
+        return [(a, a_layout), (b, b_layout), *held, (total, layout)]
 
 
 class _Assigner:
@@ -128,11 +134,11 @@ class _Assigner:
             layouts.of[dot.result] = self._accumulator(dot, dot in chained)
         # An accumulator in flight cannot be converted, so those take their layouts before anything can compete.
         for value in (value for op in self.ops for value in op.results if value.dtype.kind == "in_flight"):
-            self._assign(value, fragments.wgmma_accumulator(value.shape, self.warps))
+            self._assign(value, layouts.accumulator(value.shape))
         for op in self.ops:
             if op.name in ("launch", "settle"):
                 for result in op.results:
-                    layouts.at[op] = fragments.wgmma_accumulator(result.shape, self.warps)
+                    layouts.at[op] = layouts.accumulator(result.shape)
                     self._assign(result, layouts.at[op])
                     self.queue.extend((operand, layouts.at[op]) for operand in op.operands[: op.name == "launch"])
         for dot in dots:
@@ -162,8 +168,8 @@ class _Assigner:
         return chained
 
     def _accumulator(self, dot: Op, chained: bool) -> Layout:
-        if dot.name == "wgmma":
-            return fragments.wgmma_accumulator(dot.result.shape, self.warps)
+        if dot.name == "async_dot":
+            return self.layouts.accumulator(dot.result.shape)
         if dot.name == "dot":
             return fragments.mma_accumulator(dot.result.shape, self.warps, chained)
         return fragments.fma_accumulator(dot.result.shape, self.warps)
@@ -182,7 +188,7 @@ class _Assigner:
             if tiles and op not in layouts.at:
                 self._work_in(op, self._access_layout(op))
         elif op.name == "tma_store":
-            self._work_in(op, fragments.wgmma_accumulator(tiles[0].shape, self.warps))
+            self._work_in(op, layouts.accumulator(tiles[0].shape))
         elif op.name in ("reduce", "stage", "histogram", "assert", *_SAME_LAYOUT) and tiles and op not in layouts.at:
             layout = next((layouts.of[tile] for tile in tiles if tile in layouts.of), layouts.natural(tiles[0]))
             self._work_in(op, layout if _accepts(op, layout) else layout.in_registers(_packed_bits(op)))

@@ -1,7 +1,7 @@
-"""Finds a place in shared memory for the operands of dots that read them there: `wgmma` and `fma_dot`.
+"""Finds a place in shared memory for the operands of dots that read them there: `async_dot` and `fma_dot`.
 
-For wgmma, B must lie in shared memory. So does A where it was loaded; a computed A stays in registers. A tile that is
-already in a ring is read there, if wgmma can address it; any other is staged, once, in the block that defines it.
+Both operands of tcgen05 lie in shared memory, and so do wgmma's, but for a computed A. A tile that is already in a
+ring is read there, if the instruction can address it; any other is staged, once, in the block that defines it.
 """
 
 from __future__ import annotations
@@ -16,17 +16,17 @@ from despina.layout.shared import panelled, swizzle_bytes
 from despina.passes.facts import Facts
 from despina.passes.movement import rearranged_source
 from despina.schedule.context import Context, describe
-from despina.schedule.dots import uses_tensor_cores, uses_wgmma
+from despina.schedule.dots import is_asynchronous, uses_tensor_cores
 from despina.schedule.vectors import pattern_of
 
 
 def bind_shared_operands(function: Function, context: Context) -> None:
     dots = [op for op in function.body.walk() if op.name == "dot"]
-    dots = [op for op in dots if uses_wgmma(op, context) or not uses_tensor_cores(op)]
+    dots = [op for op in dots if is_asynchronous(op, context) or not uses_tensor_cores(op)]
     if dots:
         binder = _Binder(function, context)
         for dot in dots:
-            (binder.bind_wgmma if uses_tensor_cores(dot) else binder.bind_multiply_adds)(dot)
+            (binder.bind_asynchronous if uses_tensor_cores(dot) else binder.bind_multiply_adds)(dot)
 
 
 def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, depth_axis: int) -> SharedOperand | None:
@@ -42,6 +42,7 @@ def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, depth_axis
 class _Binder:
     def __init__(self, function: Function, context: Context) -> None:
         self.facts = Facts(function, context.guard)
+        self.takes_registers = context.target.has("wgmma")
         self.home: dict[Op | Value, Block] = {}
         for block in blocks_of(function.body):
             self.home.update(dict.fromkeys((*block.args, *block.ops), block))
@@ -62,23 +63,23 @@ class _Binder:
             slots.append(slot)
         dot.name, dot.operands, dot.attrs = "fma_dot", (dot.operands[2], *slots), attrs
 
-    def bind_wgmma(self, dot: Op) -> None:
-        a, b, total = dot.operands
+    def bind_asynchronous(self, dot: Op) -> None:
+        a, b, total, *scales = dot.operands
         attrs, places = {}, []
         for name, operand, depth_axis in (("a", a, 1), ("b", b, 0)):
             source, embedding = rearranged_source(operand)
             read = produced_by(source, "read")
             if read and (shared := _addressable(read.attrs["buffer"], embedding, operand, depth_axis)):
                 places.append(read.operands[0])
-            elif name == "a" and not self._worth_staging(source, dot):
+            elif name == "a" and self.takes_registers and not self._worth_staging(source, dot):
                 places.append(a)
                 continue
             else:
                 shared = self._stage(dot, operand, depth_axis)
                 places.append(self._slot_zero(dot))
-            shared.buffer.feeds_wgmma = True
+            shared.buffer.feeds_tensor_cores = True
             attrs[name] = shared
-        dot.name, dot.operands, dot.attrs = "wgmma", (total, *places), attrs
+        dot.name, dot.operands, dot.attrs = "async_dot", (total, *places, *scales), attrs
 
     def _worth_staging(self, source: Value, dot: Op) -> bool:
         """A tile from outside the dot's loop would otherwise hold registers throughout it."""
@@ -91,7 +92,8 @@ class _Binder:
 
     def _stage(self, dot: Op, operand: Value, depth_axis: int) -> SharedOperand:
         source, embedding = rearranged_source(operand)
-        owner, axes = describe(source.op or dot, "dot operand"), (self._natural_axis(source), *range(len(source.shape)))
+        what = "expanded operand" if "expanded" in dot.attrs and not produced_by(source, "load") else "dot operand"
+        owner, axes = describe(source.op or dot, what), (self._natural_axis(source), *range(len(source.shape)))
         for buffer in (*self.staged.get(source, ()), *(TileBuffer(owner, source.type, axis) for axis in axes)):
             if shared := _addressable(buffer, embedding, operand, depth_axis):
                 break

@@ -18,8 +18,8 @@ from despina.schedule.carried_dots import CarriedDots, carried_dots
 from despina.schedule.epilogue import is_scalar_work
 
 
-def overlap_wgmma(function: Function) -> Function:
-    if not any(op.name == "wgmma" for op in function.body.walk()):
+def overlap_dots(function: Function) -> Function:
+    if not any(op.name == "async_dot" for op in function.body.walk()):
         return function
     return _Overlapper(function).run(function)
 
@@ -79,7 +79,7 @@ class _Overlapper(Rewriter):
         if self.after_loop and not is_scalar_work(op):
             self._settle(self.running)
             self.after_loop = False
-        if op.name == "wgmma":
+        if op.name == "async_dot":
             return self._issue(op)
         if op.name == "release":
             current = [group for group in self.running if not group.from_last_iteration]
@@ -98,7 +98,7 @@ class _Overlapper(Rewriter):
 
     def _must_precede(self, op: Op) -> list[_Group]:
         names = {op.name, *(inner.name for region in op.regions for inner in region.walk())}
-        if not names.isdisjoint(("for", "while", "wgmma")):
+        if not names.isdisjoint(("for", "while", "async_dot")):
             return self.running
         if op.name == "stage":
             # In a long chain of dots, this lets all but the last give up their buffers.
@@ -122,7 +122,7 @@ class _Overlapper(Rewriter):
             accumulator = builder.emit("launch", self.new(total))
             attrs = attrs | {"fresh": True} if constant_of(total) == 0 else attrs
         builder.location = op.location
-        (result,) = builder.create("wgmma", (accumulator, *self.all_new(op.operands[1:])), attrs)
+        (result,) = builder.create("async_dot", (accumulator, *self.all_new(op.operands[1:])), attrs)
         self.running.append(_Group(op, None if op in self.closed else op.result, result))
         return [result]
 

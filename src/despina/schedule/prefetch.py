@@ -19,7 +19,7 @@ from despina.passes.aliasing import Aliasing, writes_among
 from despina.passes.facts import Facts
 from despina.schedule.context import Context, describe
 from despina.schedule.copies import Copy, plan_copy
-from despina.schedule.dots import feeding_loads, uses_wgmma
+from despina.schedule.dots import feeding_loads, is_asynchronous
 
 
 class _Slice(NamedTuple):
@@ -132,13 +132,13 @@ class _Prefetcher(Rewriter):
         for slot in range(stages - 1):
             state = fill(state, number(slot))
         # The slot that the last iteration read is refilled. wgmma is started first, so that it runs meanwhile.
-        first_wgmma = next((op for op in body.ops if uses_wgmma(op, self.context)), None)
+        first_dot = next((op for op in body.ops if is_asynchronous(op, self.context)), None)
         operands = (start, stop, step, *initial, number(0), number(stages - 1), *state)
         with builder.region([value.type for value in operands[2:]]) as block:
             self.mapping.update(zip(body.args, block.args))
             current, previous, *state = block.args[len(body.args) :]
             builder.create("await_copies", (), {"pending": stages - 2, "buffers": tuple(buffers.values())})
-            if first_wgmma is None:
+            if first_dot is None:
                 state = fill(state, previous)
             for op in body.ops:
                 if op in buffers:
@@ -146,7 +146,7 @@ class _Prefetcher(Rewriter):
                     self.mapping[op.result] = builder.emit("read", current, buffer=buffers[op])
                 else:
                     self.replay([op])
-                if op is first_wgmma:
+                if op is first_dot:
                     state = fill(state, previous)
             last = builder.emit("cmp", current, number(stages - 1), relation="eq")
             following = builder.emit("select", last, number(0), builder.emit("add", current, number(1)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from despina.core.targets import Target
 from despina.ir import Block, Value
 from despina.ir.rewrite import blocks_of, inputs_of
 from despina.ir.scheduled import LOOPS
@@ -17,8 +16,6 @@ from despina.schedule.layouts import Layouts
 PRODUCER_THREADS = 128
 _SM_REGISTERS = 1 << 16
 _SM_THREADS = 2048
-# The driver keeps this much of an SM's shared memory for each block.
-_RESERVED_SHARED = 1024
 _GRANULE = 8
 _MOST = 248
 # Addresses, counters and temporaries, beside the tiles.
@@ -52,7 +49,7 @@ def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Va
 
     live, peak = set(live_after) | placed(block.yields), 0
     for op in reversed(block.ops):
-        peak = max(peak, words(live | placed(op.operands[1:2] if op.name == "wgmma" else ())))
+        peak = max(peak, words(live | placed(op.operands[1:2] if op.name == "async_dot" else ())))
         live -= set(op.results)
         if op.regions:
             nested = [inner for region in op.regions for inner in blocks_of(region)]
@@ -75,24 +72,17 @@ def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
     return min(own, WGMMA_MOST_COLUMNS, 2 << log2(max(8, registers - _BESIDE_WGMMA)))
 
 
-def _blocks_by_memory(shared_bytes: int, target: Target) -> int:
-    return (target.shared_limit + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
-
-
-def resident_blocks(tile_registers: int, warps: int, shared_bytes: int, target: Target) -> int:
+def resident_blocks(tile_registers: int, warps: int, by_memory: int) -> int:
     by_registers = _SM_REGISTERS // (min(_MOST, tile_registers + _OVERHEAD) * warps * WARP_SIZE)
-    return min(by_registers, _blocks_by_memory(shared_bytes, target))
+    return min(by_registers, by_memory)
 
 
-def split_registers(
-    consumer_body: Block, layouts: Layouts, copies: bool, shared_bytes: int, target: Target
-) -> RegisterSplit:
+def split_registers(consumer_body: Block, layouts: Layouts, copies: bool, by_memory: int) -> RegisterSplit:
     """As many blocks on an SM as shared memory allows, while the consumers still get what they need."""
     needed, consumers = peak_tile_registers(consumer_body, layouts) + _OVERHEAD, layouts.warps * WARP_SIZE
-    dots = [op.result for op in consumer_body.walk() if op.name == "wgmma"]
+    dots = [op.result for op in consumer_body.walk() if op.name == "async_dot" and "tensors" not in op.attrs]
     widest = max((wgmma_columns(layouts[dot], dot.shape, _MOST) for dot in dots), default=0)
     threads = consumers + PRODUCER_THREADS
-    by_memory = _blocks_by_memory(shared_bytes, target)
     roomy = False
     for blocks in range(_SM_THREADS // threads, 0, -1):
         launch = min(_MOST, _SM_REGISTERS // (blocks * threads) // _GRANULE * _GRANULE)

@@ -21,7 +21,7 @@ from despina.passes.short_loops import trip_count
 from despina.passes.windows import expand_windows
 from despina.schedule.context import Context
 from despina.schedule.demand import is_local
-from despina.schedule.dots import feeding_loads, uses_wgmma
+from despina.schedule.dots import feeding_loads, is_asynchronous, uses_tensor_cores
 from despina.schedule.routes import Declined, Router, stored_data
 from despina.schedule.tensor_maps import MapSpec, Transfers
 
@@ -51,9 +51,14 @@ def specialise(function: Function, context: Context) -> tuple[Function, list[Map
 
 
 def _pipelined_loops(function: Function, context: Context) -> list[Op]:
+    def gains(dot: Op) -> bool:
+        """On a target with a faster unit, only small dots use `mma.sync`."""
+        faster = context.target.has("wgmma") or context.target.has("tcgen05")
+        return is_asynchronous(dot, context) if faster else uses_tensor_cores(dot)
+
     loops = (op for op in function.body.walk() if op.name == "for" and context.choices.stages_of(op) > 1)
     loops = (op for op in loops if (trip_count(op) or _FEWEST_TRIPS + 1) > _FEWEST_TRIPS)
-    return [op for op in loops if any(uses_wgmma(dot, context) for dot in feeding_loads(op.regions[0]).values())]
+    return [op for op in loops if any(gains(dot) for dot in feeding_loads(op.regions[0]).values())]
 
 
 def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Function, list[MapSpec]]:

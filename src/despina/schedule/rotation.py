@@ -47,7 +47,7 @@ def _dependents(ops: Iterable[Op], source: Value) -> list[Op]:
 
 
 def _plan(body: Block) -> _Rotation | None:
-    dots = [op for op in body.walk() if op.name == "wgmma"]
+    dots = [op for op in body.walk() if op.name == "async_dot"]
     if (
         len(dots) != 2
         or not set(dots) <= set(body.ops)

@@ -8,19 +8,18 @@ from despina.ir import SPECS, Block, Effect, Function, Op, Value, own_effects
 from despina.ir.rewrite import blocks_of, carried_of
 from despina.ir.scheduled import Boxes, Ring, TileBuffer
 from despina.layout.bits import Shape, axis_bits
-from despina.layout.fragments import wgmma_accumulator
 from despina.layout.registers import leading
 from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
 from despina.passes.aliasing import ACCESSES, Aliasing, writes_among
 from despina.passes.host import Guard
 from despina.schedule.context import Context, describe
 from despina.schedule.copies import Copy, plan_copy
-from despina.schedule.dots import feeding_loads, loaded_operands, uses_wgmma
+from despina.schedule.dots import feeding_loads, is_asynchronous, loaded_operands
 from despina.schedule.tensor_maps import MOST_BOX_EXTENT, MapSpec, Transfer, Transfers
 
-# A warp holds this many consecutive rows of an accumulator, and stages one box of them while the last is sent.
-_STORE_ROWS = 16
+# A warp stages one box of its part of an accumulator while the last is sent.
 _STORE_SLOTS = 2
+_STORE_BOX_BYTES = 2048
 
 
 class Declined(Exception):
@@ -78,7 +77,7 @@ class Router:
         return self.position[later] > self.position[earlier] or (loop or later) is self.outermost_loop.get(earlier)
 
     def _route_loads(self, loops: list[Op]) -> None:
-        dots = [op for op in self.ops if uses_wgmma(op, self.context)]
+        dots = [op for op in self.ops if is_asynchronous(op, self.context)]
         direct = {load: dot for dot in reversed(dots) for load in loaded_operands(dot)}
         stages = {loop.regions[0]: self.context.choices.stages_of(loop) for loop in loops}
         parent = {region: block for block in blocks_of(self.body) for op in block.ops for region in op.regions}
@@ -166,20 +165,24 @@ class Router:
     def _store_box(self, transfer: Transfer) -> Shape | None:
         if len(transfer.shape) != 2 or transfer.inner_axis != 1:
             return None
-        layout = wgmma_accumulator(transfer.shape, self.context.warps)
-        own_columns = 1 << len(leading(axis_bits(transfer.shape, 1), layout.registers + layout.lanes))
-        columns = min(own_columns, BANK_ROW_BYTES // transfer.element_bytes)
-        return (_STORE_ROWS, columns) if all(layout.warps) and columns * transfer.element_bytes >= 32 else None
+        layout = self.context.accumulator(transfer.shape)
+        rows, own_columns = (
+            1 << len(leading(axis_bits(transfer.shape, axis), layout.registers + layout.lanes)) for axis in (0, 1)
+        )
+        columns = min(own_columns, min(BANK_ROW_BYTES, _STORE_BOX_BYTES // rows) // transfer.element_bytes)
+        return (rows, columns) if all(layout.warps) and columns * transfer.element_bytes >= 32 else None
 
     def _accumulated(self) -> set[Value]:
-        """The tiles that follow elementwise from a wgmma result, and so will be in its layout."""
+        """The tiles that follow elementwise from an asynchronous dot, and so will be in its layout."""
         found: set[Value] = set()
 
         def visit(block: Block) -> None:
             for op in block.ops:
                 for region in op.regions:
                     visit(region)
-                if uses_wgmma(op, self.context) or (SPECS[op.name].elementwise and not found.isdisjoint(op.operands)):
+                if is_asynchronous(op, self.context) or (
+                    SPECS[op.name].elementwise and not found.isdisjoint(op.operands)
+                ):
                     found.update(op.results)
                 elif op.name in ("for", "while"):
                     found.update(result for _, _, following, result in carried_of(op) if following in found)

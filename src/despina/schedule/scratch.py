@@ -19,6 +19,8 @@ from despina.schedule.context import Context, describe
 from despina.schedule.layouts import Layouts
 
 _UNLIMITED = 1 << 30
+# The shared memory that one change of layout should stay within, as a rule and when thrifty.
+_BUDGETS = (32 * 1024, 4096)
 _PURPOSES = {"convert": "change of layout", "reduce": "reduction across warps", "scan": "scan across warps"}
 
 
@@ -62,7 +64,7 @@ def attach_scratch(body: Block, layouts: Layouts, used: set[Value], context: Con
             size = stored.type.size * stored.dtype.bytes
         trips = []
         for tiles, source, result in _moves(op, layouts, used):
-            budget = context.choices.scratch_budget if op.name == "convert" else _UNLIMITED
+            budget = _BUDGETS[context.choices.thrifty] if op.name == "convert" else _UNLIMITED
             stmatrix = context.target.has("stmatrix") and all(source.lanes)
             exchanges = tuple(plan_exchange(source, result, tile.dtype.bytes, stmatrix, budget) for tile in tiles)
             offsets = []

@@ -15,7 +15,7 @@ def take_turns(consumer: Block) -> bool:
 
 
 def _mark_turn(ops: list[Op]) -> bool:
-    dots = [at for at, op in enumerate(ops) if op.name == "wgmma"]
+    dots = [at for at, op in enumerate(ops) if op.name == "async_dot"]
     if len(dots) != 2:
         return False
     first, last = dots
