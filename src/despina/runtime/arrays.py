@@ -132,6 +132,13 @@ def _unwrapped(value: Any) -> Any:
     return value.base if isinstance(value, TensorWrapper) else value
 
 
+def _backing(array: Array) -> Any:
+    """What holds the bytes. A wrapper of packed or swizzled data has a logical shape, which its strides do not fit."""
+    source = _unwrapped(array.source)
+    data = None if is_torch_type(type(source)) or _is_numpy(source) else getattr(source, "data", None)
+    return data if data is not None and is_torch_type(type(data)) and data.data_ptr() == array.address else source
+
+
 def as_array(value: Any) -> Array | None:
     """None if `value` is no kind of array."""
     if hasattr(value, "data_ptr") and hasattr(value, "dtype"):
@@ -188,7 +195,7 @@ def geometry(value: Any) -> tuple[Sequence[int], Sequence[int]] | None:
 
 def view_span(array: Array) -> Span | None:
     """From the array's lowest element to its highest, where it tells them."""
-    source = _unwrapped(array.source)
+    source = _backing(array)
     layout = geometry(source)
     if layout is None:
         return Span(array.address, source.nbytes) if hasattr(source, "nbytes") else None
@@ -201,7 +208,7 @@ def view_span(array: Array) -> Span | None:
 
 def allocation_span(array: Array) -> Span | None:
     """All that a kernel may touch through this array. Kernels often step from a view into the rest of its storage."""
-    source = _unwrapped(array.source)
+    source = _backing(array)
     if not array.address:
         return Span(0, 0)
     if is_torch_type(type(source)):
