@@ -8,6 +8,7 @@ import torch
 from checking import DEVICE, NotApplicable, assert_near, noise, sized
 
 GROUP = 32
+SCALE_TILE_ROW_BYTES = 128
 E2M1_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 # Products are exact and sums are FP32, so only the roundings of results to BF16 remain.
@@ -75,6 +76,15 @@ def decode_weights(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return torch.tensor(E2M1_VALUES, device=DEVICE)[nibbles.long()] * scale_factors(scales)
 
 
+def followed_by_zeros(scales: torch.Tensor) -> torch.Tensor:
+    """The library loads Hopper's scales with no mask, so a partial last tile of K reads past their end.
+
+    The simulator objects to that, and on a card a stray byte of 255 there makes a result NaN.
+    """
+    room = scales.new_zeros(scales.untyped_storage().nbytes() + SCALE_TILE_ROW_BYTES)
+    return room.as_strided(scales.shape, scales.stride()).copy_(scales)
+
+
 def library_weights(codes: torch.Tensor, scales: torch.Tensor, swizzled: bool) -> tuple[Any, Any]:
     """From [expert, N, K] to the library's [expert, K, N], plain or in the layouts that it picks for the target."""
     from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
@@ -85,10 +95,9 @@ def library_weights(codes: torch.Tensor, scales: torch.Tensor, swizzled: bool) -
         return wrap_torch_tensor(codes.mT, FP4), wrap_torch_tensor(scales.mT.contiguous())
     value_layout, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
     scale_layout, scale_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
-    return (
-        convert_layout(wrap_torch_tensor(codes.mT, FP4), value_layout, **value_options),
-        convert_layout(wrap_torch_tensor(scales.mT), scale_layout, **scale_options),
-    )
+    swizzled_scales = convert_layout(wrap_torch_tensor(scales.mT), scale_layout, **scale_options)
+    swizzled_scales.storage.data = followed_by_zeros(swizzled_scales.data)
+    return convert_layout(wrap_torch_tensor(codes.mT, FP4), value_layout, **value_options), swizzled_scales
 
 
 def activations(kind: str, rows: int, depth: int) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
