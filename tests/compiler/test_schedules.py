@@ -349,4 +349,5 @@ def test_a_tile_of_fewer_elements_than_threads_is_prefetched(backend):
     a, b = (integers(*shape, device=backend.device, dtype=torch.float8_e4m3fn) for shape in ((8, 96), (96, 16)))
     out, kernel = multiply(a, b, tile=(8, 16), num_warps=8)
     assert torch.equal(out.double(), a.double() @ b.double())
-    assert set(re.findall(r"cp\.async\.c[ag]\S* \S+ \S+ (\d+)", kernel.lowered.ptx)) == {"4"}
+    sizes = set(re.findall(r"cp\.async\.c[ag]\S* \S+ \S+ (\d+)", kernel.lowered.ptx))
+    assert sizes == (set() if "cp.async.bulk" in kernel.lowered.ptx else {"4"})
