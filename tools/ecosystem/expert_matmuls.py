@@ -135,14 +135,18 @@ def check_product(problem: Problem, routing: Routing, kind: str, swizzled: bool,
 
     multiply = functools.partial(matmul_ogs, x, weights, bias, routing.data, routing.gather, precision_config=precision)
     if scatters:
-        found = multiply(routing.scatter, gammas=routing.data.gate_scal)
+        multiply = functools.partial(multiply, routing.scatter, gammas=routing.data.gate_scal)
         expected = torch.zeros(tokens, width, device=DEVICE)
         expected.index_add_(0, routing.pairs // active, products * routing.gates[:, None])
     else:
         specification = FnSpecs("swiglu", swiglu_fn, ("alpha", "limit"), reduction_n=2)
-        found = multiply(fused_activation=FusedActivation(specification, (SWIGLU_ALPHA, SWIGLU_LIMIT)))
+        activation = FusedActivation(specification, (SWIGLU_ALPHA, SWIGLU_LIMIT))
+        multiply = functools.partial(multiply, fused_activation=activation)
         expected = swiglu(products)
-    assert_near(f"{problem}, {'scatter' if scatters else 'SwiGLU'}", found, expected, TOLERANCE)
+    # On a card, a repeated launch takes another path through the launcher.
+    results = [multiply() for _ in range(sized(3, 1))]
+    for found in results:
+        assert_near(f"{problem}, {'scatter' if scatters else 'SwiGLU'}", found, expected, TOLERANCE)
 
 
 def constants_of(kernel: Any) -> dict[str, Any]:
@@ -174,7 +178,8 @@ def check_matmul(kind: str, form: str) -> None:
         raise NotApplicable("the library has no persistent MXFP4 kernel before SM100")
     if swizzled and kind != "bf16" and not has_native_mxfp():
         raise NotApplicable("the library's layouts before SM100 take only BF16 activations")
-    update_opt_flags_constraints({"is_persistent": persistent})
+    # From SM100 on the non-persistent default is 256, with which the library's own planner finds no stage in 99 KiB.
+    update_opt_flags_constraints({"is_persistent": persistent, "block_k": None if persistent else 128})
     for problem in PROBLEMS:
         with simulated_card.compiled_kernels():
             routing = route(problem)
