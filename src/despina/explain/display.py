@@ -40,13 +40,21 @@ def show(console: Console, findings: Sequence[TargetFindings], full: bool) -> No
             identity = kernel.name, kernel.file, kernel.line, types, kernel.constants, kernel.candidate is None
             launches[repr(identity)].append(_Row(target.target, kernel))
     for rows in launches.values():
-        console.print(_heading(rows[0].kernel))
+        _print(console, _heading(rows[0].kernel))
         for part in map(_card, rows) if full or len(rows) == 1 else _comparison(rows):
-            console.print(Padding(part, (0, 0, 1, 2), expand=False))
+            _print(console, Padding(part, (0, 0, 1, 2), expand=False))
         for row in rows:
             _dump(console, row)
     for line in _verdict(findings):
-        console.print(line)
+        console.print(line, soft_wrap=True)
+
+
+def _print(console: Console, part: RenderableType) -> None:
+    """Without the spaces that tables pad their lines with."""
+    for segments in console.render_lines(part, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
 
 
 def _place(file: str, line: int) -> str:
@@ -159,11 +167,11 @@ def _comparison(rows: Sequence[_Row]) -> list[Table]:
         table.add_row(Text(label, "bold"), *(row.get(name, "") for name in columns))
     scopes: dict[tuple[str, str, str, int], dict[str, None]] = defaultdict(dict)
     refusals: dict[tuple[bool, str], list[str]] = defaultdict(list)
-    for label, (_, kernel) in zip(labels, rows):
+    for label, (target, kernel) in zip(labels, rows):
         for note in kernel.notes:
             # The table has the spills.
             if note.kind != "spilled":
-                scopes[note.kind, note.text, note.file, note.line][label] = None
+                scopes[note.kind, note.text.replace(target, "the target"), note.file, note.line][label] = None
         if failure := kernel.failure:
             refusals[failure.handled, failure.summary if failure.handled else failure.message].append(label)
     remarks.add_column(no_wrap=True)
@@ -218,7 +226,7 @@ def _by_text(pairs: Iterable[tuple[str, str | None]], everywhere: int) -> Iterab
 def _verdict(findings: Sequence[TargetFindings]) -> Iterable[Text]:
     count = len(findings)
     for reason, where in _by_text(((each.target, each.not_computed) for each in findings), count):
-        yield Text(f"Results{where} were not computed or checked from this point on: {reason}.", "dim")
+        yield Text(f"Not all results{where} were computed or checked: {reason}.", "dim")
     if unassembled := [each.target for each in findings if any(k.threads and not k.registers for k in each.kernels)]:
         yield Text(
             f"No ptxas for {', '.join(unassembled)} was found, so the PTX is unchecked and registers are unknown. "

@@ -34,6 +34,7 @@ def imitate_card(torch: Any, target: Target, results: Results) -> None:
     """This lasts as long as the process. Tensors are redirected on the calling thread only."""
     _answer_queries(torch, target)
     _redirect_generators(torch)
+    _redirect_autocast(torch)
     mode = _redirecting_mode(torch, results)
     mode.__enter__()
     # PyTorch suspends a mode during the call that it intercepts, and a whole backward pass is one such call.
@@ -99,8 +100,11 @@ def _answer_queries(torch: Any, target: Target) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
     torch.cuda.Stream = torch.cuda.Event = _Timeline
-    # With a negative index this context manager selects nothing.
-    torch.cuda.device.__init__ = lambda self, device: vars(self).update(idx=-1, prev_idx=-1)
+
+    def select_nothing(selection: Any, device: Any) -> None:
+        selection.idx = selection.prev_idx = -1
+
+    torch.cuda.device.__init__ = select_nothing
 
 
 def _answering(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
@@ -124,6 +128,18 @@ def _redirect_generators(torch: Any) -> None:
     torch.Generator = StandIn("Generator", (real,), {})
 
 
+def _redirect_autocast(torch: Any) -> None:
+    """It decides the types that kernels are compiled for, and without a card PyTorch would turn it off."""
+    initialize = torch.autocast.__init__
+
+    def on_cpu(context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.float16
+        initialize(context, device_type, dtype, *args, **kwargs)
+
+    torch.autocast.__init__ = on_cpu
+
+
 def _redirecting_mode(torch: Any, results: Results) -> Any:
     card, tensor = torch.device("cuda", 0), torch.Tensor
     claims = {tensor.device.__get__: card, tensor.is_cuda.__get__: True, tensor.get_device: 0}
@@ -139,7 +155,11 @@ def _redirecting_mode(torch: Any, results: Results) -> Any:
             return function(*args, **kwargs)
 
         def shape_only(value: Any) -> Any:
-            return value.to("meta") if isinstance(value, tensor) else value
+            if not isinstance(value, tensor):
+                return value
+            # Autocast does not apply to tensors without data.
+            is_cast = torch.is_autocast_enabled("cpu") and value.dtype in (torch.half, torch.bfloat16, torch.float)
+            return value.to("meta", torch.get_autocast_dtype("cpu") if is_cast else value.dtype)
 
         like = function(*map(shape_only, args), **{name: shape_only(value) for name, value in kwargs.items()})
         zeros = torch.zeros_like(like, device="cpu")

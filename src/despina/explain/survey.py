@@ -53,6 +53,5 @@ def _visit(worker_module: str, request: Request, target: str) -> Visit:
         try:
             return Visit(pickle.loads(Path(folder, "findings").read_bytes()), done.stdout)
         except (OSError, EOFError):
-            return Visit(
-                TargetFindings(target, stopped=f"its process ended with status {done.returncode}"), done.stdout
-            )
+            stopped = f"its process ended with status {done.returncode}"
+            return Visit(TargetFindings(target, stopped=stopped), done.stdout)

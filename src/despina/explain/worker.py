@@ -9,6 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -36,8 +37,7 @@ class Request(NamedTuple):
 
 def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) -> None:
     """Reads the file `request` in `folder`, and writes `findings` beside it."""
-    with open(os.path.join(folder, "request"), "rb") as file:
-        request: Request = pickle.load(file)
+    request: Request = pickle.loads(Path(folder, "request").read_bytes())
     target = settings.current().target
     assert target is not None
     results = Results(request.compute_all)
@@ -59,8 +59,7 @@ def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) 
             said = f"status {ending.code}" if isinstance(ending.code, int) else f'"{ending.code}"'
             findings.stopped = f"it exited with {said}"
     findings.kernels, findings.not_computed = recorder.kernels(request.dump), results.not_computed
-    with open(os.path.join(folder, "findings"), "wb") as file:
-        pickle.dump(findings, file)
+    Path(folder, "findings").write_bytes(pickle.dumps(findings))
 
 
 def _note_stop(findings: TargetFindings, kind: type[BaseException], error: BaseException, frames: Any) -> None:
