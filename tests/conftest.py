@@ -10,7 +10,34 @@ import pytest
 
 import despina
 from despina.compat import SITE
-from despina.runtime import cuda
+from despina.core import settings
+from despina.core.targets import TARGETS
+from despina.runtime import assembler, cuda
+
+ONE_OF_EACH_FAMILY = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+BACKENDS = ("sm_80", "sm_90")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-targets", action="store_true", help="simulate every target, and not one of each family")
+
+
+def pytest_generate_tests(metafunc):
+    """`every_target` is each target, `simulated_target` each that is simulated, and `further_target` each of those
+    that `backend` does not cover.
+    """
+    simulated = list(TARGETS if metafunc.config.getoption("--all-targets") else ONE_OF_EACH_FAMILY)
+    further = [name for name in simulated if name not in BACKENDS]
+    for name, targets in {"every_target": TARGETS, "simulated_target": simulated, "further_target": further}.items():
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, list(targets))
+
+
+@pytest.fixture
+def ptxas():
+    if not (programs := assembler.candidates(settings.current())):
+        pytest.skip("needs ptxas")
+    return programs[0]
 
 
 @functools.cache
@@ -50,7 +77,7 @@ class Backend(NamedTuple):
         return self.name if self.name.startswith("sm_") else None
 
 
-@pytest.fixture(params=["interpreter", "sm_80", "sm_90", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["interpreter", *BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):
     """Runs a test in each place. For some only: `@pytest.mark.parametrize("backend", [...], indirect=True)`."""
     chosen = Backend(request.param, "cuda" if request.param == "cuda" else "cpu")

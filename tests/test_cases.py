@@ -1,5 +1,6 @@
 """Each file of `cases/` is a kind of kernel that fails for Triton's users. One with a `TARGET` is about that GPU."""
 
+import itertools
 import pathlib
 import runpy
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 import despina
+from despina.core.targets import TARGETS
 
 CASES = sorted(pathlib.Path(__file__).with_name("cases").glob("*.py"))
 
@@ -36,6 +38,34 @@ def test_case_on_its_own_target(load, path):
     case = load(path)
     with despina.configure(target=case["TARGET"]):
         case["run"]("cpu")
+
+
+@pytest.mark.filterwarnings("ignore::despina.DespinaWarning")
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case_on_a_further_target(load, path, further_target):
+    with despina.configure(target=further_target):
+        load(path)["run"]("cpu")
+
+
+@pytest.mark.filterwarnings("ignore::despina.DespinaWarning")
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case_assembles_and_fits_on_every_target(load, path, ptxas, monkeypatch):
+    variants = {}
+    execute = despina.CompiledKernel.execute
+
+    def record(compiled, *launch):
+        variants[compiled.hash] = compiled.variant
+        execute(compiled, *launch)
+
+    monkeypatch.setattr(despina.CompiledKernel, "execute", record)
+    load(path)["run"]("cpu")
+    assert variants
+    for variant, target in itertools.product(variants.values(), TARGETS.values()):
+        compiled = despina.CompiledKernel(variant._replace(target=target))
+        assembly, lowered = compiled.assemble(), compiled.lowered
+        assert assembly.cubin and not assembly.performance_messages, target.name
+        assert lowered.shared_bytes <= target.shared_limit and lowered.tensor_columns <= 512, target.name
+        assert compiled.n_regs * lowered.threads <= 1 << 16, target.name
 
 
 def test_a_pipeline_that_does_not_fit_warns_or_is_refused(load):

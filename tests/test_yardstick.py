@@ -1,5 +1,6 @@
 """The small yardstick, unmodified, under `despina run`."""
 
+import json
 import pathlib
 
 import pytest
@@ -16,6 +17,21 @@ def check(python, target, **variables):
 def test_small_yardstick(python, backend):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if backend.device == "cpu" else {}
     assert f"on {backend.device}" in check(python, backend.target, **hidden)
+
+
+def test_small_yardstick_on_a_further_target(python, further_target):
+    assert "on cpu" in check(python, further_target, CUDA_VISIBLE_DEVICES="")
+
+
+def test_small_yardstick_assembles_and_fits(python, every_target, ptxas):
+    output = python("-m", "despina", "explain", YARDSTICK, "--small", "--target", every_target, "--json").stdout
+    (found,) = json.loads(output)["targets"]
+    assert len(found["kernels"]) == 11
+    for kernel in found["kernels"]:
+        assert kernel["failure"] is None and kernel["registers"] and kernel["occupancy"]["blocks"] >= 1, kernel
+        memories = filter(None, (kernel["shared_memory"], kernel["tensor_memory"]))
+        assert all(memory["used"] <= memory["limit"] for memory in memories), kernel
+        assert "slowed" not in [note["kind"] for note in kernel["notes"]], kernel
 
 
 @pytest.mark.gpu
