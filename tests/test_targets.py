@@ -53,7 +53,7 @@ def assemble(ptxas, tmp_path):
 
 
 def test_every_capability_that_is_an_instruction_has_a_probe():
-    assert CAPABILITIES.keys() - PROBES.keys() == {"large_shared"}
+    assert CAPABILITIES.keys() - PROBES.keys() == {"large_shared", "fp8_mma"}
 
 
 def test_a_target_has_just_the_capabilities_that_ptxas_accepts(assemble, every_target):

@@ -10,7 +10,8 @@ from despina.core.errors import TargetError
 KIB = 1024
 
 CAPABILITIES = {
-    "fp8": "FP8 conversions and FP8 mma.sync",
+    "fp8": "FP8 conversions",
+    "fp8_mma": "FP8 mma.sync in hardware; where the assembler only emulates it, widening the operands once is faster",
     "bf16": "BF16 add, multiply, compare and atomics",
     "stmatrix": "stmatrix",
     "vector_atomics": "atomic additions of 8 and 16 bytes",
@@ -50,11 +51,11 @@ class Target(NamedTuple):
 
 
 _AMPERE: frozenset[str] = frozenset()
-_ADA = _AMPERE | {"fp8"}
-_PORTABLE = _ADA | {"bf16", "stmatrix", "vector_atomics", "tma", "pdl"}
+_ADA = _AMPERE | {"fp8", "fp8_mma"}
+_PORTABLE = _AMPERE | {"fp8", "bf16", "stmatrix", "vector_atomics", "tma", "pdl"}
 _HOPPER = _PORTABLE | {"setmaxnreg", "wgmma"}
 _BLACKWELL = _PORTABLE | {"setmaxnreg", "tcgen05"}
-_WORKSTATION = _PORTABLE | {"setmaxnreg", "block_scale"}
+_WORKSTATION = _PORTABLE | {"setmaxnreg", "fp8_mma", "block_scale"}
 
 TARGETS = {
     target.name: target

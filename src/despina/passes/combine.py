@@ -5,17 +5,17 @@ Fusing is decided here and not by the assembler, so that the simulator and the h
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from despina.core import dtypes
-from despina.core.targets import Target
 from despina.ir import Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, blocks_of, produced_by, users_of
 from despina.passes.notes import Notes
 
 
-def combine(function: Function, target: Target, fuse: bool, notes: Notes) -> Function:
-    return _Combiner(function, target, fuse, notes).run(function)
+def combine(function: Function, takes_fp8: Callable[[Op], bool], fuse: bool, notes: Notes) -> Function:
+    """`takes_fp8` tells whether the unit that will run a dot has FP8 instructions."""
+    return _Combiner(function, takes_fp8, fuse, notes).run(function)
 
 
 def is_fp8(value: Value) -> bool:
@@ -23,9 +23,9 @@ def is_fp8(value: Value) -> bool:
 
 
 class _Combiner(Rewriter):
-    def __init__(self, function: Function, target: Target, fuse: bool, notes: Notes) -> None:
+    def __init__(self, function: Function, takes_fp8: Callable[[Op], bool], fuse: bool, notes: Notes) -> None:
         super().__init__(self.builder_like(function))
-        self.target, self.fuse, self.notes = target, fuse, notes
+        self.takes_fp8, self.fuse, self.notes = takes_fp8, fuse, notes
         self.users = users_of(function.body)
         self.block_of = {op: block for block in blocks_of(function.body) for op in block.ops}
 
@@ -80,16 +80,16 @@ class _Combiner(Rewriter):
             self.notes.add("emulated", f"the block-scaled dot runs as a plain one: {op.attrs['expanded']}", op)
         precision, depth = op.attrs.get("precision"), a.shape[-1]
         imprecise = op.attrs.get("max_imprecise") if is_fp8(a) else None
-        if is_fp8(a) and (reason := self._reason_to_widen(total, depth, imprecise)):
+        if is_fp8(a) and (reason := self._reason_to_widen(op, depth, imprecise)):
             self.notes.add("emulated", f"the FP8 dot runs in FP16, which holds its operands exactly: {reason}", op)
             a, b = builder.cast(a, dtypes.float16), builder.cast(b, dtypes.float16)
         elif imprecise is not None and imprecise < 2**30 and constant_of(total) != 0:
             return builder.emit("add", total, builder.emit("dot", a, b, builder.const(0, *total.type)))
         return builder.emit("dot", a, b, total, precision=precision, expanded=op.attrs.get("expanded"))
 
-    def _reason_to_widen(self, total: Value, depth: int, imprecise: int | None) -> str:
-        if not self.target.has("fp8"):
-            return f"{self.target.name} has no FP8 tensor cores"
+    def _reason_to_widen(self, dot: Op, depth: int, imprecise: int | None) -> str:
+        if not self.takes_fp8(dot):
+            return "the target has no FP8 matrix instruction for this tile"
         if imprecise is not None and imprecise < depth:
             return f"max_num_imprecise_acc={imprecise} is less than its depth of {depth}"
-        return "it accumulates in FP16" if total.dtype is dtypes.float16 else ""
+        return "it accumulates in FP16" if dot.result.dtype is dtypes.float16 else ""

@@ -49,9 +49,12 @@ def dot(emitter: Emitter, op: Op) -> list[Tile]:
     each, opcode = groups * step // depth, _opcode(op, step, groups * step // depth)
     next_column, lower_row = min(1, columns - 1), 8 if rows > 8 else 0
     within = span((next_column, lower_row * columns))
-    a_within = [row * depth + half + k for half in (0, step // 2) for row in (0, lower_row) for k in range(word)]
-    b_within = [(half + k) * columns for half in (0, step // 2) for k in range(word)]
-    for k in range(0, depth, step):
+    # One instruction takes two words along K from each thread, whichever elements the layout has put there.
+    own_depth = span(tuple(bit for bit in emitter.layouts.dot_demands(op)[0][1].registers if bit < depth))
+    first_word, second_word = own_depth[:word], own_depth[word : 2 * word]
+    a_within = [row * depth + k for half in (first_word, second_word) for row in (0, lower_row) for k in half]
+    b_within = [k * columns for k in first_word + second_word]
+    for k in own_depth[:: 2 * word]:
         for corner in span(without(layout.registers, within)):
             row, column = _starts(corner, op.result.shape, depth)
             a_words = pack(writer, [a[row + k + offset] for offset in a_within], a_type)

@@ -9,11 +9,12 @@ from typing import Any
 from despina.core.errors import OutOfResources
 from despina.core.options import CompileOptions
 from despina.core.targets import Target
-from despina.ir import Function
+from despina.ir import Function, Op
 from despina.layout.tensor_memory import TENSOR_COLUMNS
 from despina.passes.carried_tiles import scalarise_carried_tiles
 from despina.passes.combine import combine
 from despina.passes.dead_code import remove_dead_code
+from despina.passes.emulation import note_emulations
 from despina.passes.hoist import hoist_invariants
 from despina.passes.host import Guard
 from despina.passes.interior import skip_interior_masks
@@ -23,6 +24,7 @@ from despina.ptx.module import emit
 from despina.runtime.lowered import LedgerEntry, LoweredKernel, Note, TensorMap
 from despina.schedule.allocation import footprint
 from despina.schedule.context import Choices, Context
+from despina.schedule.dots import is_asynchronous
 from despina.schedule.plan import Schedule, schedule
 
 _DEFAULT_STAGES = 3
@@ -55,13 +57,18 @@ def lower(function: Function, target: Target, options: CompileOptions) -> Lowere
 
 
 def simplify(function: Function, target: Target, options: CompileOptions, notes: Notes) -> Function:
+    def takes_fp8(dot: Op) -> bool:
+        context = Context(target, options.num_warps, Choices(1, 1, False, False), Guard(allowed=False), notes)
+        return target.has("fp8") and (target.has("fp8_mma") or is_asynchronous(dot, context))
+
     remove_dead_code(function.body)
     function = inline_short_loops(function)
     function = scalarise_carried_tiles(function)
-    function = combine(function, target, options.enable_fp_fusion, notes)
+    function = combine(function, takes_fp8, options.enable_fp_fusion, notes)
     remove_dead_code(function.body)
     function = skip_interior_masks(function, 32 * options.num_warps)
     hoist_invariants(function.body)
+    note_emulations(function, target, notes)
     return function
 
 

@@ -30,6 +30,19 @@ def is_asynchronous(op: Op, context: Context) -> bool:
     return len(op.operands) > 3 or (fits and op.result.dtype is dtypes.float32 and context.choices.tensor_memory)
 
 
+def fragment_bytes(dot: Op) -> int:
+    """The element size that the fragments of an `mma.sync` are laid out for.
+
+    A dot sums over K in any order, as long as A and B agree. So if an operand was widened from a narrower type, both
+    take that type's fragments, in which it can be read by `ldmatrix` and converted a word at a time.
+    """
+    a = dot.operands[0]
+    casts = (produced_by(rearranged_source(operand)[0], "cast") for operand in dot.operands[:2])
+    sources = [cast.operands[0].dtype.bytes if cast else a.dtype.bytes for cast in casts]
+    # An A that was narrowed is usually another dot's result, which is already in the right layout.
+    return a.dtype.bytes if sources[0] > a.dtype.bytes else max(min(sources), DEPTH_BYTES // a.shape[-1])
+
+
 def loaded_operands(dot: Op) -> list[Op]:
     """The loads whose tiles the dot multiplies as they are, or merely rearranged."""
     loads = (produced_by(rearranged_source(operand)[0], *LOADS) for operand in dot.operands[:2])

@@ -25,6 +25,7 @@ from despina.passes.facts import Facts
 from despina.schedule.context import Context
 from despina.schedule.copies import LEAST_COPY_BYTES
 from despina.schedule.demand import deferred_values, is_local, operand_layout, result_layout
+from despina.schedule.dots import fragment_bytes
 from despina.schedule.vectors import Pattern, pattern_of
 
 MEMORY_OPS = ("load", "store", "atomic", "cas", "copy_async")
@@ -91,8 +92,8 @@ class Layouts:
             held = [(a, fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes))] if a.shape else []
             return [*held, *((scale, tensor_scales(scale.shape, self.warps)) for scale in scales), (total, layout)]
         a, b, total, *scales = dot.operands
-        a_layout = fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes)
-        b_layout = fragments.b_fragment(layout, shape, b.shape, b.dtype.bytes)
+        a_layout = fragments.a_fragment(layout, shape, a.shape, fragment_bytes(dot))
+        b_layout = fragments.b_fragment(layout, shape, b.shape, fragment_bytes(dot))
         held = [
             (scale, fragments.scale_fragment(layout, shape, scale.shape, side)) for side, scale in enumerate(scales)
         ]

@@ -83,7 +83,7 @@ def schedule(source: Function, context: Context) -> Schedule:
     bind_shared_operands(function, context)
     remove_dead_code(function.body)
     hold_slots_briefly(function.body)
-    function = rotate_loops(function)
+    function = rotate_loops(function, context.notes)
     gather_scalars_after_loops(function.body)
     function = overlap_dots(function)
 

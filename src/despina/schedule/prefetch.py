@@ -30,9 +30,15 @@ class _Slice(NamedTuple):
 
 
 def prefetch_loads(function: Function, context: Context) -> Function:
-    if not any(op.name == "for" and feeding_loads(op.regions[0]) for op in function.body.walk()):
-        return function
-    return _Prefetcher(function, context).run(function)
+    loops = [op for op in function.body.walk() if op.name == "for"]
+    for loop in loops:
+        if loop.attrs.get("num_stages", 1) > 1 and not any(
+            op.name in ("dot", "acquire") for op in loop.regions[0].walk()
+        ):
+            context.notes.add("declined", "num_stages has no effect on a loop without a dot", loop)
+    return (
+        _Prefetcher(function, context).run(function) if any(feeding_loads(op.regions[0]) for op in loops) else function
+    )
 
 
 def _slice_of(body: Block, loads: Sequence[Op]) -> _Slice:

@@ -82,6 +82,10 @@ def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Fu
     persistent = persistent and not (router.ordering or router.fenced)
     if persistent:
         guard.conditions.add(f"g0 * g1 * g2 < {1 << 31}")
+    elif set(loops) <= set(function.body.ops):
+        unequal = "programs differ in their work, or order memory"
+        reason = unequal if context.choices.persistent else "its epilogue then needs the shared memory of its rings"
+        context.notes.add("declined", f"the grid is not run persistently: {reason}", loops[0])
     builder = Rewriter.builder_like(function)
     regions = [role(builder, router).region(function, persistent) for role in (_Producer, _Consumer)]
     remove_dead_code(regions[0], lambda op: op.name in _PRODUCING)

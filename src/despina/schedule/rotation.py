@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from despina.ir import Block, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, inputs_of, produced_by, users_of
+from despina.passes.notes import Notes
 from despina.schedule.demand import is_local
 
 
@@ -32,8 +33,17 @@ class _Rotation(NamedTuple):
     handed: list[Value]
 
 
-def rotate_loops(function: Function) -> Function:
-    rotations = {op: found for op in function.body.walk() if op.name == "for" and (found := _plan(op.regions[0]))}
+def rotate_loops(function: Function, notes: Notes) -> Function:
+    rotations = {}
+    for loop in (op for op in function.body.walk() if op.name == "for"):
+        body = loop.regions[0]
+        dots = [op for op in body.ops if op.name == "async_dot"]
+        if len(dots) != 2 or dots[1] not in _dependents(body.ops, dots[0].result):
+            continue
+        if isinstance(found := _plan(body, *dots), str):
+            notes.add("declined", f"this dot does not overlap the work before it, because {found}", dots[1])
+        else:
+            rotations[loop] = found
     return _Rotator(function, rotations).run(function) if rotations else function
 
 
@@ -46,26 +56,22 @@ def _dependents(ops: Iterable[Op], source: Value) -> list[Op]:
     return found
 
 
-def _plan(body: Block) -> _Rotation | None:
-    dots = [op for op in body.walk() if op.name == "async_dot"]
-    if (
-        len(dots) != 2
-        or not set(dots) <= set(body.ops)
-        or any(op.name in ("stage", "for", "while") for op in body.walk())
-    ):
-        return None
-    (first, second), users = dots, users_of(body)
-    _, a, slot = second.operands
+def _plan(body: Block, first: Op, second: Op) -> _Rotation | str:
+    nested = (inner for op in body.ops for region in op.regions for inner in region.walk())
+    if any(op.name in ("stage", "for", "while") for op in body.walk()) or any(op.name == "async_dot" for op in nested):
+        return "its loop stages an operand, or holds a loop or a conditional dot"
+    users, (a, slot) = users_of(body), second.operands[1:3]
     receive = produced_by(slot, "receive")
-    if users[second.result] != [body] or receive not in body.ops or a.op not in _dependents(body.ops, first.result):
-        return None
     delayed = [op for op in body.ops if op is receive or op in users[slot]]
-    if not all(op is second or op.name in ("receive", "fence_copies", "release") for op in delayed):
-        return None
+    alone = all(op is second or op.name in ("receive", "fence_copies", "release") for op in delayed)
+    if receive not in body.ops or not alone:
+        return "its B is not in a producer's ring of its own"
+    if users[second.result] != [body] or a.op not in _dependents(body.ops, first.result):
+        return "its A does not come from the other dot, or its result is used within the iteration"
     position, rest = body.yields.index(second.result), [op for op in body.ops if op not in delayed]
     late = _dependents(rest, body.args[1 + position])
     if not all(map(is_local, late)):
-        return None
+        return "more than elementwise work depends on its last result"
     # The last dot may still be reading A's registers, so they are rewritten only after the wait for it.
     late += [a.op] if a.op and a.op.name == "cast" and a.op not in late and users[a] == [second] else []
     rest, own = [op for op in rest if op not in late], {*body.args, *(r for op in rest for r in op.results)}

@@ -146,21 +146,29 @@ class Router:
 
     def route_stores(self) -> None:
         accumulated = self._accumulated()
-        accesses = [op for op in self.ops if op.name in ACCESSES]
-        for store in (op for op in accesses if op.name in ("store", "store_window")):
-            data = stored_data(store)
-            transfer = self.transfers.describe(store) if data in accumulated else ""
-            if isinstance(transfer, str) or not transfer.applies.trivial or not (box := self._store_box(transfer)):
-                continue
-            # It finishes at some later time, so nothing else may depend on it, or write the same memory.
-            related = [op for op in accesses if op is not store and (self._may_follow(op, store) or writes_among([op]))]
-            ordered = any(self._may_follow(op, store) for op in self.ordering)
-            if not ordered and store not in self.fenced and self.aliasing.separate(store, related, self.guard):
-                slots = _STORE_SLOTS * self.context.warps
-                buffer = TileBuffer(describe(store, "staging for the store"), data.type._replace(shape=box), 1, slots)
-                boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.maps)
-                self.guard.conditions |= transfer.conditions
-                self.routes[store] = Route(buffer, transfer, boxes)
+        for store in (op for op in self.ops if op.name in ("store", "store_window") and stored_data(op) in accumulated):
+            if reason := self._route_store(store):
+                self.context.notes.add("declined", f"the store does not use TMA, because {reason}", store)
+
+    def _route_store(self, store: Op) -> str:
+        transfer = self.transfers.describe(store)
+        if isinstance(transfer, str):
+            return transfer
+        if not transfer.applies.trivial or not (box := self._store_box(transfer)):
+            return "each warp's part of it is not always a box of rows"
+        # It finishes at some later time, so nothing else may depend on it, or write the same memory.
+        later = [op for op in self.ops if op.name in ACCESSES and self._may_follow(op, store)]
+        related = [op for op in (*self.writes, *later) if op is not store]
+        ordered = store in self.fenced or any(self._may_follow(op, store) for op in self.ordering)
+        if ordered or not self.aliasing.separate(store, related, self.guard):
+            return "another access may depend on when it finishes"
+        type, slots = stored_data(store).type._replace(shape=box), _STORE_SLOTS * self.context.warps
+        boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.maps)
+        self.guard.conditions |= transfer.conditions
+        self.routes[store] = Route(
+            TileBuffer(describe(store, "staging for the store"), type, 1, slots), transfer, boxes
+        )
+        return ""
 
     def _store_box(self, transfer: Transfer) -> Shape | None:
         if len(transfer.shape) != 2 or transfer.inner_axis != 1:
