@@ -100,7 +100,7 @@ class _Search:
         return self._demands.get(key, math.inf)
 
     def descend(self, named_like_tiles: bool) -> Changes | None:
-        """Takes the first step that fits, or else the one that saves most, for as long as one saves anything."""
+        """Takes the first step that fits or halves the need, or else the one that saves most, while any saves."""
         changes: Changes = {}
         while self.demand(changes):
             best = changes
@@ -108,6 +108,8 @@ class _Search:
                 if self.demand(step) == 0:
                     return step
                 best = min(best, step, key=self.demand)
+                if self.demand(best) <= self.demand(changes) / 2:
+                    break
             if best is changes:
                 return None
             changes = best
@@ -127,7 +129,7 @@ class _Search:
         extents = {extent for shape in _block_shapes(variant).values() for extent in shape}
         for extent in sorted(extents - set(sizes.values()), reverse=True):
             if extent > _SMALLEST_DOT:
-                yield from self._with_descriptors(changes, extent, fewest=1)
+                yield from self._with_descriptors(changes, extent)
         # Buffers that share bytes shrink the total only together.
         if large := {name: size // 2 for name, size in sizes.items() if size == max(sizes.values())}:
             yield from self._with_descriptors(changes | large, max(sizes.values()))
@@ -137,12 +139,15 @@ class _Search:
                 if 1 <= count <= _MOST_WARPS and self.demand({"num_warps": count}) == 0:
                     yield {"num_warps": count}
 
-    def _with_descriptors(self, changes: Changes, extent: int, fewest: int = 0) -> Iterator[Changes]:
-        """Halves the fewest descriptor axes of this extent with which the kernel's shapes agree again, if any do."""
+    def _with_descriptors(self, changes: Changes, extent: int) -> Iterator[Changes]:
+        """Also halves the fewest descriptor axes of this extent with which the kernel's shapes agree, if any do.
+
+        Halving none comes last: a constexpr that is only a loop's step compiles alone, and yet must match its blocks.
+        """
         shapes = _block_shapes(changed(self._variant, changes))
         axes = [(name, axis) for name, shape in shapes.items() for axis, size in enumerate(shape) if size == extent]
-        subsets = (subset for count in range(fewest, len(axes) + 1) for subset in itertools.combinations(axes, count))
-        for subset in itertools.islice(subsets, _MOST_SHAPE_GUESSES):
+        subsets = (subset for count in range(1, len(axes) + 1) for subset in itertools.combinations(axes, count))
+        for subset in (*itertools.islice(subsets, _MOST_SHAPE_GUESSES), ()):
             step = changes | {
                 name: tuple(size // 2 if (name, axis) in subset else size for axis, size in enumerate(shapes[name]))
                 for name, _ in subset
