@@ -190,7 +190,9 @@ def _cells(kernel: Kernel) -> dict[str, Text]:
         return {"shared memory": _status(kernel.failure)}
     bar = _bar(0, shared.used, shared.limit, _SHORT_BAR_WIDTH, "cyan")
     cells = {
-        "shared memory": bar.append(f" {-(-shared.used // 1024):>3}/{shared.limit // 1024} KiB"),
+        "shared memory": bar.append(
+            f" {max(round(shared.used / 1024), int(shared.used > 0)):>3}/{shared.limit // 1024} KiB"
+        ),
         "registers": Text(str(registers.count) if registers else "?"),
         "warps/SM": Text(f"{'' if registers else '<='}{resident.warps}/{resident.most_warps}"),
     }
