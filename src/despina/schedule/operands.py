@@ -6,6 +6,8 @@ ring is read there, if the instruction can address it; any other is staged, once
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from despina.core import dtypes
 from despina.ir import Block, Function, Op, Type, Value
 from despina.ir.rewrite import blocks_of, produced_by
@@ -27,6 +29,8 @@ def bind_shared_operands(function: Function, context: Context) -> None:
         binder = _Binder(function, context)
         for dot in dots:
             (binder.bind_asynchronous if uses_tensor_cores(dot) else binder.bind_multiply_adds)(dot)
+        for block in blocks_of(function.body):
+            block.ops = [placed for op in block.ops for placed in (*binder.before[op], op)]
 
 
 def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, depth_axis: int) -> SharedOperand | None:
@@ -46,6 +50,8 @@ class _Binder:
         self.home: dict[Op | Value, Block] = {}
         for block in blocks_of(function.body):
             self.home.update(dict.fromkeys((*block.args, *block.ops), block))
+        self.owner = {region: op for op in function.body.walk() for region in op.regions}
+        self.before: defaultdict[Op, list[Op]] = defaultdict(list)
         self.staged: dict[Value, list[TileBuffer]] = {}
 
     def bind_multiply_adds(self, dot: Op) -> None:
@@ -87,7 +93,7 @@ class _Binder:
 
     def _slot_zero(self, dot: Op) -> Value:
         zero = Op("const", (), {"value": 0, "dtype": dtypes.int32}, (), [Type(dtypes.int32)], dot.location)
-        self.home[dot].ops.insert(self.home[dot].ops.index(dot), zero)
+        self.before[dot].append(zero)
         return zero.result
 
     def _stage(self, dot: Op, operand: Value, depth_axis: int) -> SharedOperand:
@@ -111,6 +117,7 @@ class _Binder:
     def _write(self, dot: Op, source: Value, buffer: TileBuffer) -> None:
         if buffer not in self.staged.setdefault(source, []):
             self.staged[source].append(buffer)
-            ops = self.home[source.op or source].ops
-            before = next(op for op in ops if op is dot or any(dot in region.walk() for region in op.regions))
-            ops.insert(ops.index(before), Op("stage", (source,), {"buffer": buffer}, (), (), dot.location))
+            user = dot
+            while self.home[user] is not self.home[source.op or source]:
+                user = self.owner[self.home[user]]
+            self.before[user].append(Op("stage", (source,), {"buffer": buffer}, (), (), dot.location))
