@@ -93,6 +93,17 @@ numpy.testing.assert_array_equal(arguments[2], 1024)
     assert ("passed over" in text, "CANNOT RUN" in text) == (status == 0, status == 1)
 
 
+def test_candidates_carry_what_heuristics_derive_and_alignment_is_told(explain):
+    program = """
+derived = triton.heuristics({"BLOCK": lambda arguments: 64 * arguments["num_warps"]})(double)
+tuned = triton.autotune([triton.Config({}, num_warps=2), triton.Config({}, num_warps=4)], key=[])(derived)
+tuned[(1,)](numpy.ones(257, numpy.float32)[1:], numpy.ones(256, numpy.float32))
+"""
+    found = kernels(explain(program, "--target", "sm_80", "--json"))
+    assert [each["candidate"]["BLOCK"] for each in found] == ["128", "256"]
+    assert all(each["constants"] == {} and each["unaligned"] == ["source"] for each in found)
+
+
 def test_small_results_are_computed_and_large_ones_only_on_request(explain):
     program = """
 assert (doubled(256) == 2).all()

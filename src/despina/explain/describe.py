@@ -9,7 +9,7 @@ from despina.core.errors import DespinaError, OutOfResources
 from despina.explain.findings import Failure, Kernel, Memory, Owner, Registers, Remark
 from despina.explain.instructions import instructions_of
 from despina.explain.occupancy import TENSOR_COLUMNS, occupancy
-from despina.language.arguments import Argument, ConstantArgument
+from despina.language.arguments import Argument, ConstantArgument, ScalarArgument
 from despina.language.source import KernelFunction, SourceFunction
 from despina.runtime.binding import signature_entry
 from despina.runtime.compiled import CompiledKernel
@@ -24,15 +24,17 @@ def spelled(value: Any) -> str:
 def identify(
     kernel: KernelFunction, arguments: Sequence[Argument], options: Mapping[str, Any], candidate: dict[str, str] | None
 ) -> Kernel:
-    types, constants = {}, {}
+    types, constants, unaligned = {}, {}, []
     for name, argument in zip(kernel.arg_names, arguments):
         if not isinstance(argument, ConstantArgument):
             types[name] = str(signature_entry(argument)).replace("'", "")
         elif argument.constexpr:
             constants[name] = spelled(argument.value)
+        if isinstance(argument, ScalarArgument) and argument.dtype.kind not in ("float", "bool"):
+            unaligned += [name] * (argument.divisor == 1)
     constants |= {name: spelled(value) for name, value in options.items()}
     own = {name: value for name, value in constants.items() if name not in (candidate or ())}
-    return Kernel(kernel.__name__, kernel.source.file, kernel.starting_line_number, types, own, candidate)
+    return Kernel(kernel.__name__, kernel.source.file, kernel.starting_line_number, types, own, unaligned, candidate)
 
 
 def failure_of(error: DespinaError, handled: bool) -> Failure:

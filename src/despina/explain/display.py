@@ -37,8 +37,8 @@ def show(console: Console, findings: Sequence[TargetFindings], full: bool) -> No
         for kernel in target.kernels:
             # A candidate may set the block shape of a descriptor.
             types = [text.partition("[")[0] for text in kernel.types.values()] if kernel.candidate else kernel.types
-            identity = kernel.name, kernel.file, kernel.line, types, kernel.constants, kernel.candidate is None
-            launches[repr(identity)].append(_Row(target.target, kernel))
+            specialisation = types, kernel.constants, kernel.unaligned, kernel.candidate is None
+            launches[repr((kernel.name, kernel.file, kernel.line, specialisation))].append(_Row(target.target, kernel))
     for rows in launches.values():
         _print(console, _heading(rows[0].kernel))
         for part in map(_card, rows) if full or len(rows) == 1 else _comparison(rows):
@@ -73,7 +73,8 @@ def _counted(count: int, noun: str) -> str:
 def _heading(kernel: Kernel) -> RenderableType:
     by_type = itertools.groupby(kernel.types, key=kernel.types.__getitem__)
     types = "; ".join(f"{', '.join(names)}: {kind}" for kind, names in by_type)
-    details = [Text(text, "dim") for text in (types, _settings(kernel.constants)) if text]
+    unaligned = f"not known to be multiples of 16: {', '.join(kernel.unaligned)}" if kernel.unaligned else ""
+    details = [Text(text, "dim") for text in (types, unaligned, _settings(kernel.constants)) if text]
     title = Text.assemble((kernel.name, "bold"), "  ", (_place(kernel.file, kernel.line), "dim"))
     return Group(title, Padding(Group(*details), (0, 0, 1, 2), expand=False))
 
@@ -189,10 +190,9 @@ def _cells(kernel: Kernel) -> dict[str, Text]:
     if shared is None or resident is None:
         return {"shared memory": _status(kernel.failure)}
     bar = _bar(0, shared.used, shared.limit, _SHORT_BAR_WIDTH, "cyan")
+    kibibytes = "<1" if 0 < shared.used < 1024 else round(shared.used / 1024)
     cells = {
-        "shared memory": bar.append(
-            f" {max(round(shared.used / 1024), int(shared.used > 0)):>3}/{shared.limit // 1024} KiB"
-        ),
+        "shared memory": bar.append(f" {kibibytes:>3}/{shared.limit // 1024} KiB"),
         "registers": Text(str(registers.count) if registers else "?"),
         "warps/SM": Text(f"{'' if registers else '<='}{resident.warps}/{resident.most_warps}"),
     }

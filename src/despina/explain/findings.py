@@ -75,13 +75,17 @@ class Failure:
 
 @dataclass
 class Kernel:
-    """One compilation. `candidate` has the settings that an autotuner chose, and `constants` the launch's own."""
+    """One compilation. `candidate` has the settings that an autotuner chose, and `constants` the launch's own.
+
+    `unaligned` names the pointers and integers that the compiler may not take for multiples of 16.
+    """
 
     name: str
     file: str
     line: int
     types: dict[str, str]
     constants: dict[str, str]
+    unaligned: list[str]
     candidate: dict[str, str] | None = None
     failure: Failure | None = None
     threads: int = 0

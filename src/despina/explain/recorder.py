@@ -46,10 +46,10 @@ class Recorder:
         self._unhandled: set[Hashable] = set()
         self._choices: dict[Hashable, Config | None] = {}
         self._interpreted: dict[CompiledKernel, CompiledKernel] = {}
-        # While an autotuner's candidates are tried: the settings of the present one, and the keys of those refused.
+        # The settings that an autotuner gave the present launch, and whether that is only a trial.
         self._candidate: dict[str, str] | None = None
+        self._trying = False
         self._refused: list[Hashable] = []
-        self._muted = False
 
     def install(self) -> None:
         _divert(JITFunction, "run", self._launch)
@@ -90,7 +90,7 @@ class Recorder:
             values, given = _binder(kernel)(*args, **kwargs)
             arguments = tuple(map(specialize, kernel.params, values))
             key = self._record(kernel, arguments, parse_options(given, settings.current()), error)
-            if self._candidate is not None and isinstance(error, (OutOfResources, CompileTimeAssertionFailure)):
+            if self._trying and isinstance(error, (OutOfResources, CompileTimeAssertionFailure)):
                 self._refused.append(key)
                 raise
             if isinstance(error, OutOfResources) and program_catches_out_of_resources():
@@ -114,7 +114,7 @@ class Recorder:
             compiled = compiled.fallback()
         self._record(variant.kernel, variant.arguments, compiled.variant.options, compiled)
         nbytes = sum(span.nbytes for _, array in binding.arrays.values() if (span := view_span(array)))
-        if self._muted or not self._results.admit(f"`{compiled.name}`", nbytes, math.prod(grid)):
+        if self._trying or not self._results.admit(f"`{compiled.name}`", nbytes, math.prod(grid)):
             return
         try:
             if compiled not in self._interpreted:
@@ -136,7 +136,7 @@ class Recorder:
     def _try_candidates(self, tuner: Autotuner, args: Sequence[Any], kwargs: dict[str, Any]) -> Config | None:
         tuner.nargs = dict(zip(tuner.arg_names, args))
         usable, refusal = [], None
-        self._refused, self._muted = [], True
+        self._refused, self._trying, earlier = [], True, len(self._entries)
         try:
             for config in tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs:
                 try:
@@ -145,7 +145,8 @@ class Recorder:
                 except (OutOfResources, CompileTimeAssertionFailure) as error:
                     refusal = refusal or error
         finally:
-            tuner.nargs, self._muted = None, False
+            tuner.nargs, self._trying = None, False
+        _move_derived_constants([entry.found for entry in self._entries.values()][earlier:])
         if usable:
             return usable[0]
         if isinstance(refusal, OutOfResources) and program_catches_out_of_resources():
@@ -164,6 +165,15 @@ class Recorder:
             return tuner.fn.run(*args, **kwargs, **keywords)
         finally:
             self._candidate = None
+
+
+def _move_derived_constants(candidates: Sequence[Kernel]) -> None:
+    """What a heuristic derives from a candidate's settings belongs to that candidate, and not to the launch."""
+    names = dict.fromkeys(name for found in candidates for name in found.constants)
+    varying = [name for name in names if len({found.constants.get(name) for found in candidates}) > 1]
+    for found in candidates:
+        derived = {name: found.constants.pop(name) for name in varying if name in found.constants}
+        found.candidate = (found.candidate or {}) | derived
 
 
 def _passes_guard(compiled: CompiledKernel, grid: Grid, binding: Binding) -> bool:
