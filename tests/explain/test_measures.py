@@ -61,5 +61,4 @@ def normalise(data, BLOCK: tl.constexpr):
 def test_spills_are_a_note_of_the_compiled_kernel(block, spills, ptxas):
     with despina.configure(target="sm_80"):
         compiled = normalise.warmup(np.zeros(1, np.float32), block, maxnreg=32, grid=(1,))
-        compiled.assemble()
     assert compiled.explain().count("spilled: 32 registers are too few") == spills

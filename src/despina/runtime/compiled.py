@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -142,7 +143,11 @@ class CompiledKernel:
         return self
 
     def explain(self) -> str:
-        """The compiler's decisions, and the owner of each byte of shared memory."""
+        """The compiler's decisions, register spills, and the owners of shared and tensor memory."""
+        if self.lowered and not self.assembly:
+            # Only the assembler knows of spills. PTX that it refuses still deserves an explanation.
+            with contextlib.suppress(AssemblerError):
+                self.assemble()
         lines = [f"{self!r}: {self.metadata.threads} threads, {self.metadata.shared} bytes of shared memory"]
         lines += [f"  {format_note(note)}" for note in self.notes]
         ledger = self.lowered.ledger if self.lowered else ()

@@ -94,10 +94,7 @@ def fit(function: Function, target: Target, options: CompileOptions, notes: Note
                 notes.add("fitted" if by_caller else "chosen", text)
                 return planned, context
         refused = refused or smallest
-    factor = 1 << ((smallest.shared_bytes - 1) // target.shared_limit).bit_length()
-    raise _out_of(
-        "shared", smallest, target.shared_limit, f"make the tiles above {factor} times smaller; num_stages is already 1"
-    )
+    raise _out_of("shared", smallest, target.shared_limit, "use smaller tiles; num_stages is already 1")
 
 
 def _attempts(
