@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from despina.core.errors import OutOfResources
@@ -33,6 +35,19 @@ _MOST_THREADS = 1024
 _ENOUGH_WARPS = 8
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nearly all that a compilation allocates lives to its end, so the cycle collector would only walk it again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def lower(function: Function, target: Target, options: CompileOptions) -> LoweredKernel:
     if 32 * options.num_warps > _MOST_THREADS:
         raise OutOfResources(32 * options.num_warps, _MOST_THREADS, "threads", remedy="use a num_warps of 32 or less")
