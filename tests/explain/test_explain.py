@@ -57,6 +57,10 @@ def test_a_card_has_the_ledger_the_instructions_and_the_notes(explain, ptxas):
     assert "cp.async 16 B" in text and "uses num_stages=3" in text and ".target sm_86" in text and "IR of" in text
 
 
+def test_bars_are_drawn_in_ascii_where_the_output_has_nothing_else(explain):
+    assert "####-" in explain("product[(1,)](*operands(), 32)", "--target", "sm_86", PYTHONIOENCODING="ascii").stdout
+
+
 def test_each_target_gets_its_own_run_of_the_program(explain):
     program = "doubled(1024, 128 if triton.runtime.driver.active.get_current_target().arch == 80 else 256)"
     found = json.loads(explain(program, "--target", "sm_80,90", "--target", "sm_80", "--json").stdout)

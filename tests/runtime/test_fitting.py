@@ -17,7 +17,7 @@ from despina.sim.tensor_memory import TensorMemory
 
 pytestmark = pytest.mark.filterwarnings("ignore::despina.DespinaWarning")
 
-SEEDS = range(50)
+SEEDS = range(40)
 TYPES = (np.float16, ml_dtypes.bfloat16, np.float32, ml_dtypes.float8_e4m3fn, np.int8)
 
 

@@ -19,6 +19,7 @@ from despina.explain.findings import Failure, Kernel, Memory, Remark, TargetFind
 
 _BAR_WIDTH = 32
 _SHORT_BAR_WIDTH = 10
+_IN_ASCII = str.maketrans("█░·…", "#-.~")
 _OWNER_COLOURS = ("cyan", "magenta", "blue", "green", "yellow")
 _NOTE_COLOURS = {"chosen": "cyan", "emulated": "magenta", "spilled": "red", "slowed": "red"}
 _GROUP_LABELS = {"shared": "on chip"}
@@ -54,6 +55,8 @@ def _print(console: Console, part: RenderableType) -> None:
     for segments in console.render_lines(part, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
+        if console.options.ascii_only:
+            line.plain = line.plain.translate(_IN_ASCII)
         console.print(line, soft_wrap=True)
 
 

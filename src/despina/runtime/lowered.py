@@ -21,7 +21,7 @@ class TensorMap(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A decision of the compiler. `kind` is "declined", "emulated", "chosen", "spilled", or "fitted", which also warns."""
+    """A compiler's decision. `kind` is "declined", "emulated", "chosen", "spilled", or "fitted", which also warns."""
 
     kind: str
     text: str
