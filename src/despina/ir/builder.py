@@ -79,14 +79,14 @@ class Builder:
         return value if value.dtype is dtype else self.emit("cast", value, dtype=dtype, **attrs)
 
     def either(self, condition: Value, taken: Branch, otherwise: Branch) -> tuple[Value, ...]:
-        """An `if` whose sides these functions build, returning what they yield."""
+        """An `if` whose sides these functions build, returning what they yield. `taken` is the usual one."""
         location, sides = self.location, []
         for build in (taken, otherwise):
             with self.region() as side:
                 side.yields = tuple(build() or ())
             sides.append(side)
         self.location = location
-        return self.create("if", (condition,), regions=sides)
+        return self.create("if", (condition,), {"likely": True}, sides)
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:

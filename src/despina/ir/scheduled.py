@@ -122,8 +122,8 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "stage": OpSpec(nothing, _KEPT),
     # (slot), buffer.
     "read": OpSpec(lambda types, attrs, regions: [attrs["buffer"].type], Effect.READS),
-    # (pointers, mask, slot, enabled, count), buffer, [ring]: starts to copy the tile, with zeros where it is masked,
-    # and past `count` elements along the buffer's contiguous axis.
+    # (pointers, mask, slot, enabled, count), buffer, pattern, [ring]: starts to copy the tile, with zeros where it is
+    # masked, and past `count` elements along the buffer's contiguous axis.
     "copy_async": OpSpec(nothing, Effect.READS | _KEPT),
     # Closes a group of copies.
     "commit_copies": OpSpec(nothing, _KEPT),

@@ -350,6 +350,6 @@ OPS: dict[str, OpSpec] = {
     "for": OpSpec(_for),
     # (*initial), a region that tests the carried values and a region that gives the next ones.
     "while": OpSpec(_while),
-    # (condition), and two regions without arguments.
+    # (condition), and two regions without arguments. [likely]: the first is the usual one.
     "if": OpSpec(_if),
 }

@@ -119,13 +119,14 @@ def dot(
     return reshaped(_split_dot(a, b, total, precision), shape)
 
 
-def _unpack_e2m1(packed: tensor) -> tensor:
+def _unpack_e2m1(packed: tensor, dtype: DType) -> tensor:
     """Two values from each byte along the last axis, the low half first."""
     code = convert(as_bits(packed), dtypes.uint16)
 
     def decode(nibble: tensor) -> tensor:
-        # Placed at the bottom of fp16's exponent, the value is right but for the difference of the biases.
-        return reinterpret(((nibble & 7) << 9) | ((nibble & 8) << 12), dtypes.float16) * 2.0**14
+        # Placed at the bottom of the exponent, the value is right but for the difference of the biases.
+        bits = ((nibble & 7) << (dtype.fp_mantissa_width - 1)) | ((nibble & 8) << 12)
+        return reinterpret(bits, dtype) * 2.0 ** (dtype.exponent_bias - 1)
 
     return interleave(decode(code), decode(code >> 4))
 
@@ -150,7 +151,7 @@ def _dequantise(rows: tensor, scale: Any, format: str, along_k: bool, dtype: DTy
     )
     require(along_k or format == "e2m1", f"only e2m1 is packed, so {format} cannot be packed along M or N")
     if format == "e2m1":
-        rows = _unpack_e2m1(rows) if along_k else trans(_unpack_e2m1(trans(rows)))
+        rows = _unpack_e2m1(rows, dtype) if along_k else trans(_unpack_e2m1(trans(rows), dtype))
     else:
         rows = reinterpret(rows, stored)
     if scale is None:
@@ -162,9 +163,12 @@ def _dequantise(rows: tensor, scale: Any, format: str, along_k: bool, dtype: DTy
         f"the scales of this operand must have the shape {[*outer, groups[0]]}, and have {list(scale.shape)}",
         "an E8M0 scale covers 32 elements along K, and an E4M3 one 16; K is the last axis of both operands' scales",
     )
-    factors = reshaped(_scale_values(scale, fast_math), (*scale.shape, 1))
+    # BF16 holds every such scale and value exactly, and multiplies two at a time. FP16 lacks the range.
+    exact = dtype is dtypes.bfloat16 and scale.dtype.bits == 8
+    working = dtype if exact else dtypes.float32
+    factors = reshaped(convert(_scale_values(scale, fast_math), working), (*scale.shape, 1))
     factors = reshaped(stretched(factors, (*scale.shape, depth // scale.shape[-1])), rows.shape)
-    return convert(convert(rows, dtypes.float32) * factors, dtype)
+    return convert(convert(rows, working) * factors, dtype)
 
 
 def _reason_to_expand(

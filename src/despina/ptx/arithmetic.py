@@ -9,7 +9,7 @@ from despina.ir import Op
 from despina.ir.table import pointee
 from despina.ptx import integers
 from despina.ptx.casts import cast, type_name
-from despina.ptx.elements import Tile, both, constant, extend, kind_of, pack, select, truncate, unpack
+from despina.ptx.elements import Tile, both, constant, extend, is_narrow, kind_of, pack, select, truncate, unpack
 from despina.ptx.writer import Writer
 
 _ROUNDED = ("add", "sub", "mul", "fma")
@@ -55,6 +55,11 @@ def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DTyp
         words = zip(*(pack(writer, tile, dtype) for tile in tiles))
         return unpack([writer.pure(kind, f"{name}.b{width}", a, b) for a, b in words], dtype, len(tiles[0]))
 
+    if is_narrow(dtype) and (name == "shl" or (name == "shr" and not is_signed)):
+        counts = {writer.constants.get(extend(writer, count, dtype)) for count in dict.fromkeys(tiles[1])}
+        if len(counts) == 1 and (count := counts.pop()) is not None and count < dtype.bits:
+            return _shift_packed(writer, name, tiles[0], count, dtype)
+
     def one(first: str, second: str = "") -> str:
         if name == "sub" and second in writer.constants:
             return integers.add_constant(writer, first, -writer.constants[second])
@@ -77,6 +82,16 @@ def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DTyp
 
     extended = zip(*([extend(writer, element, dtype) for element in tile] for tile in tiles))
     return [truncate(writer, one(*operands), dtype) for operands in extended]
+
+
+def _shift_packed(writer: Writer, name: str, tile: Tile, count: int, dtype: DType) -> Tile:
+    """Shifts whole words, and clears the bits that crossed from one element into the next."""
+    ones = (1 << dtype.bits) - 1
+    kept, _ = constant(writer, ones << count if name == "shl" else ones >> count, dtype)
+    shifted = (
+        writer.pure("r", "shl.b32" if name == "shl" else "shr.u32", word, count) for word in pack(writer, tile, dtype)
+    )
+    return unpack([writer.pure("r", "and.b32", word, kept) for word in shifted], dtype, len(tile))
 
 
 def _half_pair(writer: Writer, target: Target, op: Op, dtype: DType, *words: str) -> str:

@@ -45,6 +45,9 @@ def cast(writer: Writer, target: Target, tile: Tile, source: DType, result: DTyp
         tile, source = [_half_to_float(writer, element, source) for element in tile], dtypes.float32
         if result is source:
             return tile
+    if source is dtypes.uint8 and result.integral and result.bits == 16:
+        zero = constant(writer, 0, source)
+        return unpack(pack(writer, [byte for low in tile for byte in (low, zero)], source), result, len(tile))
     whole = [extend(writer, element, source) for element in tile]
     name = type_name(source)
     if result.kind == "bool":

@@ -116,7 +116,7 @@ def branch(emitter: Emitter, op: Op) -> list[Tile]:
     otherwise, done = writer.label("else"), writer.label("end")
     writer.statement("bra", otherwise, guard=f"!{emitter.scalar(op.operands[0])}")
     for region, label in zip(op.regions, (otherwise, done)):
-        with writer.scope():
+        with writer.scope(likely=label is otherwise and "likely" in op.attrs):
             emitter.run(region)
             results.assign(region.yields)
         if label is otherwise and (op.results or op.regions[1].ops):

@@ -15,16 +15,17 @@ _DECLARED = {"p": "pred", "h": "b16", "r": "b32", "d": "b64"}
 
 
 class _Scope:
-    def __init__(self, hoists: bool) -> None:
-        self.hoists = hoists
+    """What does not depend on the registers in `defined` moves to `outside`, where there is one."""
+
+    def __init__(self, outside: _Scope | None, defined: set[Operand]) -> None:
+        self.outside, self.defined = outside, defined
         self.lines: list[str] = []
         self.keys: list[Hashable] = []
-        self.defined: set[Operand] = set()
 
 
 class Writer:
     def __init__(self) -> None:
-        self._scopes = [_Scope(hoists=False)]
+        self._scopes = [_Scope(None, set())]
         self._scope = self._scopes[0]
         self._counts = dict.fromkeys(_DECLARED, 0)
         self._labels = 0
@@ -85,9 +86,9 @@ class Writer:
 
     def _place(self, key: Hashable, entry: Any, results: tuple[str, ...], operands: tuple, text: str) -> None:
         scope = self._scope
-        if scope.hoists:
+        if scope.outside:
             if scope.defined.isdisjoint(operands):
-                scope = self._scopes[-2]
+                scope = scope.outside
             else:
                 scope.defined.update(results)
         self.known[key] = entry
@@ -116,13 +117,19 @@ class Writer:
 
     def varies(self, register: str) -> bool:
         """Whether a register changes from one iteration of the innermost loop to the next."""
-        return self._scope.hoists and register in self._scope.defined
+        return self._scope.outside is not None and register in self._scope.defined
 
     @contextmanager
-    def scope(self, hoists: bool = False, varying: list[str] | None = None) -> Iterator[None]:
-        """Code that may be skipped or repeated. With `hoists` it is a loop, which writes the registers `varying`."""
-        scope = self._scope = _Scope(hoists)
-        scope.defined.update(varying or ())
+    def scope(self, hoists: bool = False, varying: list[str] | None = None, likely: bool = False) -> Iterator[None]:
+        """Code that may be skipped or repeated. With `hoists` it is a loop, which writes the registers `varying`.
+
+        A `likely` branch hoists as the code around it does. Any other keeps its work, which may never be needed.
+        """
+        outer = self._scope
+        if likely:
+            scope = self._scope = _Scope(outer.outside, outer.defined)
+        else:
+            scope = self._scope = _Scope(outer if hoists else None, set(varying or ()))
         self._scopes.append(scope)
         yield
         for key in self._scopes.pop().keys:

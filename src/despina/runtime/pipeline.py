@@ -136,6 +136,11 @@ def _attempts(
         planned = attempt(**changes)[0]
         return planned.resident_warps(target) if planned.shared_bytes <= target.shared_limit else 0
 
+    def without_producer(reason: str, **changes: Any) -> tuple[Schedule, Context]:
+        planned, context = attempt(roles=False, **changes)
+        context.notes.add("declined", f"neither TMA nor a producer warp is used: {reason}")
+        return planned, context
+
     producer = attempt()[0].producer
     if not producer:
         yield attempt()
@@ -145,12 +150,10 @@ def _attempts(
     crowded = producer.persistent and (producer.registers.limited_by_memory or not warps())
     best = {"persistent": False} if crowded and warps(persistent=False) > warps() else {}
     if warps(**best) < _ENOUGH_WARPS and not _walks_tiles(function) and warps(roles=False) > warps(**best):
-        planned, context = attempt(roles=False)
-        context.notes.add("declined", "no producer warp is used: its rings would leave room for fewer warps on an SM")
-        yield planned, context
+        yield without_producer("their rings would leave room for fewer warps on an SM")
     yield attempt(**best)
     yield attempt(persistent=False, thrifty=True)
-    yield attempt(roles=False, thrifty=True)
+    yield without_producer("their rings would not fit beside the kernel's other shared memory", thrifty=True)
 
 
 def _walks_tiles(function: Function) -> bool:

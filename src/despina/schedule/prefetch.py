@@ -79,7 +79,11 @@ class _Prefetcher(Rewriter):
         self.addresses = Addresses(self.facts)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name != "for" or (stages := self.context.choices.stages_of(op)) < 2:
+        if op.name != "for":
+            return self.copy(op)
+        if (stages := self.context.choices.stages_of(op)) < 2:
+            for load in feeding_loads(op.regions[0]):
+                self.context.notes.add("declined", "the load is not prefetched: its loop has one stage", load)
             return self.copy(op)
         copies = {}
         for load in feeding_loads(op.regions[0]):
