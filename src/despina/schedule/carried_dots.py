@@ -54,6 +54,9 @@ def _staying(body: Block, chains: list[Chain]) -> list[Op]:
     refills = any(op.name == "copy_async" for op in body.walk())
     carried = {link for chain in chains if chain.closed or not refills for link in chain.links}
     rewritten = {op.attrs["buffer"] for op in body.walk() if op.name == "stage"}
+    # The next iteration cannot receive from a ring of one slot until this one has released it.
+    rings = (op.attrs["ring"] for op in body.ops if op.name == "release")
+    rewritten.update(buffer for ring in rings if ring.slots == 1 for buffer in ring.buffers)
     staying: list[Op] = []
     for op in reversed(body.ops):
         if op.name == "async_dot" and op in carried and rewritten.isdisjoint(buffers_of(op)) and _a_survives(op, body):

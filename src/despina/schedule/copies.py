@@ -46,7 +46,7 @@ class Copy(NamedTuple):
 
         def copy(inside: Value, count: Value) -> None:
             operands = rewriter.new(pointers), inside, slot, enabled, builder.cast(count, dtypes.int32)
-            builder.create("copy_async", operands, attrs)
+            builder.create("copy_async", operands, attrs | {"pattern": self.pattern})
 
         def unmasked() -> None:
             copy(builder.const(True, *mask.type), builder.const(extent, dtypes.int32))

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from despina.core import dtypes
-from despina.ir import Block, Builder, Effect, Function, Op, Value, own_effects
+from despina.ir import Block, Builder, Effect, Function, Op, Value, effects_of, own_effects
 from despina.ir.rewrite import Rewriter, blocks_of, inputs_of
 from despina.passes.dead_code import remove_dead_code
 from despina.passes.host import Guard
@@ -194,9 +194,26 @@ def hold_slots_briefly(body: Block) -> None:
     for block in list(blocks_of(body)):
         for receive in [op for op in block.ops if op.name == "receive"]:
             uses = [op for op in block.ops if receive.result in inputs_of(op)] or [receive]
-            attrs = {"ring": receive.attrs["ring"], "after_read": any(op.name == "read" for op in uses)}
+            attrs = {"ring": receive.attrs["ring"], "after_read": any(_reads(op, receive.result) for op in uses)}
             release = Op("release", receive.results, attrs, (), (), receive.location)
             block.ops.insert(block.ops.index(uses[-1]) + 1, release)
             if uses[0] is not receive:
+                passed = block.ops[block.ops.index(receive) + 1 : block.ops.index(uses[0])]
                 block.ops.remove(receive)
-                block.ops.insert(block.ops.index(uses[0]), receive)
+                block.ops.insert(block.ops.index(_first_overwrite(receive, passed) or uses[0]), receive)
+
+
+def _reads(op: Op, slot: Value) -> bool:
+    """Whether threads themselves read the slot, and not only the tensor cores."""
+    within = (op, *(inner for region in op.regions for inner in region.walk()))
+    return any(inner.name in ("read", "fma_dot") and slot in inner.operands for inner in within)
+
+
+def _first_overwrite(receive: Op, ops: list[Op]) -> Op | None:
+    """The producer may still be reading global memory until the slot is received.
+
+    A deeper ring belongs to a pipelined loop, whose stores are known to go elsewhere.
+    """
+    if receive.attrs["ring"].slots > 1:
+        return None
+    return next((op for op in ops if effects_of(op) & (Effect.WRITES | Effect.ORDERS)), None)

@@ -64,8 +64,11 @@ def _plan(body: Block, first: Op, second: Op) -> _Rotation | str:
     receive = produced_by(slot, "receive")
     delayed = [op for op in body.ops if op is receive or op in users[slot]]
     alone = all(op is second or op.name in ("receive", "fence_copies", "release") for op in delayed)
-    if receive not in body.ops or not alone:
+    if receive is None or receive not in body.ops or not alone:
         return "its B is not in a producer's ring of its own"
+    if receive.attrs["ring"].slots == 1:
+        # The producer may have to refill the slot before it gets to the first dot's operands.
+        return "its loop is not pipelined"
     if users[second.result] != [body] or a.op not in _dependents(body.ops, first.result):
         return "its A does not come from the other dot, or its result is used within the iteration"
     position, rest = body.yields.index(second.result), [op for op in body.ops if op not in delayed]

@@ -58,6 +58,9 @@ class Pattern(NamedTuple):
 
 def pattern_of(access: Op, facts: Facts, masked: bool = True) -> Pattern:
     """Without `masked`, what the addresses alone would allow."""
+    if "pattern" in access.attrs:
+        # A copy's buffer is laid out for the load's pattern, which may not be provable of addresses that run ahead.
+        return access.attrs["pattern"]
     pointers = access.operands[0]
     element_bytes = pointee(pointers.dtype).bytes
     widest = VECTOR_BYTES // element_bytes
