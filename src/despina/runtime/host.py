@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from despina.core import dtypes
 from despina.core.dtypes import DType
+from despina.core.tensor_map import TensorMap
 from despina.runtime import assertions, cuda
 from despina.runtime.accesses import Accesses
 from despina.runtime.arrays import CPU, Span, allocation_span, any_overlap, is_read_only
 from despina.runtime.binding import Binding
 from despina.runtime.errors import ArgumentError
-from despina.runtime.lowered import LoweredKernel, TensorMap
+from despina.runtime.lowered import LoweredKernel
 from despina.runtime.parameters import Conditions, Grid, checked_number, packable, parameter_layout
 
 # A copy of GPU memory keeps its address modulo this, and so every alignment that a kernel was specialised on.

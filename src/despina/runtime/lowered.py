@@ -4,20 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-
-class TensorMap(NamedTuple):
-    """A TMA descriptor that the launcher encodes, innermost dimension first.
-
-    `base`, `dims` and `strides` are Python expressions over `p0`, `p1`, ...: the kernel's integer and pointer
-    parameters as Python ints. Strides are in bytes, and start at the second dimension.
-    """
-
-    base: str
-    dims: tuple[str, ...]
-    strides: tuple[str, ...]
-    box: tuple[int, ...]
-    element_bytes: int
-    swizzle_bytes: int
+from despina.core.tensor_map import TensorMap
 
 
 class Note(NamedTuple):

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits, round_float
+from despina.core.tensor_map import TensorMap
 from despina.runtime.errors import GENERATED, ArgumentError
-from despina.runtime.lowered import LoweredKernel, TensorMap
+from despina.runtime.lowered import LoweredKernel
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64

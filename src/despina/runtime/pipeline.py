@@ -23,7 +23,7 @@ from despina.passes.interior import skip_interior_masks
 from despina.passes.notes import Notes
 from despina.passes.short_loops import inline_short_loops
 from despina.ptx.module import emit
-from despina.runtime.lowered import LedgerEntry, LoweredKernel, Note, TensorMap
+from despina.runtime.lowered import LedgerEntry, LoweredKernel, Note
 from despina.schedule.allocation import footprint
 from despina.schedule.context import Choices, Context
 from despina.schedule.dots import is_asynchronous
@@ -60,7 +60,7 @@ def lower(function: Function, target: Target, options: CompileOptions) -> Lowere
         ptx=module.text,
         threads=module.threads,
         shared_bytes=planned.shared_bytes,
-        tensor_maps=tuple(TensorMap(*spec) for spec in planned.maps),
+        tensor_maps=tuple(planned.maps),
         guard=" and ".join(sorted(context.guard.conditions)),
         assertions=module.assertions,
         ledger=_ledger(planned),

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from despina.core.tensor_map import TensorMap
 from despina.runtime import cuda
-from despina.runtime.lowered import TensorMap
 from despina.runtime.parameters import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 
 # Values of the driver's enumerations, by bytes: the unsigned data types, and the swizzles.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from despina.core.targets import Target
+from despina.core.tensor_map import TensorMap
 from despina.ir import Block, Function, Op
 from despina.ir.rewrite import copy_function, users_of
 from despina.ir.scheduled import Buffer
@@ -28,7 +29,6 @@ from despina.schedule.registers import RegisterSplit, peak_tile_registers, resid
 from despina.schedule.roles import hold_slots_briefly, specialise
 from despina.schedule.rotation import rotate_loops
 from despina.schedule.scratch import attach_scratch
-from despina.schedule.tensor_maps import MapSpec
 from despina.schedule.tensor_memory import attach_tensor_memory
 from despina.schedule.turns import take_turns
 
@@ -46,7 +46,7 @@ class Schedule(NamedTuple):
     function: Function
     layouts: Layouts
     buffers: list[Buffer]
-    maps: list[MapSpec]
+    maps: list[TensorMap]
     # The shared memory through which tcgen05 reports, in a kernel that uses it.
     tensor_control: Buffer | None
     producer: Producer | None = None

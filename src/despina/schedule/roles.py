@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from despina.core import dtypes
+from despina.core.tensor_map import TensorMap
 from despina.ir import Block, Builder, Effect, Function, Op, Value, effects_of, own_effects
 from despina.ir.rewrite import Rewriter, blocks_of, inputs_of
 from despina.passes.dead_code import remove_dead_code
@@ -23,7 +24,7 @@ from despina.schedule.context import Context
 from despina.schedule.demand import is_local
 from despina.schedule.dots import feeding_loads, is_asynchronous, uses_tensor_cores
 from despina.schedule.routes import Declined, Router, stored_data
-from despina.schedule.tensor_maps import MapSpec, Transfers
+from despina.schedule.tensor_maps import Transfers
 
 # With a producer warpgroup beside more warps than this, too few registers are left for an accumulator.
 _CONSUMER_WARPS = (4, 8)
@@ -34,7 +35,7 @@ _FEWEST_TRIPS = 4
 _REPEATABLE = ("for", "while", "if", "load", "const", "program_id", "num_programs")
 
 
-def specialise(function: Function, context: Context) -> tuple[Function, list[MapSpec]] | None:
+def specialise(function: Function, context: Context) -> tuple[Function, list[TensorMap]] | None:
     """The kernel as a `roles` operation, with the tensor maps that it needs."""
     wanted = context.choices.roles and context.guard.allowed and context.target.has("tma")
     if not wanted or not _pipelined_loops(function, context):
@@ -61,7 +62,7 @@ def _pipelined_loops(function: Function, context: Context) -> list[Op]:
     return [op for op in loops if any(gains(dot) for dot in feeding_loads(op.regions[0]).values())]
 
 
-def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Function, list[MapSpec]]:
+def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Function, list[TensorMap]]:
     if context.warps not in _CONSUMER_WARPS or not context.target.has("setmaxnreg"):
         reason = "it needs num_warps of 4 or 8, and a target that can move registers between warps"
         raise Declined(reason, _pipelined_loops(function, context)[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from despina.core.tensor_map import TensorMap
 from despina.ir import SPECS, Block, Effect, Function, Op, Value, own_effects
 from despina.ir.rewrite import blocks_of, carried_of
 from despina.ir.scheduled import Boxes, Ring, TileBuffer
@@ -15,7 +16,7 @@ from despina.passes.host import Guard
 from despina.schedule.context import Context, describe
 from despina.schedule.copies import Copy, plan_copy
 from despina.schedule.dots import feeding_loads, is_asynchronous, loaded_operands
-from despina.schedule.tensor_maps import MOST_BOX_EXTENT, MapSpec, Transfer, Transfers
+from despina.schedule.tensor_maps import MOST_BOX_EXTENT, Transfer, Transfers
 
 # A warp stages one box of its part of an accumulator while the last is sent.
 _STORE_SLOTS = 2
@@ -64,7 +65,7 @@ class Router:
             self.outermost_loop.update((inner, loop) for region in loop.regions for inner in region.walk())
         self.writes = writes_among(self.ops)
         self.ordering = [op for op in self.ops if own_effects(op) & Effect.ORDERS]
-        self.maps: list[MapSpec] = []
+        self.maps: list[TensorMap] = []
         self.routes: dict[Op, Route] = {}
         self.rings: dict[object, Ring] = {}
         # The operations that the producer must not run past, and those that it has to, to be of any use.

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from despina.core import dtypes
+from despina.core.tensor_map import TensorMap
 from despina.ir import Function, Op, Value
 from despina.ir.rewrite import Rewriter
 from despina.ir.scheduled import Boxes
@@ -36,17 +37,6 @@ _UNKNOWN_BASE = "its pointer does not come from one argument"
 _STRIDE_LIMIT = 1 << 40
 # A coordinate has 31 bits, and these two dimensions span all 64 of an address. TMA's address arithmetic wraps around.
 _FLOATING_FIELDS = ((4, 29), (33, 31))
-
-
-class MapSpec(NamedTuple):
-    """The fields of `runtime.lowered.TensorMap`."""
-
-    base: str
-    dims: tuple[str, ...]
-    strides: tuple[str, ...]
-    box: tuple[int, ...]
-    element_bytes: int
-    swizzle_bytes: int
 
 
 class Transfer(NamedTuple):
@@ -70,10 +60,10 @@ class Transfer(NamedTuple):
         assert self.axes[0] is not None
         return self.axes[0]
 
-    def boxes(self, extents: Shape, swizzle_bytes: int, maps: list[MapSpec]) -> Boxes:
+    def boxes(self, extents: Shape, swizzle_bytes: int, maps: list[TensorMap]) -> Boxes:
         """Registers, in `maps`, the map that moves `extents` of the tile at a time."""
         box = tuple(1 if axis is None else extents[axis] for axis in self.axes)
-        spec = MapSpec(self.base, self.dims, self.strides, box, self.element_bytes, swizzle_bytes)
+        spec = TensorMap(self.base, self.dims, self.strides, box, self.element_bytes, swizzle_bytes)
         if spec not in maps:
             maps.append(spec)
         return Boxes(maps.index(spec), self.axes, box)
