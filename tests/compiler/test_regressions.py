@@ -131,3 +131,15 @@ def test_a_loop_may_hold_two_scaled_dots(backend):
     a, b = (integers(rows, DEPTH, dtype=torch.float8_e4m3fn) for rows in (ROWS, 2 * COLUMNS))
     want = 2 * a.float() @ (b[:32].float() - b[32:].float()).T
     assert torch.equal(result_of(two_scaled_dots, backend, a, b, DEPTH), want)
+
+
+@despina.jit
+def hashed(C, seed):
+    numbers = seed * 0x4000010 + tl.arange(0, 128)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(tile(C, 0, 0, 32), tl.where(numbers // 16 % 2 == 0, 1.0, 2.0))
+
+
+def test_a_comparison_sees_data_that_has_wrapped_around(backend):
+    numbers = (32 * 0x4000010 + torch.arange(ROWS * COLUMNS)).int().view(ROWS, COLUMNS)
+    want = torch.where(numbers.div(16, rounding_mode="trunc") % 2 == 0, 1.0, 2.0)
+    assert torch.equal(result_of(hashed, backend, 32), want)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from despina.ir import SPECS, Block, Function, Op, Value, constant_of
@@ -46,10 +47,11 @@ def _meet(left: Axis, right: Axis, unit: int) -> Axis:
 
 
 class Facts:
-    """A scalar is treated as a tile with one axis of extent 1."""
+    """A scalar is treated as a tile with one axis of extent 1. Without a guard, signed arithmetic may overflow."""
 
-    def __init__(self, function: Function, guard: Guard) -> None:
-        self._host, self._guard = Host(function), guard
+    def __init__(self, function: Function, guard: Guard | None) -> None:
+        self._function, self._host, self._guard = function, Host(function), guard
+        self._assumes_no_overflow = False
         self._known: dict[Value, Fact] = {}
         for value, param in zip(function.body.args, function.params):
             self._known[value] = (Axis(divisor=max(param.divisor, _unit(value))),)
@@ -57,6 +59,11 @@ class Facts:
 
     def __getitem__(self, value: Value) -> Fact:
         return self._known.get(value) or (Axis(divisor=_unit(value)),) * max(1, len(value.shape))
+
+    @cached_property
+    def of_data(self) -> Facts:
+        """The facts that hold for values other than addresses, whose arithmetic may wrap around."""
+        return Facts(self._function, None) if self._assumes_no_overflow else self
 
     def divisor(self, value: Value) -> int:
         """What divides every element."""
@@ -185,7 +192,12 @@ class Facts:
     def _aligned_run(self, op: Op, left: Axis, right: Axis) -> int:
         """The runs that `//` and `%` cannot split. Both truncate, so this fails for negative dividends."""
         run = min(left.contiguous, left.divisor, right.constant, right.divisor_every(1))
-        return run if run > 1 and self._guard.require(self._host.nonnegative(op.operands[0])) else 1
+        if run == 1 or op.result.dtype.kind == "uint":
+            return run
+        if self._guard is None or not self._guard.require(self._host.nonnegative(op.operands[0])):
+            return 1
+        self._assumes_no_overflow = True
+        return run
 
     def _quotient(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
         by = constant_of(op.operands[1])

@@ -107,7 +107,7 @@ class Emitter:
 
     def _evaluate(self, op: Op, layout: Layout) -> list[Tile]:
         writer, needed = self.writer, operand_layout(op, layout)
-        if op.name == "cmp" and (steady := self.layouts.facts.steady_bits(op.result) & set(layout.registers)):
+        if op.name == "cmp" and (steady := self.layouts.facts.of_data.steady_bits(op.result) & set(layout.registers)):
             fewer = layout.drop(steady)
             (tile,) = self._evaluate(op, fewer)
             return [[tile[number] for number in register_numbers(fewer.registers, layout.registers)]]
