@@ -1,5 +1,7 @@
 """Kernels that a transformation once got wrong. The simulator also fails them for a race or a deadlock."""
 
+import re
+
 import pytest
 import torch
 
@@ -26,6 +28,16 @@ def result_of(kernel, backend, *arguments, **options):
     copies = [each.to(backend.device, copy=True) if torch.is_tensor(each) else each for each in arguments]
     kernel[(1,)](out, *copies, **{"num_warps": 8, **options})
     return out.cpu()
+
+
+def accesses_and_barriers(kernel):
+    """In the order of the code, a letter for each run of global loads (L), stores (S) and block-wide barriers (B).
+
+    The simulator looks for no races between ordinary accesses to global memory, so only the code shows these barriers.
+    """
+    letters = {"ld.global": "L", "st.global": "S", ".global.shared::cta.bulk_group": "S", "bar.sync": "B"}
+    found = re.findall("|".join(map(re.escape, letters)), kernel.lowered.ptx)
+    return re.sub(r"(.)\1+", r"\1", "".join(letters[text] for text in found))
 
 
 @despina.jit
@@ -143,3 +155,48 @@ def test_a_comparison_sees_data_that_has_wrapped_around(backend):
     numbers = (32 * 0x4000010 + torch.arange(ROWS * COLUMNS)).int().view(ROWS, COLUMNS)
     want = torch.where(numbers.div(16, rounding_mode="trunc") % 2 == 0, 1.0, 2.0)
     assert torch.equal(result_of(hashed, backend, 32), want)
+
+
+@despina.jit
+def unbounded(C, A, B, K, first):
+    total, rows = tl.zeros((128, 32), tl.float32), tl.arange(0, 128)[:, None]
+    for k in range(0, K, 32):
+        left = tl.load(tile(A, 0, k, K), mask=rows - first <= 2**63 - 1, other=0.0)
+        total = tl.dot(left, tl.load(tile(B, k, 0, 32, 32)), total)
+    tl.store(tile(C, 0, 0, 32), total)
+
+
+def test_the_largest_int64_masks_nothing(backend):
+    a, b = operands()
+    assert torch.equal(result_of(unbounded, backend, a, b, DEPTH, 32), a.float() @ b.float())
+
+
+@despina.jit
+def add_to_mirror(C, A, B, K):
+    total = product(A, B, K, tl.zeros((128, 32), tl.float32), K)
+    mirrored = tl.load(C + (127 - tl.arange(0, 128))[:, None] * 32 + tl.arange(0, 32)[None, :])
+    tl.store(tile(C, 0, 0, 32), total + mirrored)
+
+
+def test_a_store_waits_for_other_warps_to_read_what_it_overwrites(backend):
+    (a, b), before = operands(), integers(ROWS, COLUMNS, dtype=torch.float32)
+    out = before.to(backend.device, copy=True)
+    kernel = add_to_mirror[(1,)](out, a.to(backend.device), b.to(backend.device), DEPTH, num_warps=8)
+    assert torch.equal(out.cpu(), a.float() @ b.float() + before.flip(0))
+    assert accesses_and_barriers(kernel).endswith(("LBS", "LBSB"))
+
+
+@despina.jit
+def overlap_add(X, count, hop):
+    for frame in range(count):
+        cells = X + frame * hop + tl.arange(0, 1024)
+        tl.store(cells, tl.load(cells) + 1)
+
+
+def test_an_iteration_reads_what_other_threads_wrote_in_the_last(backend):
+    out, want = torch.zeros(2048, device=backend.device), torch.zeros(2048)
+    kernel = overlap_add[(1,)](out, 5, 256, num_warps=8)
+    for frame in range(5):
+        want[256 * frame :][:1024] += 1
+    assert torch.equal(out.cpu(), want)
+    assert accesses_and_barriers(kernel).startswith("BL")

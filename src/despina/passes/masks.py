@@ -15,6 +15,8 @@ from despina.passes.addresses import Addresses, Form, Polynomial, added, iota_ax
 from despina.passes.movement import MOVEMENTS, embedding_of
 
 _INT32_RANGE = 1 << 31
+# Margins are evaluated in int64, which a bound such as the largest int64 would overflow.
+_LARGEST_CONSTANT = 1 << 62
 
 
 class Test(NamedTuple):
@@ -62,6 +64,10 @@ def _plus(form: Form, number: int) -> Form:
     return added(form, {None: {(): number}})
 
 
+def _in_range(polynomial: Polynomial) -> bool:
+    return all(abs(factor) < _LARGEST_CONSTANT for factor in polynomial.values())
+
+
 def _positive(*forms: Form) -> Test | None:
     """A test that every element of each is positive."""
     margins = []
@@ -73,7 +79,7 @@ def _positive(*forms: Form) -> Test | None:
             least = _plus(least, min(0, polynomial[()] * (atom.value.type.size - 1)) if atom else 0)
         margin = least.get(None, {})
         margins += [] if margin.keys() == {()} and margin[()] > 0 else [margin]
-    return Test(tuple(margins))
+    return Test(tuple(margins)) if all(map(_in_range, margins)) else None
 
 
 class Conjuncts(NamedTuple):
@@ -143,7 +149,8 @@ def limit_of(addresses: Addresses, compare: Op, embedding: Bits, shape: Shape) -
     slack = moved(_sides(addresses, compare)[2], embedding)
     atoms = [atom for atom in slack if atom]
     if len(atoms) == 1 and slack[atoms[0]] == {(): -1} and (axis := iota_axis(atoms[0], shape)) is not None:
-        return axis, slack.get(None, {})
+        limit = slack.get(None, {})
+        return (axis, limit) if _in_range(limit) else None
     return None
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from despina.ir import Block, Function, Op
+from despina.ir.rewrite import blocks_of
 from despina.ir.scheduled import LOOPS, Buffer
 from despina.passes.aliasing import Aliasing
 from despina.schedule.allocation import buffers_of
@@ -21,6 +22,8 @@ class _Access(NamedTuple):
 
     place: Buffer | Op
     writes: bool
+    # Whether a back edge has come since, after which the operation's pointers may be other addresses.
+    moved: bool = False
 
 
 State = frozenset[_Access]
@@ -37,6 +40,19 @@ def synchronises(op: Op) -> bool:
     if "scratch" in op.attrs:
         return not (op.attrs["trips"] and all(trip.exchanges[0].within_warps for trip in op.attrs["trips"]))
     return op.name in ("barrier", "rendezvous") or (op.name == "async_dot" and "tensors" in op.attrs)
+
+
+def _around(loop: Op, state: State) -> State:
+    """The state at the top of the next iteration. Separate programs promise each other no order."""
+    if loop.name == "each_program" or not any(isinstance(access.place, Op) for access in state):
+        return state
+    blocks = [block for region in loop.regions for block in blocks_of(region)]
+    varying = {value for block in blocks for value in block.args}
+    varying.update(value for block in blocks for op in block.ops for value in op.results)
+    return frozenset(
+        access._replace(moved=True) if isinstance(access.place, Op) and access.place.operands[0] in varying else access
+        for access in state
+    )
 
 
 class _Inserter:
@@ -73,7 +89,7 @@ class _Inserter:
             return self.visit(op.regions[0], state) | self.visit(op.regions[1], state)
         while op.name in LOOPS:
             tested = self.visit(op.regions[0], state) if op.name == "while" else state
-            after = self.visit(op.regions[-1], tested)
+            after = _around(op, self.visit(op.regions[-1], tested))
             if after <= state:
                 return tested
             state |= after
@@ -119,4 +135,5 @@ class _Inserter:
         same_threads = layout == self.layouts.working(second) and (
             not layout.copy_mask or earlier.writes == later.writes
         )
-        return not (same_threads and first.operands[0] is second.operands[0])
+        shifted = earlier.moved and earlier.writes != later.writes
+        return shifted or not (same_threads and first.operands[0] is second.operands[0])

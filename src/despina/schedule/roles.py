@@ -121,7 +121,7 @@ def _check_producer(function: Function, router: Router) -> None:
 class _Role(Rewriter):
     def __init__(self, builder: Builder, router: Router) -> None:
         super().__init__(builder)
-        self.routes, self.fenced = router.routes, router.fenced
+        self.router, self.routes, self.fenced = router, router.routes, router.fenced
         self.slots: dict[Op, Value] = {}
 
     def region(self, function: Function, persistent: bool) -> Block:
@@ -178,6 +178,9 @@ class _Consumer(_Role):
             return self.copy(op)
         if route.ring is None:
             assert route.transfer is not None
+            if self.router.overwrites_a_load(op):
+                # Each warp sends its rows off alone, and another may not have read them yet.
+                builder.create("barrier")
             operands = (self.new(stored_data(op)), *route.transfer.coordinates(self))
             return builder.create("tma_store", operands, {"buffer": route.buffer, "boxes": route.boxes})
         slot = self.slot(op, "receive")

@@ -15,7 +15,7 @@ from despina.passes.aliasing import ACCESSES, Aliasing, writes_among
 from despina.passes.host import Guard
 from despina.schedule.context import Context, describe
 from despina.schedule.copies import Copy, plan_copy
-from despina.schedule.dots import feeding_loads, is_asynchronous, loaded_operands
+from despina.schedule.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands
 from despina.schedule.tensor_maps import MOST_BOX_EXTENT, Transfer, Transfers
 
 # A warp stages one box of its part of an accumulator while the last is sent.
@@ -170,6 +170,11 @@ class Router:
             TileBuffer(describe(store, "staging for the store"), type, 1, slots), transfer, boxes
         )
         return ""
+
+    def overwrites_a_load(self, store: Op) -> bool:
+        """Whether the consumers themselves read through the argument that a store writes."""
+        loads = (op for op in self.ops if op.name in LOADS and op not in self.routes)
+        return any(self.aliasing.roots(load) & self.aliasing.roots(store) for load in loads)
 
     def _store_box(self, transfer: Transfer) -> Shape | None:
         if len(transfer.shape) != 2 or transfer.inner_axis != 1:
