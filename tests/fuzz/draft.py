@@ -33,7 +33,9 @@ class Kind(NamedTuple):
 INT32, INT64, INT16, INT8 = SIGNED = [
     Kind(f"int{bits}", "int", bits, 2 ** (bits - 1) - 1, 2 ** (bits - 1)) for bits in (32, 64, 16, 8)
 ]
-UNSIGNED = [Kind(f"uint{bits}", "uint", bits, 2**bits - 1, 2**bits - 1) for bits in (32, 64, 16, 8)]
+UINT32, UINT64, UINT16, UINT8 = UNSIGNED = [
+    Kind(f"uint{bits}", "uint", bits, 2**bits - 1, 2**bits - 1) for bits in (32, 64, 16, 8)
+]
 FP32, FP16, BF16, FP64 = FLOATS = [
     Kind("float32", "float", 32, 2**24, 3e38),
     Kind("float16", "float", 16, 2**11, 65504),
@@ -108,6 +110,10 @@ class Draft:
         self.grid = (1,)
         # Aligned, with large blocks, as tuned kernels are. A compiler's fast paths need all of that at once.
         self.tidy = False
+        # Tidy, and with nothing in its loops that keeps a load from running ahead.
+        self.tuned = False
+        # Whether every operand of a dot is gathered, which leaves a producer nothing for TMA.
+        self.gathers = False
         # Where there are several, the kernel's variable `batch` tells which one a program works on.
         self.batches = 1
         # The block sizes of a dot template.

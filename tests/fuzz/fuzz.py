@@ -4,7 +4,8 @@
     python tests/fuzz/fuzz.py --seeds 0:1000 --device cuda   on the card
     python tests/fuzz/fuzz.py --show 17 --target sm_90       shrink seed 17, and print it as a script
 
-A seed names one program for each `--kind`. Results are exact, so any difference is a fault.
+A seed names one program for each `--kind`. Results are exact, so any difference is a fault. A sweep also counts
+the runs that reached each of the compiler's transformations.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import queue
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from choices import Choices
@@ -86,6 +87,8 @@ def sweep(options, workers):
 
     with ThreadPoolExecutor(len(workers)) as pool:
         list(pool.map(try_seed, options.seeds))
+    for name, count in sum((worker.reached for worker in workers), Counter()).most_common():
+        print(f"{count:6} runs reached: {name}")
     for cause, cases in sorted(causes.items(), key=lambda item: -len(item[1])):
         print(f"\n{len(cases)} x {cause}")
         for place in dict(sorted(cases)):

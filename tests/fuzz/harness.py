@@ -27,7 +27,8 @@ def elements(spec):
     if dtype is torch.bool:
         return torch.from_numpy(generator.random(size) < 0.6)
     if spec["bound"] is not None:
-        return torch.from_numpy(generator.integers(-spec["bound"] * dtype.is_signed, spec["bound"] + 1, size)).to(dtype)
+        least = spec.get("least", -spec["bound"] * dtype.is_signed)
+        return torch.from_numpy(generator.integers(least, spec["bound"] + 1, size)).to(dtype)
     noise = generator.integers(256, size=(size, dtype.itemsize), dtype=np.uint8)
     # Random bits alone would rarely give zeros, infinities, ties or the ends of a range.
     edges = generator.choice(np.uint8([0, 0, 0, 0x80, 0xFF, 0x7F, 0x7C, 0x3F, 0x40]), noise.shape)

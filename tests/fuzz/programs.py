@@ -154,23 +154,27 @@ def tiles(draft):
 KINDS = {
     "tiles": [tiles],
     "addresses": [addresses],
-    "dots": [dots.matmul, dots.matmul, dots.attention, dots.matmul, dots.recurrence],
+    "dots": [*[dots.matmul, dots.attention, dots.phases] * 2, dots.matmul, dots.recurrence, dots.scaled],
+    "scaled": [dots.scaled],
 }
 
 
 def generate(choices: Choices, kind: str) -> Program:
-    """`kind` is a key of `KINDS`, or "all", which takes them in turn."""
+    """`kind` is a key of `KINDS`, or "all", which mixes them."""
     draft = Draft(choices)
     if kind == "all":
         kind = ["tiles", "dots", "tiles", "dots", "addresses"][choices.seed % 5]
-    draft.tidy = draft.chance("tidy", 0.65 if kind == "dots" else 0.3)
+    multiplies = kind in ("dots", "scaled")
+    draft.tidy = draft.chance("tidy", 0.65 if multiplies else 0.3)
+    draft.tuned = draft.tidy and multiplies and draft.chance("tuned", 0.6)
+    draft.gathers = multiplies and draft.chance("gathers", 0.06)
     draft.pick("template", KINDS[kind])(draft)
     fewest = math.prod(sorted(draft.blocks)[-2:]) // _MOST_PER_WARP
-    options = {"num_warps": max(fewest, draft.pick("warps", [4, 4, 8] if draft.tidy else [4, 1, 2, 8]))}
+    options = {"num_warps": max(fewest, draft.pick("warps", [4, 8, 4, 8] if draft.tidy else [4, 1, 2, 8]))}
     if draft.chance("unfused", 0.1):
         options["enable_fp_fusion"] = False
     if draft.chance("stages given", 0.6):
-        options["num_stages"] = draft.between("stages", 1, 4)
+        options["num_stages"] = draft.between("stages", 1 + draft.tuned, 4)
     kernel = draft.source()
     helpers = [text.lstrip() for name, text in compute.HELPERS.items() if name in kernel]
     source = "\n\n".join(f"@despina.jit\n{text}" for text in [*helpers, kernel])

@@ -1,5 +1,6 @@
 """A fixed, quick set of the fuzzer's seeds, and the fuzzer's own machinery. `fuzz.py --help` tells how to run more."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,17 @@ FUZZ = FOLDER / "fuzz.py"
 @pytest.mark.parametrize(("target", "seeds"), [("interpreter", "0:60"), ("sm_80", "0:30"), ("sm_90", "30:60")])
 def test_seeds_on_the_cpu(python, target, seeds):
     assert ", 0 failed" in python(FUZZ, "--seeds", seeds, "--target", target).stdout
+
+
+def test_fixed_seeds_pass_through_every_transformation(python):
+    """A fuzzer that stops reaching a fast path goes on passing, and tests nothing of it."""
+    sweeps = [("sm_90", "dots", "0:70"), ("sm_100", "scaled", "0:12"), ("sm_120", "scaled", "0:8")]
+    reached = set()
+    for target, kind, seeds in sweeps:
+        report = python(FUZZ, "--seeds", seeds, "--target", target, "--kind", kind).stdout
+        reached.update(re.findall("runs reached: (.*)", report))
+    names = python("-c", "import reach; print(*reach.TRANSFORMATIONS, sep='\\n')", cwd=FOLDER).stdout
+    assert reached == set(names.splitlines())
 
 
 @pytest.mark.gpu

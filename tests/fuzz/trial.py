@@ -6,6 +6,7 @@ import re
 import time
 import traceback
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +77,7 @@ def run_trial(program, setup):
 
 
 def _serve(connection, cache_dir):
+    import reach
     import torch
 
     import despina
@@ -89,13 +91,18 @@ def _serve(connection, cache_dir):
             request = connection.recv()
         except EOFError:
             return
-        connection.send(run_trial(*request))
+        with reach.watching() as reached:
+            failure = run_trial(*request)
+        connection.send((failure, reached))
 
 
 class Worker:
+    """`reached` counts the programs that went through each transformation, and gave the right result."""
+
     def __init__(self, cache_dir, timeout):
         self.cache_dir, self.timeout = cache_dir, timeout
         self.process = self.connection = None
+        self.reached = Counter()
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
@@ -121,7 +128,8 @@ class Worker:
         began = time.monotonic()
         try:
             if self.connection.poll(self.timeout):
-                failure = self.connection.recv()
+                failure, reached = self.connection.recv()
+                self.reached.update(() if failure else reached)
                 # A fault on a card spoils the context for the rest of the process.
                 if failure and setup.device != "cpu" and re.search("CUDA|cuda", failure.detail):
                     self.stop()

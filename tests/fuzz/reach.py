@@ -1,0 +1,75 @@
+"""Which of the compiler's transformations a program reached, as its schedule shows them."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from despina.ir import constant_of
+from despina.runtime import pipeline
+
+_DOTS = ("dot", "async_dot", "fma_dot")
+
+
+def _holds(block, *names):
+    return any(op.name in names for op in block.walk())
+
+
+def _chooses_per_tile(op):
+    return op.name == "if" and _holds(op.regions[0], "tma_load") and _holds(op.regions[1], "copy_async")
+
+
+def _is_rotated(op):
+    """The peeled first iteration and the delayed last dot lie on either side of the loop."""
+    steps = [inner.name for inner in op.regions[0].ops if inner.name in ("async_dot", "for")] if op.name == "if" else []
+    return steps == ["async_dot", "for", "async_dot"] and not op.regions[1].ops
+
+
+def _skips_a_mask(op):
+    def masks(block):
+        return any(
+            value.op and value.op.name == "select" for inner in block.ops for value in inner.operands + inner.results
+        )
+
+    branches = (
+        [inner for inner in op.regions[0].ops if inner.name == "if" and inner.results] if op.name == "for" else []
+    )
+    sides = (branch.regions for branch in branches if branch.results[0].dtype.kind == "float")
+    return any(len(plain.ops) <= 1 and masks(masked) for plain, masked in sides) and _holds(op.regions[0], *_DOTS)
+
+
+def _copies_only(op):
+    return op.name == "roles" and _holds(op.regions[0], "copy_async") and not _holds(op.regions[0], "tma_load")
+
+
+_SIGNS = {
+    "prefetch by cp.async": lambda op: op.name == "await_copies",
+    "copies that stop short": lambda op: op.name == "copy_async" and constant_of(op.operands[4]) is None,
+    "producer warp": lambda op: op.name == "roles",
+    "persistent grid": lambda op: op.name == "each_program",
+    "TMA store": lambda op: op.name == "tma_store",
+    "TMA or cp.async for each tile": _chooses_per_tile,
+    "producer without TMA": _copies_only,
+    "ring of one slot": lambda op: op.name == "receive" and op.attrs["ring"].slots == 1,
+    "rendezvous": lambda op: op.name == "rendezvous",
+    "loop rotation": _is_rotated,
+    "turns": lambda op: op.name == "take_turn",
+    "skipped interior mask": _skips_a_mask,
+    "widened interior access": lambda op: "edge" in op.attrs,
+    "tcgen05": lambda op: op.name == "async_dot" and "tensors" in op.attrs,
+    "block-scaled tcgen05": lambda op: op.name == "async_dot" and len(op.operands) > 3,
+    "block-scaled mma.sync": lambda op: op.name == "dot" and len(op.operands) > 3,
+}
+_OVERLAP, _GUARD = "variant for overlapping arguments", "variant for a failed guard"
+TRANSFORMATIONS = (*_SIGNS, _OVERLAP, _GUARD)
+
+
+@contextmanager
+def watching():
+    """Gives a set, which afterwards names the transformations in the variant that was compiled last, and so ran."""
+    reached = set()
+    with mock.patch.object(pipeline, "emit", wraps=pipeline.emit) as emit:
+        yield reached
+    if emit.called:
+        planned, _, options = emit.call_args.args[:3]
+        reached.update(name for op in planned.function.body.walk() for name, shows in _SIGNS.items() if shows(op))
+        if emit.call_count > 1:
+            reached.add(_OVERLAP if options.guarded else _GUARD)
