@@ -71,15 +71,36 @@ def values_before_keys(C, A, B, K, STAGES: tl.constexpr):
     for k in tl.range(0, K, 32, num_stages=STAGES):
         values = tl.load(tile(B, k, 0, 32, 32))
         scores = tl.dot(queries, tl.load(tile(A, 0, k, K, 32)))
-        total = tl.dot((scores % 2).to(tl.float16), values, total)
+        total = tl.dot((scores % 2).to(tl.float16), values, -total)
     tl.store(tile(C, 0, 0, 32), total)
 
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_second_dot_is_delayed_only_if_its_ring_has_room(backend, stages):
     a, b = operands()
-    want = (a.float() + torch.fmod(a[:, :32].float() @ a[:32].float(), 2)) @ b.float()
+    signs = torch.tensor([-1.0, 1.0] * 3).repeat_interleave(32)
+    want = (a.float() + signs * torch.fmod(a[:, :32].float() @ a[:32].float(), 2)) @ b.float()
     assert torch.equal(result_of(values_before_keys, backend, a, b, DEPTH, stages), want)
+
+
+@despina.jit
+def never_rescaled(C, A, B, K):
+    queries, total = tl.load(tile(A, 0, 0, K, 64)), tl.zeros((64, 32), tl.float32)
+    mass = tl.zeros((64,), tl.float32)
+    for k in range(0, K, 32):
+        weights = (tl.dot(queries, tl.load(tile(A, 0, k, K, 32))).to(tl.int32) % 2).to(tl.float32)
+        mass += tl.sum(weights, 1)
+        total = tl.dot(weights.to(tl.float16), tl.load(tile(B, k, 0, 32, 32)), total)
+    tl.store(tile(C, 0, 0, 32, 64), total + mass[:, None])
+
+
+def test_attention_that_never_rescales_is_not_serialised(backend, ptxas):
+    (a, b), out = operands(), torch.empty((64, COLUMNS), device=backend.device)
+    kernel = never_rescaled[(1,)](out, a.to(out.device), b.to(out.device), DEPTH)
+    weights = torch.fmod(a[:64, :32].float() @ a[:32].float(), 2)
+    assert torch.equal(out.cpu(), weights @ b.float() + weights.sum(1, keepdim=True))
+    assembly = kernel.assemble()
+    assert assembly is None or not assembly.performance_messages
 
 
 @despina.jit

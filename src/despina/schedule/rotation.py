@@ -7,7 +7,7 @@ becomes, between a peeled first iteration and a last dot,
     for i: s = dot(q, k[i]); out = dot(p, v[i - 1], total); p = softmax(s); total = out * decay
 
 It needs a producer, whose rings let a slot be received late. It declines unless the second dot's A comes from the
-first, its result is only carried on, and nothing but elementwise work depends on that carried value.
+first, its result is only carried on, and some elementwise work, but nothing else, depends on that carried value.
 """
 
 from __future__ import annotations
@@ -75,6 +75,9 @@ def _plan(body: Block, first: Op, second: Op) -> _Rotation | str:
     late = _dependents(rest, body.args[1 + position])
     if not all(map(is_local, late)):
         return "more than elementwise work depends on its last result"
+    if not late:
+        # Nothing would wait for it before A is rewritten, and the assembler would then serialise every wgmma.
+        return "the loop does nothing else with its accumulator"
     # The last dot may still be reading A's registers, so they are rewritten only after the wait for it.
     late += [a.op] if a.op and a.op.name == "cast" and a.op not in late and users[a] == [second] else []
     rest, own = [op for op in rest if op not in late], {*body.args, *(r for op in rest for r in op.results)}
