@@ -221,3 +221,19 @@ def test_an_iteration_reads_what_other_threads_wrote_in_the_last(backend):
         want[256 * frame :][:1024] += 1
     assert torch.equal(out.cpu(), want)
     assert accesses_and_barriers(kernel).startswith("BL")
+
+
+@despina.jit
+def copy_where_positive(Y, X, step):
+    program, lanes = tl.program_id(0), tl.arange(0, 1024)
+    cells = program * 1024 + lanes
+    tl.store(Y + cells, tl.load(X + cells, mask=program * step + lanes > 0, other=-1.0))
+
+
+@pytest.mark.parametrize("step", [2**30 + 3, 2**31 - 501, -(2**31) + 7, 5])
+def test_a_mask_wraps_around(backend, step):
+    source = torch.arange(4096.0)
+    out = torch.empty_like(source, device=backend.device)
+    copy_where_positive[(4,)](out, source.to(backend.device), step)
+    kept = (torch.arange(4)[:, None] * step + torch.arange(1024)).int().flatten() > 0
+    assert torch.equal(out.cpu(), torch.where(kept, source, -1.0))

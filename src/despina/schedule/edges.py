@@ -30,8 +30,11 @@ def widen_interior_accesses(function: Function, context: Context) -> Function:
             continue
         narrowed = pattern_of(op, facts, masked=False).width > pattern_of(op, facts).width
         test = throughout(addresses, mask_of(op)) if narrowed else None
-        if test and all(any(not host.exact(s) for scalars in margin for s in scalars) for margin in test.margins):
-            tests[op] = test
+        if not test or any(all(host.exact(s) for scalars in margin for s in scalars) for margin in test.margins):
+            continue
+        # A tile whose mask overflows takes the masked form, which wraps as the kernel's source does.
+        if exact := throughout(addresses, mask_of(op), may_wrap=True):
+            tests[op] = exact
     return _Widener(function, tests).run(function) if tests else function
 
 
