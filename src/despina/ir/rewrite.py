@@ -87,13 +87,13 @@ def users_of(block: Block) -> defaultdict[Value, list[Op | Block]]:
     return users
 
 
-def substitute(op: Op, replacements: dict[Value, Value]) -> None:
-    """Changes the uses within one operation, in place."""
-    op.operands = tuple(replacements.get(operand, operand) for operand in op.operands)
-    for region in op.regions:
-        region.yields = tuple(replacements.get(value, value) for value in region.yields)
-        for inner in region.ops:
-            substitute(inner, replacements)
+def substitute(block: Block, replacements: dict[Value, Value]) -> None:
+    """Change the uses of some values throughout a block that is still being built."""
+    block.yields = tuple(replacements.get(value, value) for value in block.yields)
+    for op in block.ops:
+        op.operands = tuple(replacements.get(value, value) for value in op.operands)
+        for region in op.regions:
+            substitute(region, replacements)
 
 
 def carried_of(loop: Op) -> Iterator[tuple[Value, tuple[Value, ...], Value, Value]]:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from despina.core import dtypes
 from despina.ir import Block, Type, Value, constant_of
+from despina.ir.rewrite import substitute
 from despina.language import ranges
 from despina.language.arithmetic import wider_integer
 from despina.language.context import builder, require
 from despina.language.conversions import as_bits, as_tensor, constant, convert
-from despina.language.merging import Mismatch, as_flag, map_tensors, same_type, substitute, zip_leaves
+from despina.language.merging import Mismatch, as_flag, map_tensors, same_type, zip_leaves
 from despina.language.shapes import item
 from despina.language.values import tensor
 

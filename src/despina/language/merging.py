@@ -119,14 +119,5 @@ class Branches:
             stand_in.handle = result
 
 
-def substitute(block: Block, replacements: dict[Value, Value]) -> None:
-    """Change the uses of some values throughout a block that is still being built."""
-    block.yields = tuple(replacements.get(value, value) for value in block.yields)
-    for op in block.ops:
-        op.operands = tuple(replacements.get(value, value) for value in op.operands)
-        for region in op.regions:
-            substitute(region, replacements)
-
-
 def as_flag(value: Any) -> tensor:
     return value if isinstance(value, tensor) else constant(value, dtypes.int1)
