@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import despina
-from despina.runtime import cuda
+from despina.runtime.gpu import cuda
 
 MOST_IMPORT_MS, MOST_CACHED_MS, MOST_GROWTH = 150, 10, 15
 IMPORT_RUNS, CACHED_RUNS, COMPILE_RUNS = 11, 3, 3
@@ -132,10 +132,10 @@ def cached_milliseconds(profile: bool) -> dict[str, float]:
 def generated_compilation(kind: str, repeats: int, folder: Path) -> Callable[[], object]:
     """A function that takes a generated kernel through the front end and the pipeline, to PTX for sm_90."""
     # Imported here, so that the processes which time a cached launch have not loaded the compiler.
+    from despina.compiler.pipeline import lower
     from despina.core.options import CompileOptions
     from despina.core.targets import target_named
-    from despina.language.frontend import build_ir
-    from despina.runtime.pipeline import lower
+    from despina.frontend.lowering import build_ir
 
     lines = [f"    {line.format(step=step + 2)}" for step in range(repeats) for line in STATEMENTS[kind]]
     path = folder / f"{kind}-{repeats}.py"

@@ -12,7 +12,7 @@ import despina
 from despina.compat import SITE
 from despina.core import settings
 from despina.core.targets import TARGETS
-from despina.runtime import assembler, cuda
+from despina.runtime.gpu import assembler, cuda
 
 ONE_OF_EACH_FAMILY = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 BACKENDS = ("sm_80", "sm_90")

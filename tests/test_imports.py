@@ -9,26 +9,26 @@ import pytest
 import despina
 
 ROOT = pathlib.Path(despina.__file__).parent
-COMPILER = {"core", "layout", "ir", "language", "passes", "schedule", "ptx", "sim", "interp"}
+COMPILER = {"core", "layout", "ir", "language", "frontend", "compiler", "sim", "interp"}
 MAY_IMPORT = {
     "core": set(),
     "layout": {"core"},
     "ir": {"core", "layout"},
     "language": {"core", "ir"},
-    "passes": {"core", "layout", "ir"},
-    "schedule": {"core", "layout", "ir", "language", "passes"},
-    "ptx": {"core", "layout", "ir", "language", "passes", "schedule"},
+    "frontend": {"core", "ir", "language"},
+    "compiler": {"core", "layout", "ir", "language"},
     "sim": {"core"},
     "interp": {"core", "ir", "sim"},
     "runtime": COMPILER,
-    "ops": {"core", "language", "runtime", "despina"},
+    "testing": {"core", "runtime"},
+    "ops": {"core", "language", "compiler", "runtime", "testing", "despina"},
     "nn": {"core", "language", "runtime", "ops"},
-    "compat": COMPILER | {"runtime", "ops", "nn", "despina"},
+    "compat": COMPILER | {"runtime", "testing", "ops", "nn", "despina"},
     "models": {"core", "language", "runtime", "ops"},
     "estimate": {"core", "runtime"},
     "doctor": {"core", "language", "runtime", "ops", "compat", "despina"},
-    "bench": {"core", "runtime", "ops", "nn", "models", "compat", "despina"},
-    "explain": {"core", "language", "runtime", "compat", "despina"},
+    "bench": {"core", "runtime", "testing", "ops", "nn", "models", "compat", "despina"},
+    "explain": {"core", "language", "compiler", "runtime", "testing", "compat", "despina"},
     "cli": COMPILER | {"runtime", "ops", "compat", "models", "estimate", "doctor", "bench", "explain", "despina"},
 }
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("*/__init__.py"))
@@ -73,6 +73,6 @@ print(json.dumps([before == (sys.path, sys.meta_path, dict(os.environ)), list(sy
         "cuda.bindings",
         "despina.sim",
         "despina.interp",
-        "despina.ptx",
+        "despina.compiler.ptx",
     )
     assert unchanged and not set(heavy) & set(modules)

@@ -9,7 +9,7 @@ import despina
 import despina.language as tl
 from despina.core.targets import CAPABILITIES, TARGETS, target_of_card
 from despina.explain.occupancy import RESIDENCY
-from despina.runtime import assembler, cuda
+from despina.runtime.gpu import assembler, cuda
 
 ACCUMULATOR, LEFT, RIGHT = "{f0, f1, f2, f3}", "{r0, r1, r2, r3}", "{r4, r5}"
 FRAGMENTS = f"{ACCUMULATOR}, {LEFT}, {RIGHT}, {ACCUMULATOR}"

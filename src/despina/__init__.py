@@ -6,22 +6,21 @@ Importing it loads no framework, driver or back end, and changes nothing for a r
 import importlib
 from types import ModuleType
 
-from despina import language
+from despina import language, testing
 from despina.compat import install
 from despina.core.errors import CompilationError, DespinaError, DespinaWarning, OutOfResources
 from despina.core.settings import configure
 from despina.language.source import constexpr_function
-from despina.runtime import testing
 from despina.runtime.ahead import AsyncCompileMode, compile
-from despina.runtime.arrays import MockTensor, TensorWrapper, reinterpret
-from despina.runtime.autotuner import Autotuner, Heuristics, autotune, heuristics
+from despina.runtime.arguments.arrays import MockTensor, TensorWrapper, reinterpret
+from despina.runtime.arguments.descriptor import TensorDescriptor
+from despina.runtime.arguments.signature import ASTSource
+from despina.runtime.autotune.autotuner import Autotuner, Heuristics, autotune, heuristics
+from despina.runtime.autotune.config import Config
 from despina.runtime.compiled import CompiledKernel
-from despina.runtime.config import Config
-from despina.runtime.descriptor import TensorDescriptor
-from despina.runtime.device_memory import DeviceArray, synchronize
+from despina.runtime.gpu.device_memory import DeviceArray, synchronize
 from despina.runtime.helpers import cdiv, next_power_of_2, set_allocator
 from despina.runtime.jit import JITFunction, KernelInterface, jit
-from despina.runtime.signature import ASTSource
 
 __version__ = "0.1.0"
 

@@ -69,8 +69,8 @@ kernel[(1,)]()
     done = python(*RUN, script, check=False)
     frames = [line for line in done.stderr.splitlines() if line.startswith("  File")]
     assert done.returncode == 1 and "tl.arange(0, 3)\n    ^^^" in done.stderr
-    assert str(script) in frames[0] and len(frames) <= 5 and "frontend.py" not in done.stderr
-    assert "frontend.py" in python(*RUN, script, check=False, DESPINA_TRACEBACK=1).stderr
+    assert str(script) in frames[0] and len(frames) <= 5 and "lowering.py" not in done.stderr
+    assert "lowering.py" in python(*RUN, script, check=False, DESPINA_TRACEBACK=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from despina import ops
+from despina.compiler.pipeline import lower
 from despina.core.targets import TARGETS
-from despina.ops.matmuls import launch
-from despina.runtime.pipeline import lower
+from despina.ops.gemm import launch
 
 from .test_generated_code import CASES, front_end
 

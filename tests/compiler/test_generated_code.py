@@ -12,16 +12,16 @@ import pytest
 
 import despina
 import despina.language
+from despina.compiler.notes import Notes
+from despina.compiler.pipeline import fit, lower, simplify
+from despina.compiler.ptx.module import LOWERINGS
+from despina.compiler.schedule.layouts.rematerialization import is_local
 from despina.core import dtypes
 from despina.core.options import CompileOptions
 from despina.core.targets import TARGETS
+from despina.frontend.lowering import build_ir
 from despina.ir import SPECS, Op, verify
 from despina.language.arguments import ConstantArgument, DescriptorArgument, ScalarArgument
-from despina.language.frontend import build_ir
-from despina.passes.notes import Notes
-from despina.ptx.module import LOWERINGS
-from despina.runtime.pipeline import fit, lower, simplify
-from despina.schedule.demand import is_local
 
 
 def load_kernels():

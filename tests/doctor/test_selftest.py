@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::despina.DespinaWarning")
 # Every worker runs this as it starts, and then has a compiler that gets some instructions wrong.
 SABOTAGE = """
 import os, time
-from despina.ptx.writer import Writer
+from despina.compiler.ptx.writer import Writer
 
 def sabotaged(emit, position):
     def emit_wrongly(*arguments, **options):

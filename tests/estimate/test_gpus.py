@@ -6,7 +6,7 @@ import pytest
 
 from despina.estimate import GPUS, EstimateError, custom_gpu, estimate
 from despina.estimate.gpus import describe_card
-from despina.runtime import cuda
+from despina.runtime.gpu import cuda
 
 
 def card(name, capability, sms=0, mhz=0, memory_mhz=0, bus=0):

@@ -6,9 +6,9 @@ import torch
 import despina
 import despina.language as tl  # noqa: F401 (for the kernel)
 from despina.core.options import CompileOptions
+from despina.frontend.lowering import build_ir
 from despina.interp import Interpreter, Region
-from despina.language.frontend import build_ir
-from despina.runtime.binding import Binding, specialize
+from despina.runtime.arguments.binding import Binding, specialize
 
 TORCH_NAMES = {"int1": "bool", "float8e4nv": "float8_e4m3fn", "float8e5": "float8_e5m2"}
 # A card checks no addresses, so there each buffer lies between this many elements that must stay as they are.

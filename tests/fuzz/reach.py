@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 from unittest import mock
 
+from despina.compiler import pipeline
 from despina.ir import constant_of
-from despina.runtime import pipeline
 
 _DOTS = ("dot", "async_dot", "fma_dot")
 

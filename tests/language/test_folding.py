@@ -7,9 +7,9 @@ import pytest
 import despina
 import despina.language as tl
 from despina.core.options import CompileOptions
+from despina.frontend.lowering import build_ir
 from despina.ir import constant_of
 from despina.language.arguments import ConstantArgument, ScalarArgument
-from despina.language.frontend import build_ir
 
 
 @despina.jit

@@ -10,9 +10,9 @@ import despina.language as tl
 from despina.core.errors import CompilationError, CompileTimeAssertionFailure
 from despina.core.options import CompileOptions
 from despina.core.targets import TARGETS
+from despina.frontend.lowering import build_ir
 from despina.ir import constant_of, verify
 from despina.language.arguments import ConstantArgument, DescriptorArgument, ScalarArgument, TupleArgument
-from despina.language.frontend import build_ir
 
 FLOATS = ScalarArgument(tl.pointer_type(tl.float32), 16)
 INTEGER = ScalarArgument(tl.int32)

@@ -65,7 +65,7 @@ def test_an_update_in_place_happens_once(backend, options):
 
 
 def test_only_what_is_both_read_and_written_is_saved(monkeypatch):
-    monkeypatch.setattr("despina.runtime.snapshot._host_scratch", lambda nbytes: None)
+    monkeypatch.setattr("despina.runtime.autotune.snapshot._host_scratch", lambda nbytes: None)
     x, kernel = np.zeros(40), tuned()
     kernel[grid](x, x.copy(), 40)
     assert kernel.do_bench.calls == 3

@@ -11,7 +11,8 @@ import pytest
 
 import despina
 import despina.language as tl
-from despina.runtime import cache, pipeline
+from despina.compiler import pipeline
+from despina.runtime import cache
 
 OFFSET = tl.constexpr(1)
 

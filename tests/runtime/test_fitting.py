@@ -10,8 +10,8 @@ import pytest
 
 import despina
 import despina.language as tl
+from despina.compiler import pipeline
 from despina.core.targets import TARGETS
-from despina.runtime import pipeline
 from despina.sim.shared_memory import SharedMemory
 from despina.sim.tensor_memory import TensorMemory
 

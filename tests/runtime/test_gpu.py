@@ -68,7 +68,7 @@ def test_a_first_launch_can_be_captured(x, ptxas, monkeypatch):
         tl.device_assert(tl.load(x) >= 0, "negative")
         tl.atomic_add(x, 1.0)
 
-    monkeypatch.setattr("despina.runtime.assertions._free_addresses", [])
+    monkeypatch.setattr("despina.runtime.gpu.assertions._free_addresses", [])
     graph = torch.cuda.CUDAGraph()
     with despina.configure(ptxas=ptxas), torch.cuda.graph(graph):
         for _ in range(4):

@@ -12,10 +12,10 @@ import despina.language as tl
 from despina.core import settings
 from despina.core.errors import TargetError
 from despina.interp import DeviceAssertionError
-from despina.runtime import assembler
+from despina.runtime.arguments.signature import GPUTarget
 from despina.runtime.errors import ArgumentError
+from despina.runtime.gpu import assembler
 from despina.runtime.hooks import hooks
-from despina.runtime.signature import GPUTarget
 
 needs_ptxas = pytest.mark.skipif(not assembler.candidates(settings.current()), reason="needs ptxas")
 

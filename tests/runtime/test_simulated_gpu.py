@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from despina.runtime import cuda
+from despina.runtime.gpu import cuda
 
 FOLDER = pathlib.Path(__file__).with_name("simulated_gpu")
 

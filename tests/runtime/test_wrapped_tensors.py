@@ -8,7 +8,7 @@ import torch
 import despina
 import despina.language as tl
 from despina.core.errors import DespinaError
-from despina.runtime.arrays import any_overlap
+from despina.runtime.arguments.arrays import any_overlap
 
 
 def wrapped(data, logical_length):

@@ -12,7 +12,7 @@ from typing import Any
 from despina.bench.process import WorkerProcess
 from despina.bench.results import BenchError, Kernel, Measurement, Operator, Results, select
 from despina.core.errors import TargetError
-from despina.runtime import cuda
+from despina.runtime.gpu import cuda
 
 # It is told what is about to be measured, how many steps are done and how many there are.
 Progress = Callable[[str, int, int], None]

@@ -15,9 +15,9 @@ from rich.table import Table
 import despina
 from despina.cli import demo_kernels
 from despina.core import settings
-from despina.runtime import cuda
-from despina.runtime.arrays import CPU
-from despina.runtime.placement import default_device
+from despina.runtime.arguments.arrays import CPU
+from despina.runtime.arguments.placement import default_device
+from despina.runtime.gpu import cuda
 
 # Rounding the result to BF16 alone gives about 0.002.
 _TOLERANCE = 0.01

@@ -9,7 +9,7 @@ import typer
 from despina.core import settings
 from despina.core.errors import DespinaError
 from despina.core.targets import TARGETS, target_named
-from despina.runtime import assembler
+from despina.runtime.gpu import assembler
 
 # Output that is piped or logged is not folded to fit a terminal.
 _UNFOLDED_WIDTH = 120

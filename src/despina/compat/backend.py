@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from despina.core import settings
-from despina.runtime import assembler, cache
+from despina.runtime import cache
 from despina.runtime.ahead import resolve_target
+from despina.runtime.arguments.signature import GPUTarget
 from despina.runtime.errors import AssemblerError
-from despina.runtime.signature import GPUTarget
+from despina.runtime.gpu import assembler
 
 
 class Language(enum.Enum):

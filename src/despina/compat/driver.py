@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from despina.compat.backend import CUDABackend
 from despina.core import settings
 from despina.core.targets import TARGETS
-from despina.runtime import cuda, timing
+from despina.runtime import timing
 from despina.runtime.ahead import resolve_target
-from despina.runtime.signature import GPUTarget
+from despina.runtime.arguments.signature import GPUTarget
+from despina.runtime.gpu import cuda
 
 # property: (the driver's attribute, what is reported with no GPU)
 _PROPERTIES = {

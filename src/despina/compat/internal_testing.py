@@ -16,9 +16,9 @@ from despina.compat.driver import driver
 from despina.compat.utilities import type_canonicalisation_dict
 from despina.core import settings
 from despina.core.dtypes import DType
-from despina.runtime.arrays import TensorWrapper, reinterpret
-from despina.runtime.binding import parse_type
-from despina.runtime.signature import GPUTarget
+from despina.runtime.arguments.arrays import TensorWrapper, reinterpret
+from despina.runtime.arguments.binding import parse_type
+from despina.runtime.arguments.signature import GPUTarget
 
 int_dtypes = [f"int{bits}" for bits in (8, 16, 32, 64)]
 uint_dtypes = [f"u{name}" for name in int_dtypes]

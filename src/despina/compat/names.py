@@ -5,7 +5,7 @@ LANGUAGE_LEVEL = "3.8.0"
 # These are the very modules on the right.
 SAME_MODULES = {
     "triton.knobs": "despina.compat.knobs",
-    "triton.testing": "despina.runtime.testing",
+    "triton.testing": "despina.testing",
     "triton._filecheck": "despina.compat.filecheck",
     "triton._internal_testing": "despina.compat.internal_testing",
     "triton.tools.mxfp": "despina.compat.mxfp",
@@ -30,7 +30,7 @@ _WRAPPERS = "JITFunction KernelInterface MockTensor TensorWrapper reinterpret"
 _COMPILER = {
     "despina": "ASTSource CompilationError CompiledKernel OutOfResources compile",
     "despina.runtime.hooks": "LazyDict",
-    "despina.runtime.signature": "GPUTarget",
+    "despina.runtime.arguments.signature": "GPUTarget",
     _BACKEND: "BaseBackend make_backend",
     _CACHE: "get_cache_manager triton_key",
     _DRIVER: "driver max_shared_mem",
@@ -54,7 +54,7 @@ ASSEMBLED: dict[str, dict[str, str]] = {
     "triton._C": {},
     "triton._C.libtriton": {_UTILITIES: "get_cache_invalidating_env_vars", "despina.compat.cublas": "nvidia"},
     "triton.backends": {_BACKEND: "BaseBackend", _DRIVER: "Backend DriverBase backends"},
-    "triton.backends.compiler": {_BACKEND: "BaseBackend Language", "despina.runtime.signature": "GPUTarget"},
+    "triton.backends.compiler": {_BACKEND: "BaseBackend Language", "despina.runtime.arguments.signature": "GPUTarget"},
     "triton.backends.driver": {_DRIVER: "DriverBase GPUDriver=CudaDriver"},
     "triton.backends.nvidia": {},
     "triton.backends.nvidia.compiler": {_BACKEND: "CUDABackend CUDAOptions get_ptxas ptx_get_version"},
@@ -95,6 +95,6 @@ ASSEMBLED: dict[str, dict[str, str]] = {
         _UTILITIES: "mangle_type type_canonicalisation_dict",
     },
     "triton.tools": {},
-    "triton.tools.disasm": {"despina.runtime.assembler": "get_sass=disassemble", _UTILITIES: "extract"},
+    "triton.tools.disasm": {"despina.runtime.gpu.assembler": "get_sass=disassemble", _UTILITIES: "extract"},
     "triton.tools.tensor_descriptor": {"despina": "TensorDescriptor"},
 }

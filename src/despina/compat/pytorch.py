@@ -14,9 +14,9 @@ from despina.core.errors import DespinaError
 from despina.language.constants import constexpr
 from despina.language.source import SourceFunction
 from despina.runtime.ahead import resolve_target
-from despina.runtime.arrays import MockTensor
-from despina.runtime.autotuner import Autotuner
-from despina.runtime.binding import slot_types, specialize
+from despina.runtime.arguments.arrays import MockTensor
+from despina.runtime.arguments.binding import slot_types, specialize
+from despina.runtime.autotune.autotuner import Autotuner
 from despina.runtime.jit import JITFunction
 from despina.runtime.options import parse_options
 from despina.runtime.variant import Variant

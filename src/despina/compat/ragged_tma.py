@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import despina.language as tl
-from despina.runtime.descriptor import DescriptorError, TensorDescriptor
+from despina.runtime.arguments.descriptor import DescriptorError, TensorDescriptor
 from despina.runtime.jit import jit
 
 _SPAN = tl.constexpr(2**30)

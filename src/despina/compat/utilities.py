@@ -10,10 +10,10 @@ from typing import Any
 
 from despina.core.errors import DespinaError
 from despina.language.parameters import KernelParam, annotation_text
-from despina.runtime import binding
-from despina.runtime.arrays import element_type
-from despina.runtime.assembler import disassemble
-from despina.runtime.binding import parse_type, signature_entry
+from despina.runtime.arguments import binding
+from despina.runtime.arguments.arrays import element_type
+from despina.runtime.arguments.binding import parse_type, signature_entry
+from despina.runtime.gpu.assembler import disassemble
 from despina.runtime.jit import JITFunction
 
 TRITON_MAX_TENSOR_NUMEL = 1 << 20

@@ -109,7 +109,7 @@ def describe_card(card: Any, memory_bytes: int) -> Gpu:
 
 
 def local_gpu() -> Gpu | None:
-    from despina.runtime import cuda
+    from despina.runtime.gpu import cuda
 
     if not cuda.device_count():
         return None

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from despina.compiler.lowered import LoweredKernel
 from despina.core.errors import DespinaError, OutOfResources
 from despina.explain.findings import Failure, Kernel, Memory, Owner, Registers, Remark
 from despina.explain.instructions import instructions_of
 from despina.explain.occupancy import TENSOR_COLUMNS, occupancy
 from despina.language.arguments import Argument, ConstantArgument, ScalarArgument
 from despina.language.source import KernelFunction, SourceFunction
-from despina.runtime.binding import signature_entry
+from despina.runtime.arguments.binding import signature_entry
 from despina.runtime.compiled import CompiledKernel
 from despina.runtime.errors import AssemblerError
-from despina.runtime.lowered import LoweredKernel
 
 
 def spelled(value: Any) -> str:

@@ -17,15 +17,15 @@ from despina.explain.findings import Kernel, Remark
 from despina.explain.handlers import program_catches_out_of_resources
 from despina.explain.results import Results
 from despina.language.arguments import Argument
-from despina.runtime.arrays import CPU, any_overlap, view_span
-from despina.runtime.autotuner import Autotuner
-from despina.runtime.binding import Binding, argument_key, specialize
+from despina.runtime.arguments.arrays import CPU, any_overlap, view_span
+from despina.runtime.arguments.binding import Binding, argument_key, specialize
+from despina.runtime.arguments.parameters import Conditions, Grid, checked_number
+from despina.runtime.autotune.autotuner import Autotuner
+from despina.runtime.autotune.config import Config
 from despina.runtime.compiled import CompiledKernel
-from despina.runtime.config import Config
 from despina.runtime.dispatch import make_binder
 from despina.runtime.jit import JITFunction
 from despina.runtime.options import LaunchOptions, option_keywords, parse_options
-from despina.runtime.parameters import Conditions, Grid, checked_number
 
 _DEFAULT_OPTIONS = option_keywords(LaunchOptions(CompileOptions()))
 _launch, _execute = JITFunction.run, CompiledKernel.execute

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy
 import numpy.testing
 
+from despina import testing
 from despina.compat import pytorch
 from despina.core import settings
 from despina.core.errors import DespinaWarning
@@ -23,7 +24,7 @@ from despina.explain.findings import TargetFindings
 from despina.explain.imitation import imitate_card, is_library
 from despina.explain.recorder import Recorder
 from despina.explain.results import Results
-from despina.runtime import testing, timing
+from despina.runtime import timing
 
 
 class Request(NamedTuple):

@@ -12,9 +12,9 @@ import despina.language as tl
 from despina.core import settings
 from despina.core.targets import Target
 from despina.ops.checks import OperandError
-from despina.runtime.arrays import CPU
-from despina.runtime.placement import place_on
-from despina.runtime.testing import get_dram_gbps
+from despina.runtime.arguments.arrays import CPU
+from despina.runtime.arguments.placement import place_on
+from despina.testing import get_dram_gbps
 
 # The SMs and GB/s of a common card of each generation. A plan for a target that is not at hand assumes these.
 _TYPICAL = {

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from despina.compiler.lowered import LoweredKernel
 from despina.core import settings
 from despina.core.errors import TargetError
 from despina.core.targets import TARGETS, Target, target_named, target_of_card
-from despina.runtime import cuda
-from despina.runtime.arrays import CPU
-from despina.runtime.binding import specialize
+from despina.runtime.arguments.arrays import CPU
+from despina.runtime.arguments.binding import specialize
+from despina.runtime.arguments.placement import default_device, place_on
+from despina.runtime.arguments.signature import ASTSource, GPUTarget
 from despina.runtime.compiled import CompiledKernel
 from despina.runtime.errors import ArgumentError, without_compiler_frames
+from despina.runtime.gpu import cuda
 from despina.runtime.jit import JITFunction, Prepared, warmup_listener
-from despina.runtime.lowered import LoweredKernel
 from despina.runtime.options import IGNORED_OPTIONS, OPTION_NAMES, parse_options
-from despina.runtime.placement import default_device, place_on
-from despina.runtime.signature import ASTSource, GPUTarget
 from despina.runtime.variant import Variant, lower_variant
 
 if TYPE_CHECKING:

@@ -18,21 +18,20 @@ from typing import Any
 _FORMAT = b"despina-cache-1"
 _SCRATCH = "incomplete"
 _ABANDONED_AFTER_SECONDS = 3600
-# The packages whose code decides what a kernel compiles to.
-_COMPILER = ("core", "ir", "language", "layout", "passes", "ptx", "runtime", "schedule")
+# The packages that stand on the compiler or beside it. Any other file may shape a kernel, so a new one is hashed too.
+_NOT_THE_COMPILER = ("bench", "cli", "compat", "doctor", "estimate", "explain", "models", "nn", "ops", "sim", "testing")
 
 
 @functools.cache
 def compiler_fingerprint() -> str:
     """A hash of the compiler's source, so that no other build's entries are ever used."""
     root, digest = os.path.dirname(os.path.dirname(__file__)), hashlib.sha256()
-    for package in _COMPILER:
-        for folder, subfolders, names in os.walk(os.path.join(root, package)):
-            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-            for name in sorted(names):
-                if name.endswith(".py"):
-                    with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                        digest.update(name.encode() + file.read())
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__", *(_NOT_THE_COMPILER if folder == root else ())})
+        for name in sorted(names):
+            if name.endswith(".py"):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(name.encode() + file.read())
     return digest.hexdigest()
 
 

@@ -8,20 +8,20 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from despina.compiler.lowered import LoweredKernel, Note
 from despina.core import settings
 from despina.core.errors import OutOfResources, TargetError
 from despina.language.arguments import ConstantArgument, ScalarArgument
-from despina.runtime import assembler, cuda
-from despina.runtime.arrays import CPU
-from despina.runtime.assembler import Assembly
-from despina.runtime.binding import Binding, slot_types
+from despina.runtime.arguments.arrays import CPU
+from despina.runtime.arguments.binding import Binding, slot_types
+from despina.runtime.arguments.parameters import Grid, checked_grid
+from despina.runtime.arguments.placement import place_of
+from despina.runtime.arguments.signature import ASTSource, GPUTarget
 from despina.runtime.errors import ArgumentError, AssemblerError, warn, without_compiler_frames
+from despina.runtime.gpu import assembler, cuda
+from despina.runtime.gpu.assembler import Assembly
+from despina.runtime.gpu.launcher import Launch, Launcher, generate
 from despina.runtime.hooks import LazyDict, hooks
-from despina.runtime.launcher import Launch, Launcher, generate
-from despina.runtime.lowered import LoweredKernel, Note
-from despina.runtime.parameters import Grid, checked_grid
-from despina.runtime.placement import place_of
-from despina.runtime.signature import ASTSource, GPUTarget
 from despina.runtime.variant import Variant, dump, format_note, lower_variant, warn_of_fitting
 
 if TYPE_CHECKING:
@@ -103,7 +103,12 @@ class CompiledKernel:
             return
         self._announce()
         if current.dump_dir:
-            dump(current.dump_dir, self.name, self.hash, {"ptx": self.lowered.ptx, "txt": self.explain()})
+            dump(
+                current.dump_dir,
+                self.name,
+                self.hash,
+                {"ptx": self.lowered.ptx, "txt": self.explain()},
+            )
             self.assemble()
 
     def _metadata(self) -> KernelMetadata:

@@ -17,9 +17,8 @@ from despina.core import settings
 from despina.language.constants import constexpr
 from despina.language.parameters import KernelParam
 from despina.language.source import KernelFunction
-from despina.runtime import cuda
-from despina.runtime.arrays import is_torch_type
-from despina.runtime.binding import (
+from despina.runtime.arguments.arrays import is_torch_type
+from despina.runtime.arguments.binding import (
     DIVISOR,
     PLAIN_CONSTANTS,
     Binding,
@@ -28,11 +27,12 @@ from despina.runtime.binding import (
     integer_type,
     specialize,
 )
+from despina.runtime.arguments.descriptor import TensorDescriptor
+from despina.runtime.arguments.parameters import checked_grid
 from despina.runtime.compiled import CompiledKernel
-from despina.runtime.descriptor import TensorDescriptor
 from despina.runtime.errors import ArgumentError
-from despina.runtime.launcher import Launch, generate
-from despina.runtime.parameters import checked_grid
+from despina.runtime.gpu import cuda
+from despina.runtime.gpu.launcher import Launch, generate
 
 # It takes the grid, a value for each parameter, the launch options, and the key that missed.
 GeneralPath = Callable[[Any, Sequence[Any], dict[str, Any], Hashable], Any]

@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from despina.compiler.lowered import LoweredKernel
 from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.core.tensor_map import TensorMap
-from despina.runtime import assertions, cuda
 from despina.runtime.accesses import Accesses
-from despina.runtime.arrays import CPU, Span, allocation_span, any_overlap, is_read_only
-from despina.runtime.binding import Binding
+from despina.runtime.arguments.arrays import CPU, Span, allocation_span, any_overlap, is_read_only
+from despina.runtime.arguments.binding import Binding
+from despina.runtime.arguments.parameters import Conditions, Grid, checked_number, packable, parameter_layout
 from despina.runtime.errors import ArgumentError
-from despina.runtime.lowered import LoweredKernel
-from despina.runtime.parameters import Conditions, Grid, checked_number, packable, parameter_layout
+from despina.runtime.gpu import assertions, cuda
 
 # A copy of GPU memory keeps its address modulo this, and so every alignment that a kernel was specialised on.
 _KEPT_ALIGNMENT = 1024

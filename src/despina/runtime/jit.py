@@ -15,17 +15,18 @@ from despina.core.targets import Target
 from despina.language.arguments import Argument
 from despina.language.parameters import KernelParam
 from despina.language.source import MISSING, KernelFunction, SourceFunction
-from despina.runtime import cuda, head_start, specialization
-from despina.runtime.arrays import CPU, MockTensor
-from despina.runtime.binding import Binding, argument_key, constant_key, specialize
+from despina.runtime.arguments import specialization
+from despina.runtime.arguments.arrays import CPU, MockTensor
+from despina.runtime.arguments.binding import Binding, argument_key, constant_key, specialize
+from despina.runtime.arguments.parameters import checked_grid
+from despina.runtime.arguments.placement import default_device, place_of, place_on
+from despina.runtime.arguments.signature import ASTSource
 from despina.runtime.compiled import CompiledKernel
 from despina.runtime.dispatch import Dispatcher, make_binder
 from despina.runtime.errors import GlobalChangedError, without_compiler_frames
+from despina.runtime.gpu import cuda, preload
 from despina.runtime.hooks import hooks
 from despina.runtime.options import OPTION_NAMES, LaunchOptions, parse_options
-from despina.runtime.parameters import checked_grid
-from despina.runtime.placement import default_device, place_of, place_on
-from despina.runtime.signature import ASTSource
 from despina.runtime.variant import Variant
 
 T = TypeVar("T")
@@ -85,7 +86,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         self.pre_run_hooks: list[Callable[..., object]] = []
         # The first item for each device holds its compiled kernels.
         self.device_caches: dict[int, tuple[dict[Hashable, CompiledKernel]]] = defaultdict(_device_cache)
-        head_start.begin()
+        preload.begin()
 
     @functools.cached_property
     def params(self) -> list[KernelParam]:

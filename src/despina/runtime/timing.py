@@ -8,11 +8,11 @@ from typing import Any
 
 from despina.core import settings
 from despina.core.errors import TargetError
-from despina.runtime import cuda
-from despina.runtime.arrays import CPU
-from despina.runtime.device_memory import scratch, synchronize
+from despina.runtime.arguments.arrays import CPU
+from despina.runtime.arguments.placement import default_device
 from despina.runtime.errors import ArgumentError
-from despina.runtime.placement import default_device
+from despina.runtime.gpu import cuda
+from despina.runtime.gpu.device_memory import scratch, synchronize
 
 # Writing this much evicts the L2 cache of any card, and keeps the GPU busy while the host launches what is timed.
 FLUSH_BYTES = 256 << 20

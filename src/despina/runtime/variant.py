@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+from despina.compiler.lowered import LoweredKernel, Note
 from despina.core.errors import KernelError, OutOfResources
 from despina.core.settings import Settings
 from despina.core.targets import Target
 from despina.language.arguments import Argument, ConstantArgument
 from despina.language.source import KernelFunction
 from despina.runtime import cache
-from despina.runtime.binding import argument_key, signature_entry
+from despina.runtime.arguments.binding import argument_key, signature_entry
 from despina.runtime.errors import warn
-from despina.runtime.lowered import LoweredKernel, Note
 from despina.runtime.options import LaunchOptions
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
         return self._replace(options=self.options._replace(compile=relaxed))
 
     def build_ir(self) -> Function:
-        from despina.language.frontend import build_ir
+        from despina.frontend.lowering import build_ir
 
         arguments = dict(zip(self.kernel.arg_names, self.arguments))
         function = build_ir(self.kernel, arguments, self.options.compile, self.target)
@@ -67,9 +67,9 @@ def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKern
     entry = None if settings.always_compile else cache.load(settings.cache_dir, f"{key}.kernel")
     if entry:
         return LoweredKernel.from_json(entry[0])
+    from despina.compiler.code_size import check_code_size
+    from despina.compiler.pipeline import lower
     from despina.runtime.advice import find_fit
-    from despina.runtime.code_size import check_code_size
-    from despina.runtime.pipeline import lower
 
     function, options = variant.build_ir(), variant.options.compile
     try:

@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from despina.runtime import assembler, cuda
+from despina.runtime.gpu import assembler, cuda
 
 
 @pytest.fixture(scope="session")

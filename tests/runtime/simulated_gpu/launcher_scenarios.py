@@ -9,12 +9,13 @@ import pytest
 
 import despina
 import despina.language as tl
+from despina.compiler.lowered import LoweredKernel, Note, TensorMap
 from despina.core.errors import TargetError
 from despina.interp import DeviceAssertionError
-from despina.runtime import assembler, compiled, cuda
+from despina.runtime import compiled
 from despina.runtime.errors import ArgumentError, AssemblerError, GlobalChangedError
+from despina.runtime.gpu import assembler, cuda
 from despina.runtime.hooks import hooks
-from despina.runtime.lowered import LoweredKernel, Note, TensorMap
 
 LIMIT = tl.constexpr(4)
 
@@ -198,7 +199,7 @@ def test_descriptors_follow_their_tensor_and_their_block_shape(driver, kernel, o
 
 
 def test_a_first_launch_during_capture(driver, kernel, lowering, x, monkeypatch):
-    monkeypatch.setattr("despina.runtime.assertions._free_addresses", [])
+    monkeypatch.setattr("despina.runtime.gpu.assertions._free_addresses", [])
     lowering["assertions"] = ("never",)
     driver.capturing = True
     kernel[(1,)](x, 2)

@@ -16,7 +16,7 @@ from despina.doctor.findings import Finding, Fix, Row
 from despina.doctor.hardware import OLDEST_SM, Gpu, Release, dotted, release_of
 from despina.doctor.processes import Job, Outcome
 from despina.doctor.remedies import WITHOUT_TRITON
-from despina.runtime import assembler
+from despina.runtime.gpu import assembler
 
 _USUAL_TOOLKIT = "/usr/local/cuda/bin/ptxas"
 _SETTINGS = ("DESPINA_TARGET", "DESPINA_DISABLE", "DESPINA_PTXAS", "TRITON_INTERPRET")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from despina.doctor.probes.interpreter import answer
-from despina.runtime import cuda
+from despina.runtime.gpu import cuda
 
 
 def main() -> None:

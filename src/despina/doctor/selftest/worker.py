@@ -12,7 +12,7 @@ from despina.core.targets import CAPABILITIES, TARGETS
 from despina.doctor.probes.interpreter import answer
 from despina.doctor.selftest import paths
 from despina.doctor.selftest.checks import Check
-from despina.runtime import cuda
+from despina.runtime.gpu import cuda
 
 _SIMULATED_BY_DEFAULT = "sm_90"
 # For a context, PyTorch's kernels and the operands.

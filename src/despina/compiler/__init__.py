@@ -1,0 +1,1 @@
+"""From tile IR to PTX. Start at `pipeline.py`, which lists the passes."""

@@ -1,0 +1,1 @@
+"""What can be known of the tile IR. An analysis changes nothing."""

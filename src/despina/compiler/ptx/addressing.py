@@ -1,0 +1,87 @@
+"""The global addresses of an access, from its symbolic form.
+
+Each is a 64-bit base that the thread computes once, plus a multiple of a stride that all threads share, plus an
+immediate. A tile of pointers therefore costs a couple of registers, whatever its size.
+"""
+
+from __future__ import annotations
+
+from despina.compiler.analysis.addresses import Atom, Polynomial
+from despina.compiler.ptx import integers
+from despina.compiler.ptx.elements import Tile, extend
+from despina.compiler.ptx.emitter import Emitter
+from despina.compiler.ptx.writer import Writer, at
+from despina.ir import Op
+from despina.ir.table import pointee
+from despina.layout.bits import span
+from despina.layout.registers import Layout, register_numbers
+
+_IMMEDIATE_LIMIT = 1 << 31
+
+
+def addresses(emitter: Emitter, op: Op, layout: Layout) -> list[str]:
+    """An address operand for each register of `layout`."""
+    writer, address = emitter.writer, emitter.layouts.addresses[op]
+    size = pointee(op.operands[0].dtype).bytes
+    shared = _terms(emitter, address.offset.get(None, {}), size)
+    # For each register, the terms that differ between registers.
+    own: list[list[str]] = [[] for _ in range(layout.per_thread)]
+
+    def include(terms: Tile, atom: Atom) -> None:
+        held = layout.pull(atom.embedding).push(atom.embedding).registers
+        for mine, number in zip(own, register_numbers(held, layout.registers)):
+            mine.append(terms[number])
+
+    bases = emitter.tile(address.base.value, layout.pull(address.base.embedding))
+    if len(bases) > 1:
+        include(bases, address.base)
+    else:
+        shared += bases
+    for atom, polynomial in address.offset.items():
+        if atom is None:
+            continue
+        stride, inner = _sum(writer, _terms(emitter, polynomial, size)), layout.pull(atom.embedding)
+        if atom.is_iota:
+            shared.append(_scaled(writer, emitter.by_thread(inner.threads), stride, True))
+            include([integers.multiply_constant(writer, stride, index) for index in span(inner.registers)], atom)
+        else:
+            dtype = atom.value.dtype
+            indices = (extend(writer, element, dtype) for element in emitter.tile(atom.value, inner))
+            terms = [_scaled(writer, index, stride, dtype.kind == "int") for index in indices]
+            if len(terms) > 1:
+                include(terms, atom)
+            else:
+                shared += terms
+    base = _sum(writer, shared)
+    return [_operand(writer, integers.add(writer, base, _sum(writer, terms))) for terms in own]
+
+
+def _terms(emitter: Emitter, polynomial: Polynomial, size: int) -> list[str]:
+    writer, terms = emitter.writer, []
+    for scalars, factor in polynomial.items():
+        term = writer.constant("d", factor * size)
+        factors = [(extend(writer, emitter.scalar(scalar), scalar.dtype), scalar.dtype) for scalar in scalars]
+        for register, dtype in sorted(factors, key=lambda entry: writer.varies(entry[0])):
+            term = _scaled(writer, register, term, dtype.kind == "int")
+        terms.append(term)
+    return terms
+
+
+def _scaled(writer: Writer, index: str, stride: str, is_signed: bool) -> str:
+    number = writer.constants.get(stride, _IMMEDIATE_LIMIT)
+    if index[1] == "r" and index not in writer.constants and number < _IMMEDIATE_LIMIT:
+        return writer.pure("d", f"mul.wide.{'s' if is_signed else 'u'}32", index, number)
+    return integers.multiply(writer, integers.widen(writer, index, is_signed), stride)
+
+
+def _sum(writer: Writer, terms: list[str]) -> str:
+    """Terms that the loop does not change come first, so that their sum leaves it."""
+    total = writer.constant("d", 0)
+    for term in sorted(terms, key=writer.varies):
+        total = integers.add(writer, total, term)
+    return total
+
+
+def _operand(writer: Writer, address: str) -> str:
+    register, number = writer.displaced.get(address, (address, 0))
+    return at(register, number) if abs(number) < _IMMEDIATE_LIMIT else at(address)

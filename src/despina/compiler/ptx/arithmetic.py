@@ -1,0 +1,160 @@
+"""Elementwise operations. Floating-point ones always name their rounding, so that the assembler cannot fuse them."""
+
+from __future__ import annotations
+
+from despina.compiler.ptx import integers
+from despina.compiler.ptx.casts import cast, type_name
+from despina.compiler.ptx.elements import (
+    Tile,
+    both,
+    constant,
+    extend,
+    is_narrow,
+    kind_of,
+    pack,
+    select,
+    truncate,
+    unpack,
+)
+from despina.compiler.ptx.writer import Writer
+from despina.core import dtypes
+from despina.core.dtypes import DType
+from despina.core.targets import Target
+from despina.ir import Op
+from despina.ir.table import pointee
+
+_ROUNDED = ("add", "sub", "mul", "fma")
+_BITWISE = ("and", "or", "xor")
+# The truth tables of (a & b) | c and (a & b) ^ c.
+_AFTER_MASK = {"or": "0xea", "xor": "0x6a"}
+
+
+def elementwise(writer: Writer, target: Target, op: Op, tiles: list[Tile]) -> Tile:
+    name, dtype = op.name, op.operands[-1].dtype
+    if name == "bitcast":
+        return tiles[0]
+    if name == "cast":
+        return cast(writer, target, tiles[0], dtype, op.result.dtype, op.attrs.get("rounding", "rn"))
+    if name == "select":
+        return [select(writer, condition, chosen, other, dtype) for condition, chosen, other in zip(*tiles)]
+    if name == "cmp":
+        return compare(writer, target, op.attrs["relation"], tiles, dtype)
+    if name == "addptr":
+        size, is_signed = pointee(op.result.dtype).bytes, dtype.kind == "int"
+        offsets = (integers.widen(writer, extend(writer, offset, dtype), is_signed) for offset in tiles[1])
+        return [integers.add(writer, p, integers.multiply_constant(writer, o, size)) for p, o in zip(tiles[0], offsets)]
+    if dtype.kind == "bool":
+        return [both(writer, a, b) if name == "and" else writer.pure("p", f"{name}.pred", a, b) for a, b in zip(*tiles)]
+    if dtype.kind != "float":
+        return integer_arithmetic(writer, name, tiles, dtype, op.attrs.get("function", ""))
+    if dtype.bits == 16:
+        words = zip(*(pack(writer, tile, dtype) for tile in tiles))
+        return unpack([_half_pair(writer, target, op, dtype, *operands) for operands in words], dtype, len(tiles[0]))
+    return _float(writer, op, tiles, dtype)
+
+
+def compare(writer: Writer, target: Target, relation: str, tiles: list[Tile], dtype: DType) -> Tile:
+    if dtype.kind == "float":
+        wide = dtypes.float64 if dtype.bits == 64 else dtypes.float32
+        tiles, dtype = [cast(writer, target, tile, dtype, wide) for tile in tiles], wide
+        relation = "neu" if relation == "ne" else relation
+    opcode = f"setp.{relation}.{type_name(dtype)}"
+    return [writer.pure("p", opcode, extend(writer, a, dtype), extend(writer, b, dtype)) for a, b in zip(*tiles)]
+
+
+def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DType, function: str = "") -> Tile:
+    kind, width, is_signed = kind_of(dtype), max(32, dtype.bits), dtype.kind == "int"
+    if name in _BITWISE:
+        words = zip(*(pack(writer, tile, dtype) for tile in tiles))
+        return unpack([_bitwise(writer, name, kind, a, b) for a, b in words], dtype, len(tiles[0]))
+
+    if is_narrow(dtype) and (name == "shl" or (name == "shr" and not is_signed)):
+        counts = {writer.constants.get(extend(writer, count, dtype)) for count in dict.fromkeys(tiles[1])}
+        if len(counts) == 1 and (count := counts.pop()) is not None and count < dtype.bits:
+            return _shift_packed(writer, name, tiles[0], count, dtype)
+
+    def one(first: str, second: str = "") -> str:
+        if name == "sub" and second in writer.constants:
+            return integers.add_constant(writer, first, -writer.constants[second])
+        if name in ("add", "mul"):
+            return (integers.add if name == "add" else integers.multiply)(writer, first, second)
+        if name in ("div", "rem"):
+            return (integers.divide if name == "div" else integers.remainder)(writer, first, second, is_signed)
+        if name == "bits" and function != "brev":
+            count = writer.pure("r", f"{function}.b{width}", first)
+            return integers.widen(writer, count, False) if width == 64 else count
+        if name in ("shl", "shr") and width == 64:
+            second = writer.pure("r", "cvt.u32.u64", second)
+        opcode = {
+            "shl": f"shl.b{width}",
+            "bits": f"brev.b{width}",
+            "neg": f"neg.s{width}",
+            "mulhi": f"mul.hi.{type_name(dtype)}",
+        }.get(name, f"{name}.{type_name(dtype)}")
+        result = writer.pure(kind, opcode, first, second) if second else writer.pure(kind, opcode, first)
+        if name == "shr" and width == 32 and second in writer.constants:
+            writer.shifted[result] = first, writer.constants[second]
+        return result
+
+    extended = zip(*([extend(writer, element, dtype) for element in tile] for tile in tiles))
+    return [truncate(writer, one(*operands), dtype) for operands in extended]
+
+
+def _bitwise(writer: Writer, name: str, kind: str, first: str, second: str) -> str:
+    if first in writer.constants:
+        first, second = second, first
+    if name in _AFTER_MASK and first in writer.masked and second in writer.constants:
+        # An instruction has room for one immediate, so left to itself the assembler makes two of this.
+        return writer.pure("r", "lop3.b32", *writer.masked[first], second, _AFTER_MASK[name])
+    result = writer.pure(kind, f"{name}.b{64 if kind == 'd' else 32}", first, second)
+    if name == "and" and kind == "r" and second in writer.constants:
+        writer.masked[result] = first, second
+    return result
+
+
+def _shift_packed(writer: Writer, name: str, tile: Tile, count: int, dtype: DType) -> Tile:
+    """Shifts whole words, and clears the bits that crossed from one element into the next."""
+    ones = (1 << dtype.bits) - 1
+    kept, _ = constant(writer, ones << count if name == "shl" else ones >> count, dtype)
+    shifted = (
+        writer.pure("r", "shl.b32" if name == "shl" else "shr.u32", word, count) for word in pack(writer, tile, dtype)
+    )
+    return unpack([writer.pure("r", "and.b32", word, kept) for word in shifted], dtype, len(tile))
+
+
+def _half_pair(writer: Writer, target: Target, op: Op, dtype: DType, *words: str) -> str:
+    name, pair = op.name, f"{type_name(dtype)}x2"
+    if name in ("neg", "abs"):
+        return writer.pure(
+            "r", *(("xor.b32", *words, "0x80008000") if name == "neg" else ("and.b32", *words, "0x7fff7fff"))
+        )
+    if name in ("min", "max"):
+        return writer.pure("r", f"{name}{'.NaN' if op.attrs.get('propagate_nan') else ''}.{pair}", *words)
+    if name != "fma" and dtype is dtypes.bfloat16 and not target.has("bf16"):
+        # Only the fused operation exists. Adding -0 changes no product, not even a zero.
+        left, right = words
+        extra = constant(writer, {"add": 1.0, "sub": -1.0, "mul": -0.0}[name], dtype)[0]
+        name, words = "fma", (left, right, extra) if name == "mul" else (right, extra, left)
+    return writer.pure("r", f"{name}.rn.{pair}", *words)
+
+
+def _float(writer: Writer, op: Op, tiles: list[Tile], dtype: DType) -> Tile:
+    name, attrs, kind, suffix = op.name, op.attrs, kind_of(dtype), type_name(dtype)
+    if name in _ROUNDED:
+        name += "." + attrs.get("rounding", "rn")
+    elif name == "fdiv":
+        name = "div." + attrs["mode"]
+    elif name == "sqrt":
+        name += ".approx.ftz" if attrs["mode"] == "approx" else "." + attrs["mode"]
+    elif name == "approx":
+        name = f"{attrs['function']}.approx{'.ftz' if attrs.get('ftz') and attrs['function'] != 'tanh' else ''}"
+    elif name == "round":
+        name = f"cvt.{attrs['rounding']}i.{suffix}"
+    elif attrs.get("propagate_nan") and dtype.bits == 32:
+        name += ".NaN"
+    results = [writer.pure(kind, f"{name}.{suffix}", *operands) for operands in zip(*tiles)]
+    if attrs.get("propagate_nan") and dtype.bits == 64:
+        nan = constant(writer, float("nan"), dtype)
+        unordered = (writer.pure("p", "setp.nan.f64", a, b) for a, b in zip(*tiles))
+        results = [select(writer, either, nan, result, dtype) for either, result in zip(unordered, results)]
+    return results

@@ -1,0 +1,170 @@
+"""Loops, branches, and the scalars that identify a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from despina.compiler.ptx import integers
+from despina.compiler.ptx.arithmetic import compare, integer_arithmetic
+from despina.compiler.ptx.elements import Tile, constant, fresh_words, pack, unpack
+from despina.compiler.ptx.emitter import Emitter
+from despina.core.dtypes import DType
+from despina.ir import Block, Op, Value, constant_of
+from despina.ir.rewrite import produced_by
+from despina.ir.scheduled import LOOPS, InFlight
+from despina.ir.specs import reaches_global_memory
+
+_AXES = "xyz"
+
+
+def grid_parameter(axis: int) -> str:
+    return f"grid_{_AXES[axis]}"
+
+
+def _held_as(value: Value) -> DType:
+    return value.dtype.settled if isinstance(value.dtype, InFlight) else value.dtype
+
+
+class _Variables:
+    """Registers that several paths write: a loop's carried values, or the results of an `if`."""
+
+    def __init__(self, emitter: Emitter, values: Sequence[Value], initial: Sequence[Value] = ()) -> None:
+        self.emitter, self.values = emitter, values
+        # An accumulator in tensor memory holds no registers.
+        in_memory = [isinstance(value.dtype, InFlight) and bool(emitter.tensor_base) for value in values]
+        counts = [0 if absent else emitter.layouts[value].per_thread for value, absent in zip(values, in_memory)]
+        self.words = [fresh_words(emitter.writer, _held_as(value), count) for value, count in zip(values, counts)]
+        for position, value in enumerate(initial):
+            # Nothing may copy an accumulator in flight, so the loop takes over its registers.
+            if isinstance(value.dtype, InFlight):
+                self.words[position] = pack(emitter.writer, emitter.tiles[value], _held_as(value))
+        self.registers = [word for words in self.words for word in words]
+
+    def tiles(self) -> list[Tile]:
+        layouts = self.emitter.layouts
+        return [
+            unpack(words, _held_as(value), layouts[value].per_thread) for value, words in zip(self.values, self.words)
+        ]
+
+    def assign(self, sources: Sequence[Value]) -> None:
+        emitter, writer, own = self.emitter, self.emitter.writer, set(self.registers)
+        tiles = (emitter.tile(source, emitter.layouts[value]) for source, value in zip(sources, self.values))
+        words = [word for tile, value in zip(tiles, self.values) for word in pack(writer, tile, _held_as(value))]
+        # All are assigned at once, so one that is also a target is saved first.
+        words = [writer.copy(word) if word in own and word != to else word for word, to in zip(words, self.registers)]
+        for target, word in zip(self.registers, words):
+            writer.move(target, word)
+
+
+def _is_innermost(op: Op) -> bool:
+    return not any(inner.name in LOOPS for region in op.regions for inner in region.walk())
+
+
+def _launch_behind(accumulator: Value) -> Value | None:
+    while op := produced_by(accumulator, "async_dot"):
+        accumulator = op.operands[0]
+    return accumulator if produced_by(accumulator, "launch") else None
+
+
+def _run(emitter: Emitter, block: Block, tiles: Sequence[Tile]) -> None:
+    emitter.tiles.update(zip(block.args, tiles))
+    emitter.run(block)
+
+
+def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, (body,), (start, stop, step, *initial) = emitter.writer, op.regions, op.operands
+    counter, carried = _Variables(emitter, body.args[:1]), _Variables(emitter, op.results, initial)
+    counter.assign([start])
+    carried.assign(initial)
+    for following, words in zip(body.yields, carried.words):
+        if launched := _launch_behind(following):
+            emitter.homes[launched] = words
+    relation, dtype = "gt" if (constant_of(step) or 0) < 0 else "lt", start.dtype
+    (runs,) = compare(writer, emitter.target, relation, [emitter.tiles[start], emitter.tiles[stop]], dtype)
+    again, done = writer.label("loop"), writer.label("end")
+    writer.statement("bra", done, guard=f"!{runs}")
+    with writer.scope(), writer.scope(_is_innermost(op), counter.registers + carried.registers):
+        if _is_innermost(op) and reaches_global_memory(op):
+            # Here it follows all that leaves the loop.
+            emitter.await_previous_kernel()
+        writer.line(f"{again}:")
+        if any(inner.name in ("dot", "async_dot", "tma_load") for inner in body.walk()):
+            writer.line('.pragma "nounroll";')
+        _run(emitter, body, counter.tiles() + carried.tiles())
+        index = integer_arithmetic(writer, "add", [*counter.tiles(), emitter.tiles[step]], dtype)
+        (runs,) = compare(writer, emitter.target, relation, [index, emitter.tiles[stop]], dtype)
+        carried.assign(body.yields)
+        writer.move(*counter.registers, *pack(writer, index, dtype))
+        writer.statement("bra", again, guard=runs)
+    writer.line(f"{done}:")
+    return carried.tiles()
+
+
+def while_loop(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, (test, body), carried = emitter.writer, op.regions, _Variables(emitter, op.results)
+    carried.assign(op.operands)
+    again, done = writer.label("loop"), writer.label("end")
+    with writer.scope(), writer.scope(_is_innermost(op), carried.registers):
+        writer.line(f"{again}:")
+        _run(emitter, test, carried.tiles())
+        writer.statement("bra", done, guard=f"!{emitter.scalar(test.yields[0])}")
+        _run(emitter, body, carried.tiles())
+        carried.assign(body.yields)
+        writer.statement("bra", again)
+    writer.line(f"{done}:")
+    return carried.tiles()
+
+
+def branch(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, results = emitter.writer, _Variables(emitter, op.results)
+    otherwise, done = writer.label("else"), writer.label("end")
+    writer.statement("bra", otherwise, guard=f"!{emitter.scalar(op.operands[0])}")
+    for region, label in zip(op.regions, (otherwise, done)):
+        with writer.scope(likely=label is otherwise and "likely" in op.attrs):
+            emitter.run(region)
+            results.assign(region.yields)
+        if label is otherwise and (op.results or op.regions[1].ops):
+            writer.statement("bra", done)
+        writer.line(f"{label}:")
+    return results.tiles()
+
+
+def _grid(emitter: Emitter, axis: int) -> str:
+    if emitter.program is None:
+        return emitter.special(f"nctaid.{_AXES[axis]}")
+    return emitter.writer.pure("r", "ld.param.u32", f"[{grid_parameter(axis)}]")
+
+
+def each_program(emitter: Emitter, op: Op) -> None:
+    """The launcher starts no more blocks than there are programs, so each has a first."""
+    writer, again = emitter.writer, emitter.writer.label("program")
+    program = emitter.program = writer.copy(emitter.special("ctaid.x"))
+    with writer.scope():
+        writer.line(f"{again}:")
+        emitter.run(op.regions[0])
+        count = integers.multiply(
+            writer, integers.multiply(writer, _grid(emitter, 0), _grid(emitter, 1)), _grid(emitter, 2)
+        )
+        writer.statement("add.s32", program, program, emitter.special("nctaid.x"))
+        writer.statement("bra", again, guard=writer.compute("p", "setp.lt.u32", program, count))
+
+
+def program_id(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, axis, number = emitter.writer, op.attrs["axis"], emitter.program
+    if number is None:
+        return [[emitter.special(f"ctaid.{_AXES[axis]}")]]
+    for faster in range(axis):
+        number = integers.divide(writer, number, _grid(emitter, faster), False)
+    return [[integers.remainder(writer, number, _grid(emitter, axis), False)]]
+
+
+LOWERINGS = {
+    "for": for_loop,
+    "while": while_loop,
+    "if": branch,
+    "each_program": each_program,
+    "program_id": program_id,
+    "num_programs": lambda emitter, op: [[_grid(emitter, op.attrs["axis"])]],
+    "const": lambda emitter, op: [[constant(emitter.writer, op.attrs["value"], op.result.dtype)]],
+    "barrier": lambda emitter, op: emitter.barrier(),
+}

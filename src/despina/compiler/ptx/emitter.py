@@ -1,0 +1,188 @@
+"""The state that every instruction family shares: the writer, and the registers of each value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from despina.compiler.analysis.movement import MOVEMENTS, embedding_of
+from despina.compiler.ptx import integers
+from despina.compiler.ptx.arithmetic import elementwise
+from despina.compiler.ptx.elements import Element, Tile, select
+from despina.compiler.ptx.writer import Writer
+from despina.compiler.schedule.layouts.rematerialization import is_local, operand_layout, pair_embedding
+from despina.compiler.schedule.memory.registers import register_limit
+from despina.compiler.schedule.plan import Schedule
+from despina.core.dtypes import DType
+from despina.core.errors import InternalError, Location
+from despina.core.options import CompileOptions
+from despina.core.targets import Target
+from despina.ir import SPECS, Block, Op, Value
+from despina.ir.rewrite import users_of
+from despina.ir.scheduled import Buffer, Ring
+from despina.ir.specs import reaches_global_memory
+from despina.layout.bits import Bits, span
+from despina.layout.exchange import stays_in_threads
+from despina.layout.registers import LANE_BITS, WARP_SIZE, Layout, register_numbers
+
+SHARED_SYMBOL = "shared_memory"
+# Barrier 0 joins the whole block, which includes the producer where there is one.
+_CONSUMER_BARRIER = 1
+Lowering = Callable[["Emitter", Op], Sequence[Tile] | None]
+
+
+class Emitter:
+    def __init__(
+        self, schedule: Schedule, target: Target, options: CompileOptions, lowerings: dict[str, Lowering]
+    ) -> None:
+        self.schedule, self.target, self.lowerings = schedule, target, lowerings
+        self.layouts, self.writer = schedule.layouts, Writer()
+        self.users = users_of(schedule.function.body)
+        self.threads = self.layouts.warps * WARP_SIZE
+        # Whether this path has yet to wait for the last kernel. A caller who asks for a dependent launch does that.
+        self.must_wait = target.has("pdl") and not options.launch_pdl
+        self.maxnreg = schedule.producer.registers.launch if schedule.producer else options.maxnreg
+        self.register_limit = register_limit(self.threads, self.maxnreg)
+        # Each value's elements, in the order of its layout's registers.
+        self.tiles: dict[Value, Tile] = {}
+        # Where a value is to be built, so that a loop need not move it there.
+        self.homes: dict[Value, list[str]] = {}
+        # The slot and the phase that this role has reached in each ring.
+        self.cursors: dict[Ring, tuple[str, str]] = {}
+        # True in the thread that speaks for the producer; None where the producer is one thread.
+        self.leader: str | None = None
+        # With tcgen05, the address of the block's tensor memory, and a count of the dots so far.
+        self.tensor_base = self.dots_issued = ""
+        # In a persistent kernel, the number of the program that is being run.
+        self.program: str | None = None
+        self.files: dict[str, int] = {}
+        self.strings: list[bytes] = []
+        self.assertions: list[str] = []
+
+    def run(self, block: Block) -> None:
+        for op in block.ops:
+            if not is_local(op):
+                self._locate(op.location)
+                if self.must_wait and op.name not in ("roles", "each_program", "for") and reaches_global_memory(op):
+                    self.await_previous_kernel()
+                must_wait = self.must_wait
+                self.tiles.update(zip(op.results, self.lowerings[op.name](self, op) or ()))
+                # A loop may not have run.
+                self.must_wait = must_wait
+            elif op.results[0] not in self.layouts.deferred:
+                self.tiles.update(zip(op.results, self._evaluate(op, self.layouts[op.results[0]])))
+
+    def _locate(self, location: Location | None) -> None:
+        if location:
+            file = self.files.setdefault(location.file, len(self.files) + 1)
+            self.writer.line(f".loc {file} {location.line} {location.column}")
+
+    def scalar(self, value: Value) -> Element:
+        return self.tiles[value][0]
+
+    def tile(self, value: Value, layout: Layout) -> Tile:
+        if not value.shape:
+            return self.tiles[value] * layout.per_thread
+        if value in self.layouts.deferred:
+            return self._deferred(value, layout)
+        for copy in (value, *self.layouts.copies[value]):
+            if stays_in_threads(self.layouts[copy], layout):
+                return self.relabel(self.tiles[copy], value.dtype, self.layouts[copy], layout)
+        raise InternalError(f"{value} is needed in the layout {layout}, and was not converted to it")
+
+    def operands(self, op: Op) -> list[Tile]:
+        return [self.tile(value, layout) for value, layout in self.layouts.demands(op)]
+
+    def _deferred(self, value: Value, layout: Layout) -> Tile:
+        """Evaluates operands first, with a stack of its own, since a chain may be as long as the kernel."""
+        known, pending = self.writer.known, [(value, layout)]
+        while pending:
+            current, wanted = pending[-1]
+            assert current.op is not None
+            if (current, wanted) in known:
+                pending.pop()
+                continue
+            needed = operand_layout(current.op, wanted)
+            missing = [
+                (o, needed) for o in current.op.operands if o in self.layouts.deferred and (o, needed) not in known
+            ]
+            pending += missing
+            if not missing:
+                for result, tile in zip(current.op.results, self._evaluate(current.op, wanted)):
+                    self.writer.remember((result, wanted), tile)
+        return known[value, layout]
+
+    def _evaluate(self, op: Op, layout: Layout) -> list[Tile]:
+        writer, needed = self.writer, operand_layout(op, layout)
+        if op.name == "cmp" and (steady := self.layouts.facts.of_data.steady_bits(op.result) & set(layout.registers)):
+            fewer = layout.drop(steady)
+            (tile,) = self._evaluate(op, fewer)
+            return [[tile[number] for number in register_numbers(fewer.registers, layout.registers)]]
+        tiles = [self.tile(operand, needed) for operand in op.operands]
+        if SPECS[op.name].elementwise:
+            return [elementwise(writer, self.target, op, tiles)]
+        if op.name in MOVEMENTS:
+            held = needed.push(embedding_of(op)).registers
+            return [[tiles[0][number] for number in register_numbers(held, layout.registers)]]
+        if op.name == "iota":
+            first = self.by_thread(layout.threads)
+            return [[integers.add_constant(writer, first, index) for index in span(layout.registers)]]
+        if op.name == "split":
+            return [tiles[0][0::2], tiles[0][1::2]]
+        if op.name == "join":
+            pairs = needed.push(pair_embedding(op.operands[0])).in_registers((1,))
+            return [self.relabel([element for pair in zip(*tiles) for element in pair], op.result.dtype, pairs, layout)]
+        return tiles
+
+    def relabel(self, tile: Tile, dtype: DType, held: Layout, wanted: Layout) -> Tile:
+        """Changes a layout within each thread, which may have to pick registers by its own id."""
+        if held == wanted:
+            return tile
+        picked = [(at, new) for at, (old, new) in enumerate(zip(held.threads, wanted.threads)) if old != new]
+        order = wanted.registers + tuple(bit for _, bit in picked)
+        tile = [tile[number] for number in register_numbers(held.registers, order)]
+        for position, _ in reversed(picked):
+            is_set, middle = self.thread_bit(position), len(tile) // 2
+            tile = [select(self.writer, is_set, high, low, dtype) for low, high in zip(tile[:middle], tile[middle:])]
+        return tile
+
+    def special(self, name: str) -> str:
+        return self.writer.pure("r", "mov.u32", f"%{name}")
+
+    def by_thread(self, images: Bits) -> str:
+        """The XOR of `images[i]` over the bits i of the thread id."""
+        return integers.spread_bits(self.writer, self.special("tid.x"), images)
+
+    def warp(self) -> str:
+        """The warp's number. Reading it from lane 0 tells the assembler that it is the same in every lane."""
+        number = self.writer.pure("r", "shr.u32", self.special("tid.x"), LANE_BITS)
+        return self.writer.pure("r", "shfl.sync.idx.b32", number, 0, 31, -1)
+
+    def thread_bit(self, position: int) -> str:
+        return self.writer.pure(
+            "p", "setp.ne.b32", self.writer.pure("r", "and.b32", self.special("tid.x"), 1 << position), 0
+        )
+
+    def first_among(self, mask: int) -> str | None:
+        """True in the threads whose id is zero under `mask`; None where that is all of them."""
+        if not mask:
+            return None
+        return self.writer.pure("p", "setp.eq.b32", self.writer.pure("r", "and.b32", self.special("tid.x"), mask), 0)
+
+    def shared_address(self, buffer: Buffer, offset: int = 0) -> str:
+        return integers.add_constant(
+            self.writer, self.writer.pure("r", "mov.u32", SHARED_SYMBOL), buffer.offset + offset
+        )
+
+    def await_previous_kernel(self) -> None:
+        """A dependent launch starts early, and must not touch global memory before this."""
+        if self.must_wait:
+            self.must_wait = False
+            self.writer.statement("griddepcontrol.wait")
+
+    def barrier(self, within_warp: bool = False) -> None:
+        if within_warp or self.threads == WARP_SIZE:
+            self.writer.statement("bar.warp.sync", -1)
+        elif self.schedule.producer:
+            self.writer.statement("bar.sync", _CONSUMER_BARRIER, self.threads)
+        else:
+            self.writer.statement("bar.sync", 0)

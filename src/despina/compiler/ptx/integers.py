@@ -1,0 +1,121 @@
+"""Integer arithmetic on whole registers, with what the assembler does not do for us."""
+
+from __future__ import annotations
+
+from despina.compiler.ptx.writer import Writer
+from despina.layout.bits import Bits, log2
+
+
+def signed(bits: int, width: int) -> int:
+    return (bits + (1 << width - 1)) % (1 << width) - (1 << width - 1)
+
+
+def _width(register: str) -> int:
+    return 64 if register[1] == "d" else 32
+
+
+def add_constant(writer: Writer, register: str, number: int) -> str:
+    """Constants gather at the end of a sum, where they cost no register and can become an immediate offset."""
+    width = _width(register)
+    if register in writer.constants:
+        return writer.constant(register[1], writer.constants[register] + number)
+    register, earlier = writer.displaced.get(register, (register, 0))
+    number = signed(number + earlier, width)
+    if not number:
+        return register
+    result = writer.pure(register[1], f"add.s{width}", register, number)
+    writer.displaced[result] = register, number
+    return result
+
+
+def add(writer: Writer, left: str, right: str) -> str:
+    for register, other in ((left, right), (right, left)):
+        if other in writer.constants:
+            return add_constant(writer, register, writer.constants[other])
+    (left, first), (right, second) = (writer.displaced.get(side, (side, 0)) for side in (left, right))
+    return add_constant(writer, writer.pure(left[1], f"add.s{_width(left)}", left, right), first + second)
+
+
+def multiply_constant(writer: Writer, register: str, number: int) -> str:
+    kind, width = register[1], _width(register)
+    number = signed(number, width)
+    if register in writer.constants or not number:
+        return writer.constant(kind, writer.constants.get(register, 0) * number)
+    if number == 1:
+        return register
+    register, displacement = writer.displaced.get(register, (register, 0))
+    if number > 0 and not number & (number - 1):
+        product = writer.pure(kind, f"shl.b{width}", register, log2(number))
+    else:
+        product = writer.pure(kind, f"mul.lo.s{width}", register, number)
+    return add_constant(writer, product, displacement * number)
+
+
+def multiply(writer: Writer, left: str, right: str) -> str:
+    for register, other in ((left, right), (right, left)):
+        if other in writer.constants:
+            return multiply_constant(writer, register, writer.constants[other])
+    return writer.pure(left[1], f"mul.lo.s{_width(left)}", left, right)
+
+
+def widen(writer: Writer, register: str, is_signed: bool) -> str:
+    if register[1] == "d":
+        return register
+    if register in writer.constants:
+        bits = writer.constants[register]
+        return writer.constant("d", signed(bits, 32) if is_signed else bits)
+    return writer.pure("d", "cvt.s64.s32" if is_signed else "cvt.u64.u32", register)
+
+
+def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
+    """Division by a constant becomes a multiplication by its reciprocal, rounded up (Granlund and Montgomery)."""
+    kind, width = dividend[1], _width(dividend)
+    number = writer.constants.get(divisor, 0)
+    if not number:
+        return writer.pure(kind, f"div.{'s' if is_signed else 'u'}{width}", dividend, divisor)
+    number = signed(number, width) if is_signed else number
+    size, shift = abs(number), (abs(number) - 1).bit_length()
+
+    def op(name: str, *operands: str | int) -> str:
+        return writer.pure(kind, f"{name}{width}", *operands)
+
+    if size == 1:
+        quotient = dividend
+    elif size == 1 << shift and not is_signed:
+        quotient = op("shr.u", dividend, shift)
+    elif size == 1 << shift:
+        bias = op("shr.u", op("shr.s", dividend, width - 1), width - shift)
+        quotient = op("shr.s", op("add.s", dividend, bias), shift)
+    elif is_signed:
+        magic = writer.constant(kind, (1 << width - 1 + shift) // size + 1)
+        floor = op("shr.s", op("add.s", op("mul.hi.s", dividend, magic), dividend), shift - 1)
+        quotient = op("sub.s", floor, op("shr.s", dividend, width - 1))
+    else:
+        high = op("mul.hi.u", dividend, writer.constant(kind, (((1 << shift) - size) << width) // size + 1))
+        quotient = op("shr.u", op("add.s", op("shr.u", op("sub.s", dividend, high), 1), high), shift - 1)
+    return op("neg.s", quotient) if number < 0 else quotient
+
+
+def remainder(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
+    kind, width = dividend[1], _width(dividend)
+    number = writer.constants.get(divisor, 0)
+    if number and not number & (number - 1) and not is_signed:
+        return writer.pure(kind, f"and.b{width}", dividend, writer.constant(kind, number - 1))
+    product = multiply(writer, divide(writer, dividend, divisor, is_signed), divisor)
+    return writer.pure(kind, f"sub.s{width}", dividend, product)
+
+
+def spread_bits(writer: Writer, source: str, images: Bits) -> str:
+    """The XOR of `images[i]` over the bits i of `source`. Bits that move equally far share a mask and a shift."""
+    masks: dict[int, int] = {}
+    for position, image in enumerate(images):
+        for target in range(image.bit_length()):
+            if image >> target & 1:
+                masks[target - position] = masks.get(target - position, 0) | 1 << position
+    total = None
+    for distance, mask in masks.items():
+        part = writer.pure("r", "and.b32", source, mask)
+        if distance:
+            part = writer.pure("r", "shl.b32" if distance > 0 else "shr.u32", part, abs(distance))
+        total = writer.pure("r", "xor.b32", total, part) if total else part
+    return total or writer.constant("r", 0)

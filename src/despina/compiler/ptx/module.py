@@ -1,0 +1,111 @@
+"""Puts a scheduled kernel into a PTX module: its parameters, its declarations and its body."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from despina.compiler.ptx import (
+    atomics,
+    collectives,
+    control,
+    global_memory,
+    inline_assembly,
+    mma,
+    reports,
+    roles,
+    shared_memory,
+    tcgen05,
+    tma,
+    wgmma,
+)
+from despina.compiler.ptx.elements import truncate
+from despina.compiler.ptx.emitter import SHARED_SYMBOL, Emitter, Lowering
+from despina.compiler.ptx.writer import braces
+from despina.compiler.schedule.memory.registers import PRODUCER_THREADS
+from despina.compiler.schedule.plan import Schedule
+from despina.core.options import CompileOptions
+from despina.core.targets import Target
+from despina.layout.shared import SWIZZLE_ALIGNMENT
+
+_FAMILIES: tuple[Any, ...] = (
+    atomics,
+    collectives,
+    control,
+    global_memory,
+    inline_assembly,
+    mma,
+    reports,
+    roles,
+    shared_memory,
+    tma,
+    wgmma,
+)
+LOWERINGS: dict[str, Lowering] = {name: lower for family in _FAMILIES for name, lower in family.LOWERINGS.items()}
+_TENSOR_MAP_BYTES = 128
+
+
+class Module(NamedTuple):
+    name: str
+    text: str
+    threads: int
+    assertions: tuple[str, ...]
+
+
+def _entry_name(name: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", name)
+    return name if re.match(r"[A-Za-z]|_.", name) and name not in (SHARED_SYMBOL, "vprintf") else f"kernel_{name}"
+
+
+def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
+    lowerings = LOWERINGS | tcgen05.LOWERINGS if schedule.tensor_control else LOWERINGS
+    function, emitter = schedule.function, Emitter(schedule, target, options, lowerings)
+    writer = emitter.writer
+    for position, value in enumerate(function.body.args):
+        bits = 8 * value.dtype.bytes
+        register = writer.pure("d" if bits == 64 else "r", f"ld.param.u{bits}", f"[argument_{position}]")
+        emitter.tiles[value] = [truncate(writer, register, value.dtype)]
+    if schedule.producer:
+        emitter.run(function.body)
+    else:
+        emitter.await_previous_kernel()
+        with tcgen05.tensor_memory(emitter):
+            emitter.run(function.body)
+    writer.statement("ret")
+
+    name, threads = _entry_name(function.name), emitter.threads + (PRODUCER_THREADS if schedule.producer else 0)
+    lines = [f".version {target.ptx_version}", f".target {target.arch}", ".address_size 64", *_variables(emitter)]
+    lines += [f".visible .entry {name}(", ",\n".join(_parameters(emitter)), ")", f".reqntid {threads}"]
+    lines += [f".maxnreg {emitter.maxnreg}", "{"] if emitter.maxnreg else ["{"]
+    if emitter.strings:
+        lines.append(f".local .align 8 .b8 {reports.PRINT_ARGUMENTS}[{reports.PRINT_ARGUMENT_BYTES}];")
+    lines += [*writer.body(), "}", *(f'.file {number} "{_quotable(file)}"' for file, number in emitter.files.items())]
+    return Module(name, "\n".join(lines) + "\n", threads, tuple(emitter.assertions))
+
+
+def _variables(emitter: Emitter) -> Iterator[str]:
+    if emitter.schedule.shared_bytes:
+        yield f".extern .shared .align {SWIZZLE_ALIGNMENT} .b8 {SHARED_SYMBOL}[];"
+    if emitter.strings:
+        yield ".extern .func (.param .b32 status) vprintf(.param .b64 format, .param .b64 arguments);"
+    for number, text in enumerate(emitter.strings):
+        yield f".global .align 1 .b8 {reports.string_symbol(number)}[{len(text)}] = {braces(list(map(str, text)))};"
+
+
+def _parameters(emitter: Emitter) -> Iterator[str]:
+    """In the order that `LoweredKernel` describes."""
+    schedule = emitter.schedule
+    for position, value in enumerate(schedule.function.body.args):
+        yield f".param .u{8 * value.dtype.bytes} argument_{position}"
+    for number in range(len(schedule.maps)):
+        yield f".param .align 64 .b8 {tma.map_parameter(number)}[{_TENSOR_MAP_BYTES}]"
+    if emitter.assertions:
+        yield f".param .u64 {reports.STATUS_PARAMETER}"
+    if schedule.producer and schedule.producer.persistent:
+        yield from (f".param .u32 {control.grid_parameter(axis)}" for axis in range(3))
+
+
+def _quotable(path: str) -> str:
+    """PTX is ASCII, and its strings have no escapes."""
+    return re.sub(r'[^ -~]|"', "?", path.replace("\\", "/"))

@@ -1,0 +1,172 @@
+"""Rings on mbarriers, and the tensor memory accelerator that fills them and stores results.
+
+Each slot has a *full* barrier, which completes when each producer warp has arrived and all the bytes have landed, and
+an *empty* one, which completes when every consumer warp has arrived.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from despina.compiler.ptx import integers
+from despina.compiler.ptx.elements import Tile, both
+from despina.compiler.ptx.emitter import Emitter
+from despina.compiler.ptx.shared_memory import displaced, slot_address, store_tile
+from despina.compiler.ptx.writer import Writer, braces
+from despina.ir import Op
+from despina.ir.scheduled import MBARRIER_BYTES, Boxes, Ring
+from despina.layout.bits import Shape, axis_bits, log2, span, without
+from despina.layout.registers import WARP_SIZE, register_numbers
+
+
+def map_parameter(number: int) -> str:
+    return f"tensor_map_{number}"
+
+
+def map_address(emitter: Emitter, number: int) -> str:
+    return emitter.writer.pure("d", "cvta.param.u64", emitter.writer.pure("d", "mov.b64", map_parameter(number)))
+
+
+def ring_barrier(emitter: Emitter, ring: Ring, slot: str, empty: bool) -> str:
+    writer = emitter.writer
+    first = emitter.shared_address(ring, empty * ring.slots * MBARRIER_BYTES)
+    return displaced(writer, integers.add(writer, first, integers.multiply_constant(writer, slot, MBARRIER_BYTES)))
+
+
+def initialise(emitter: Emitter, ring: Ring, producers: int) -> None:
+    for slot in range(ring.slots):
+        for empty, arrivals in ((False, producers), (True, emitter.layouts.warps)):
+            barrier = ring_barrier(emitter, ring, emitter.writer.constant("r", slot), empty)
+            emitter.writer.statement("mbarrier.init.shared::cta.b64", barrier, arrivals)
+
+
+def await_phase(writer: Writer, barrier: str, parity: str) -> None:
+    label = writer.label("wait")
+    writer.line(f"{label}:")
+    ready = writer.compute("p", "mbarrier.try_wait.parity.shared::cta.b64", barrier, parity)
+    writer.statement("bra", label, guard=f"!{ready}")
+
+
+def _wait_for_next(emitter: Emitter, ring: Ring, empty: bool) -> str:
+    writer, (cursor, phase) = emitter.writer, emitter.cursors[ring]
+    slot = writer.copy(cursor) if ring.slots > 1 else writer.constant("r", 0)
+    await_phase(writer, ring_barrier(emitter, ring, slot, empty), phase)
+    wraps = None
+    if ring.slots > 1:
+        wraps = writer.pure("p", "setp.eq.b32", slot, ring.slots - 1)
+        writer.statement("selp.b32", cursor, 0, writer.pure("r", "add.s32", slot, 1), wraps)
+    writer.statement("xor.b32", phase, phase, 1, guard=wraps)
+    return slot
+
+
+def acquire(emitter: Emitter, op: Op) -> list[Tile]:
+    return [[_wait_for_next(emitter, op.attrs["ring"], empty=True)]]
+
+
+def publish(emitter: Emitter, op: Op) -> None:
+    guard, barrier = None, ring_barrier(emitter, op.attrs["ring"], emitter.scalar(op.operands[0]), empty=False)
+    if emitter.leader:
+        emitter.barrier(within_warp=True)
+        guard = emitter.first_among(WARP_SIZE - 1)
+    emitter.writer.statement("mbarrier.arrive.shared::cta.b64", "_", barrier, guard=guard)
+
+
+def fence_copies(emitter: Emitter, op: Op) -> None:
+    if any(buffer.feeds_tensor_cores for buffer in op.attrs["copied"]):
+        by_tma = emitter.scalar(op.operands[1])
+        emitter.writer.statement("fence.proxy.async.shared::cta", guard=f"!{by_tma}")
+
+
+def receive(emitter: Emitter, op: Op) -> list[Tile]:
+    return [[_wait_for_next(emitter, op.attrs["ring"], empty=False)]]
+
+
+def finish_reads(emitter: Emitter, op: Op) -> None:
+    """TMA's next write goes through the async proxy, and must not overtake the warp's reads."""
+    emitter.writer.statement("fence.proxy.async.shared::cta")
+    emitter.barrier(within_warp=True)
+
+
+def release(emitter: Emitter, op: Op) -> None:
+    writer, slot, guard = emitter.writer, emitter.scalar(op.operands[0]), emitter.first_among(WARP_SIZE - 1)
+    if op.attrs["after_read"]:
+        finish_reads(emitter, op)
+    if op.attrs.get("optional"):
+        guard = both(writer, writer.pure("p", "setp.ge.s32", slot, 0), guard)
+    writer.statement(
+        "mbarrier.arrive.shared::cta.b64", "_", ring_barrier(emitter, op.attrs["ring"], slot, True), guard=guard
+    )
+
+
+def _box(emitter: Emitter, boxes: Boxes, coordinates: Sequence[str], shape: Shape, corner: int) -> str:
+    """The operand that names the box whose first element has the index `corner` in the tile."""
+    moved = []
+    for coordinate, axis in zip(coordinates, boxes.axes):
+        bits = axis_bits(shape, axis) if axis is not None else ()
+        moved.append(integers.add_constant(emitter.writer, coordinate, (corner & sum(bits)) // min(bits, default=1)))
+    return f"[{map_address(emitter, boxes.map)}, {braces(moved)}]"
+
+
+def tma_load(emitter: Emitter, op: Op) -> None:
+    buffer, boxes, (slot, *coordinates) = op.attrs["buffer"], op.attrs["boxes"], op.operands
+    shape, base = buffer.type.shape, slot_address(emitter, buffer, slot)
+    barrier = ring_barrier(emitter, op.attrs["ring"], emitter.scalar(slot), False)
+    # PTX can name the block's own shared memory from version 8.6, and workstation cards have no other.
+    space = "cta" if float(emitter.target.ptx_version) >= 8.6 else "cluster"
+    opcode = f"cp.async.bulk.tensor.{len(boxes.axes)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
+    emitter.writer.statement("mbarrier.expect_tx.shared::cta.b64", barrier, buffer.layout.size, guard=emitter.leader)
+    extents = [(axis, extent) for axis, extent in zip(boxes.axes, boxes.box) if axis is not None]
+    for corner in span(tuple(bit for axis, extent in extents for bit in axis_bits(shape, axis)[log2(extent) :])):
+        box = _box(emitter, boxes, [emitter.scalar(value) for value in coordinates], shape, corner)
+        emitter.writer.statement(
+            opcode, displaced(emitter.writer, base, buffer.layout.offset(corner)), box, barrier, guard=emitter.leader
+        )
+
+
+def tma_store(emitter: Emitter, op: Op) -> None:
+    """Each warp alternates between its own slots, so it waits for nobody but TMA."""
+    writer, buffer, boxes, layout = emitter.writer, op.attrs["buffer"], op.attrs["boxes"], emitter.layouts.working(op)
+    (data, *starts), (box_rows, box_columns) = op.operands, buffer.type.shape
+    shape, warp, slots = data.shape, emitter.warp(), buffer.slots // emitter.layouts.warps
+    embedding = axis_bits(shape, 1)[: log2(box_columns)] + axis_bits(shape, 0)[: log2(box_rows)]
+    in_box, between = layout.pull(embedding), without(layout.registers, embedding)
+    tile = emitter.tile(data, layout)
+    ordered = [tile[n] for n in register_numbers(layout.registers, in_box.push(embedding).registers + between)]
+    coordinates = [emitter.scalar(value) for value in starts]
+    for dimension in (0, 1):
+        offsets = tuple(divmod(bit, shape[1])[1 - dimension] for bit in layout.warps)
+        coordinates[dimension] = integers.add(
+            writer, coordinates[dimension], integers.spread_bits(writer, warp, offsets)
+        )
+    own = integers.add(
+        writer, emitter.shared_address(buffer), integers.multiply_constant(writer, warp, slots * buffer.slot_bytes)
+    )
+    leader = emitter.first_among(WARP_SIZE - 1)
+    opcode = f"cp.async.bulk.tensor.{len(boxes.axes)}d.global.shared::cta.bulk_group"
+    for number, corner in enumerate(span(between)):
+        if number == 0 or number >= slots:
+            # The first waits for the last run of this store to finish, in case that wrote the same memory.
+            wait = ("cp.async.bulk.wait_group.read", slots - 1) if number else ("cp.async.bulk.wait_group", 0)
+            writer.statement(*wait, guard=leader)
+            emitter.barrier(within_warp=True)
+        slot = integers.add_constant(writer, own, number % slots * buffer.slot_bytes)
+        part = ordered[number * in_box.per_thread : (number + 1) * in_box.per_thread]
+        store_tile(emitter, part, data.dtype, in_box, buffer.layout, slot, owners=0)
+        writer.statement("fence.proxy.async.shared::cta")
+        emitter.barrier(within_warp=True)
+        writer.statement(
+            opcode, _box(emitter, boxes, coordinates, shape, corner), displaced(writer, slot), guard=leader
+        )
+        writer.statement("cp.async.bulk.commit_group", guard=leader)
+
+
+LOWERINGS = {
+    "acquire": acquire,
+    "publish": publish,
+    "fence_copies": fence_copies,
+    "receive": receive,
+    "finish_reads": finish_reads,
+    "release": release,
+    "tma_load": tma_load,
+    "tma_store": tma_store,
+}

@@ -1,0 +1,94 @@
+"""Warpgroup matrix instructions. An accumulator in flight is updated in place, and no other instruction names it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from despina.compiler.ptx import integers
+from despina.compiler.ptx.casts import type_name
+from despina.compiler.ptx.descriptors import WGMMA_MODES, descriptors
+from despina.compiler.ptx.elements import Tile, fresh_words, pack, unpack, word_count
+from despina.compiler.ptx.emitter import Emitter
+from despina.compiler.ptx.mma import operand_type
+from despina.compiler.ptx.shared_memory import slot_address
+from despina.compiler.ptx.writer import braces
+from despina.compiler.schedule.memory.registers import wgmma_columns
+from despina.ir import Op, Value, constant_of
+from despina.ir.scheduled import InFlight, SharedOperand
+from despina.layout.bits import Shape, log2, span
+from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS
+
+
+def launch(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, (value,), count = emitter.writer, op.operands, emitter.layouts[op.result].per_thread
+    words = emitter.homes.get(op.result) or fresh_words(writer, value.dtype, count)
+    overwritten = all(isinstance(user, Op) and user.attrs.get("fresh") for user in emitter.users[op.result])
+    if not (overwritten and constant_of(value) == 0):
+        for word, source in zip(words, pack(writer, emitter.operands(op)[0], value.dtype)):
+            writer.move(word, source)
+    return [unpack(words, value.dtype, count)]
+
+
+def settle(emitter: Emitter, op: Op) -> list[Tile]:
+    """The results are copies, because a loop launches its next accumulator in the same registers."""
+    writer = emitter.writer
+    writer.statement("wgmma.wait_group.sync.aligned", op.attrs["pending"])
+    tiles = []
+    for accumulator, result in zip(op.operands, op.results):
+        tile = emitter.tiles[accumulator]
+        tiles.append(unpack([writer.copy(word) for word in pack(writer, tile, result.dtype)], result.dtype, len(tile)))
+    return tiles
+
+
+def _descriptors(
+    emitter: Emitter, operand: SharedOperand, slot: Value, shape: Shape, depth_axis: int, groups: list[int]
+) -> Callable[[int], str]:
+    """`groups` is the index of the operand at which each warpgroup bit makes it start."""
+    images = (0,) * log2(WARPGROUP_WARPS) + tuple(map(operand.layout.offset, groups))
+    own = integers.spread_bits(emitter.writer, emitter.warp(), images)
+    address = integers.add(emitter.writer, slot_address(emitter, operand.buffer, slot), own)
+    return descriptors(emitter.writer, operand, shape, depth_axis, address, WGMMA_MODES)
+
+
+def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
+    writer, layout, (rows, columns) = emitter.writer, emitter.layouts[op.result], op.result.shape
+    (total, a, b), shared_a, shared_b = op.operands, op.attrs.get("a"), op.attrs["b"]
+    assert isinstance(total.dtype, InFlight)
+    dtype, b_type = total.dtype.settled, shared_b.buffer.type.dtype
+    a_type = shared_a.buffer.type.dtype if shared_a else a.dtype
+    depth, step = shared_b.buffer.type.size // columns, DEPTH_BYTES // b_type.bytes
+    groups = [divmod(bit, columns) for bit in layout.warps[log2(WARPGROUP_WARPS) :]]
+    b_part = _descriptors(emitter, shared_b, b, (depth, columns), 0, [column for _, column in groups])
+    if shared_a:
+        a_part = _descriptors(emitter, shared_a, a, (rows, depth), 1, [row * depth for row, _ in groups])
+    else:
+        _, a_layout = emitter.layouts.dot_demands(op)[0]
+        words, each = pack(writer, emitter.tile(a, a_layout), a_type), 16 // a_type.bytes
+        a_part = {
+            index: braces(words[4 * n : 4 * n + 4]) for n, index in enumerate(span(a_layout.registers)[::each])
+        }.__getitem__
+
+    width = wgmma_columns(layout, op.result.shape, emitter.register_limit)
+    types = f"{type_name(dtype)}.{operand_type(a_type)}.{operand_type(b_type)}"
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{types}"
+    tail = [1, 1] * (not dtype.integral)
+    if b_type.bits == 16:
+        tail += [int(not shared.depth_major) for shared in (shared_a, shared_b) if shared]
+    registers, each_part = pack(writer, emitter.tiles[total], dtype), word_count(dtype, width // 2)
+    instructions: list[tuple[str | int, ...]] = []
+    for k in range(0, depth, step):
+        for number, corner in enumerate(span(layout.registers)[:: width // 2]):
+            row, column = divmod(corner, columns)
+            accumulator = braces(registers[number * each_part : (number + 1) * each_part])
+            accumulates = int(k > 0 or not op.attrs.get("fresh"))
+            instructions.append(
+                (accumulator, a_part(row * depth + k), b_part(k * columns + column), accumulates, *tail)
+            )
+    writer.statement("wgmma.fence.sync.aligned")
+    for operands in instructions:
+        writer.statement(opcode, *operands)
+    writer.statement("wgmma.commit_group.sync.aligned")
+    return [emitter.tiles[total]]
+
+
+LOWERINGS = {"launch": launch, "settle": settle, "async_dot": wgmma}

@@ -1,0 +1,1 @@
+"""Decides where tiles live and when they move. Start at `plan.py`."""

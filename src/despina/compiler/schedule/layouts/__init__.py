@@ -1,0 +1,1 @@
+"""Choosing which thread holds which element of each tile."""

@@ -1,0 +1,267 @@
+"""Gives every tile that holds registers one layout, in one pass and without backtracking.
+
+Layouts spread through local operations and carried values, from seeds taken in this order:
+
+1. the results of dots, whose layouts the hardware fixes;
+2. the operands that dots take from registers;
+3. memory accesses, reductions and everything else, largest first.
+
+Where two layouts meet, `conversions` adds a conversion, which is always legal.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+from despina.compiler.analysis.addresses import Address, Addresses
+from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.schedule.context import Context
+from despina.compiler.schedule.layouts.rematerialization import deferred_values, is_local, operand_layout, result_layout
+from despina.compiler.schedule.layouts.vectorization import Pattern, pattern_of
+from despina.compiler.schedule.mma.dots import fragment_bytes
+from despina.compiler.schedule.pipelining.async_copies import LEAST_COPY_BYTES
+from despina.ir import Block, Op, Value
+from despina.ir.rewrite import carried_of, users_of
+from despina.layout import fragments
+from despina.layout.bits import all_bits, embedding_without
+from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, uniform
+from despina.layout.tensor_memory import tensor_scales
+
+MEMORY_OPS = ("load", "store", "atomic", "cas", "copy_async")
+_DOTS = ("dot", "async_dot", "fma_dot")
+# These work in one layout, which their results share.
+_SAME_LAYOUT = ("scan", "asm", "launch")
+Demand = tuple[Value, Layout]
+
+
+class Layouts:
+    """`of` holds the layouts of values, and `at` those that operations other than local ones work in."""
+
+    def __init__(self, body: Block, facts: Facts, context: Context) -> None:
+        warps, self.accumulator = context.warps, context.accumulator
+        self.warps, self.scalar = warps, uniform(warps)
+        self.deferred, self.repeatable = deferred_values(body, warps * WARP_SIZE)
+        self.of: dict[Value, Layout] = {}
+        self.at: dict[Op, Layout] = {}
+        # The conversions of each value, in program order.
+        self.copies: defaultdict[Value, list[Value]] = defaultdict(list)
+        self.facts, addresses = facts, Addresses(facts)
+        accesses = [op for op in body.walk() if op.name in MEMORY_OPS]
+        self.patterns: dict[Op, Pattern] = {op: pattern_of(op, facts) for op in accesses}
+        self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}
+        _Assigner(body, self).run()
+
+    def __getitem__(self, value: Value) -> Layout:
+        return self.of[value] if value.shape else self.scalar
+
+    def working(self, op: Op) -> Layout:
+        return self.at.get(op, self.scalar)
+
+    def natural(self, value: Value) -> Layout:
+        """The layout that a tile has or, failing that, a good one for it."""
+        vector = VECTOR_BYTES // value.dtype.bytes
+        return self.of.get(value) or blocked(value.shape, self.warps, vector=vector)
+
+    def demands(self, op: Op) -> Iterator[Demand]:
+        """Each operand that the operation reads from registers, with the layout that it reads it in."""
+        if is_local(op):
+            wanted = operand_layout(op, self[op.results[0]])
+            yield from ((operand, wanted) for operand in op.operands)
+        elif op.name in MEMORY_OPS:
+            layout, address = self.working(op), self.addresses[op]
+            yield from ((atom.value, layout.pull(atom.embedding)) for atom in (address.base, *address.offset) if atom)
+            yield from ((operand, layout) for operand in op.operands[1:])
+        elif op.name in _DOTS:
+            yield from self.dot_demands(op)
+        elif op.name in ("for", "while"):
+            yield from ((initial, self[result]) for initial, _, _, result in carried_of(op))
+        elif op.name in ("gather", "print", "settle"):
+            yield from (
+                (operand, self.natural(operand)) for operand in op.operands[: 1 if op.name == "gather" else None]
+            )
+            yield from ((op.operands[1], self[op.result]),) if op.name == "gather" else ()
+        else:
+            yield from ((operand, self.working(op)) for operand in op.operands)
+
+    def dot_demands(self, dot: Op) -> list[Demand]:
+        """A, B, their scales and the total, as far as they come from registers."""
+        layout, shape = self[dot.result], dot.result.shape
+        if dot.name != "dot":
+            total, a, _, *scales = dot.operands
+            held = [(a, fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes))] if a.shape else []
+            return [*held, *((scale, tensor_scales(scale.shape, self.warps)) for scale in scales), (total, layout)]
+        a, b, total, *scales = dot.operands
+        a_layout = fragments.a_fragment(layout, shape, a.shape, fragment_bytes(dot))
+        b_layout = fragments.b_fragment(layout, shape, b.shape, fragment_bytes(dot))
+        held = [
+            (scale, fragments.scale_fragment(layout, shape, scale.shape, side)) for side, scale in enumerate(scales)
+        ]
+        return [(a, a_layout), (b, b_layout), *held, (total, layout)]
+
+
+class _Assigner:
+    def __init__(self, body: Block, layouts: Layouts) -> None:
+        self.layouts, self.warps = layouts, layouts.warps
+        self.ops = list(body.walk())
+        self.users = users_of(body)
+        self.queue: deque[Demand] = deque()
+        self.passed: set[Demand] = set()
+        # Values that name the same registers: `tied` ones must agree, and `linked` ones had better.
+        self.tied: dict[Value, tuple[Value, ...]] = {}
+        self.linked: defaultdict[Value, list[Value]] = defaultdict(list)
+        for op in self.ops:
+            if op.name in ("for", "while"):
+                for initial, args, following, result in carried_of(op):
+                    self.tied.update(dict.fromkeys((*args, result), (*args, result)))
+                    self._link(result, initial, following)
+            elif op.name == "if":
+                for result, *sides in zip(op.results, *(region.yields for region in op.regions)):
+                    self._link(result, *sides)
+            elif op.name == "settle":
+                for result, accumulator in zip(op.results, op.operands):
+                    self._link(result, accumulator)
+
+    def _link(self, value: Value, *others: Value) -> None:
+        self.linked[value] += others
+        for other in others:
+            self.linked[other].append(value)
+
+    def run(self) -> None:
+        layouts = self.layouts
+        dots = [op for op in self.ops if op.name in _DOTS]
+        chained = self._chained(dots)
+        for dot in dots:
+            layouts.of[dot.result] = self._accumulator(dot, dot in chained)
+        # An accumulator in flight cannot be converted, so those take their layouts before anything can compete.
+        for value in (value for op in self.ops for value in op.results if value.dtype.kind == "in_flight"):
+            self._assign(value, layouts.accumulator(value.shape))
+        for op in self.ops:
+            if op.name in ("launch", "settle"):
+                for result in op.results:
+                    layouts.at[op] = layouts.accumulator(result.shape)
+                    self._assign(result, layouts.at[op])
+                    self.queue.extend((operand, layouts.at[op]) for operand in op.operands[: op.name == "launch"])
+        for dot in dots:
+            self._assign(dot.result, layouts.of[dot.result])
+            self.queue.append(layouts.dot_demands(dot)[-1])
+        self._spread()
+        for dot in dots:
+            self.queue.extend(layouts.dot_demands(dot))
+            self._spread()
+        for op in sorted(self.ops, key=self._priority, reverse=True):
+            self._seed(op)
+            self._spread()
+
+    def _chained(self, dots: list[Op]) -> set[Op]:
+        """The dots whose result becomes another's A, and those others. They keep whole rows in each warp."""
+        chained: set[Op] = set()
+        for dot in (dot for dot in dots if dot.name == "dot"):
+            pending, seen = [dot.operands[0].op], set()
+            while pending:
+                op = pending.pop()
+                if op is not None and op not in seen:
+                    seen.add(op)
+                    if op.name == "dot":
+                        chained |= {op, dot}
+                    elif is_local(op):
+                        pending += (operand.op for operand in op.operands)
+        return chained
+
+    def _accumulator(self, dot: Op, chained: bool) -> Layout:
+        if dot.name == "async_dot":
+            return self.layouts.accumulator(dot.result.shape)
+        if dot.name == "dot":
+            return fragments.mma_accumulator(dot.result.shape, self.warps, chained)
+        return fragments.fma_accumulator(dot.result.shape, self.warps)
+
+    def _priority(self, op: Op) -> tuple[int, ...]:
+        pattern = self.layouts.patterns.get(op)
+        size = max((value.type.size for value in (*op.operands, *op.results)), default=0)
+        if pattern is None:
+            return size, 0, not is_local(op)
+        return size, 1 + (pattern.contiguous > 1), pattern.width * pattern.element_bytes, pattern.element_bytes
+
+    def _seed(self, op: Op) -> None:
+        layouts = self.layouts
+        tiles = [value for value in op.operands if value.shape]
+        if op.name in MEMORY_OPS:
+            if tiles and op not in layouts.at:
+                self._work_in(op, self._access_layout(op))
+        elif op.name == "tma_store":
+            self._work_in(op, layouts.accumulator(tiles[0].shape))
+        elif op.name in ("reduce", "stage", "histogram", "assert", *_SAME_LAYOUT) and tiles and op not in layouts.at:
+            layout = next((layouts.of[tile] for tile in tiles if tile in layouts.of), layouts.natural(tiles[0]))
+            self._work_in(op, layout if _accepts(op, layout) else layout.in_registers(_packed_bits(op)))
+        for value in op.results:
+            if value.shape and value not in layouts.deferred and value not in layouts.of:
+                self._spread()
+                if value not in layouts.of:
+                    self._assign(value, layouts.natural(value))
+
+    def _access_layout(self, op: Op) -> Layout:
+        layouts, pattern = self.layouts, self.layouts.patterns[op]
+        size = op.operands[0].type.size
+        atoms = [atom.value for atom in layouts.addresses[op].offset if atom and atom.embedding == all_bits(size)]
+        given = [layouts.of[value] for value in (*op.operands[1:], *atoms) if value in layouts.of]
+        if op.name == "copy_async":
+            least = max(1, LEAST_COPY_BYTES // pattern.element_bytes)
+            return blocked(pattern.shape, self.warps, pattern.axis, pattern.width, least)
+        suitable = next((layout for layout in given if pattern.suits(layout)), None)
+        return suitable or pattern.coalesced(self.warps, given[0] if given else None)
+
+    def _work_in(self, op: Op, layout: Layout) -> None:
+        self.layouts.at[op] = layout
+        self.queue.extend(self.layouts.demands(op))
+        if op.name == "reduce":
+            layout = layout.pull(embedding_without(op.operands[0].shape, op.attrs["axis"]))
+        for result in op.results if op.name != "histogram" else ():
+            if result.shape:
+                self._assign(result, layout)
+
+    def _spread(self) -> None:
+        layouts = self.layouts
+        while self.queue:
+            demand = value, layout = self.queue.popleft()
+            op = value.op
+            if not value.shape or value in layouts.of or demand in self.passed:
+                continue
+            if op is not None and value in layouts.deferred:
+                self.passed.add(demand)
+                self.queue.extend((operand, operand_layout(op, layout)) for operand in op.operands)
+            elif op is not None and op.name in (*MEMORY_OPS, *_SAME_LAYOUT):
+                if layouts.patterns[op].suits(layout) if op.name in MEMORY_OPS else _accepts(op, layout):
+                    self._work_in(op, layout)
+            elif op is None or op.name != "reduce":
+                self._assign(value, layout)
+
+    def _assign(self, value: Value, layout: Layout) -> None:
+        group = self.tied.get(value) or (value.op.results if value.op and value.op.name == "split" else (value,))
+        for member in group:
+            self.layouts.of[member] = layout
+            self.queue.extend((other, layout) for other in self.linked[member])
+            for user in self.users[member]:
+                self._offer(user, member, layout)
+        if value.op is not None and is_local(value.op):
+            self.queue.extend(self.layouts.demands(value.op))
+        elif value.op is not None and value.op.name == "gather":
+            self.queue.append((value.op.operands[1], layout))
+
+    def _offer(self, user: Op | Block, value: Value, layout: Layout) -> None:
+        if isinstance(user, Block) or not user.results or user.results[0] in self.layouts.deferred:
+            return
+        if is_local(user):
+            self.queue.append((user.results[0], result_layout(user, layout)))
+        elif user.name in _SAME_LAYOUT or (user.name == "gather" and value is user.operands[1]):
+            self.queue.append((user.results[0], layout))
+        elif user.name == "reduce" and user not in self.layouts.at:
+            self._work_in(user, layout)
+
+
+def _packed_bits(op: Op) -> tuple[int, ...]:
+    """Inline assembly that takes several elements at once gets neighbours."""
+    return all_bits(min(op.attrs.get("pack", 1), op.operands[0].type.size))
+
+
+def _accepts(op: Op, layout: Layout) -> bool:
+    return set(_packed_bits(op)) <= set(layout.registers)

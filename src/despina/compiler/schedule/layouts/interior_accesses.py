@@ -1,0 +1,56 @@
+"""Gives an access whose mask would narrow it a second, unmasked form, for the tiles that the mask does not cut.
+
+With `offsets < n` and n not a multiple of 16, every element needs an instruction of its own, though only the last tile
+is ragged. It declines where a bound is the same for all tiles, since then all may be ragged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from despina.compiler.analysis.addresses import Addresses
+from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.guards import Host
+from despina.compiler.analysis.masks import Test, throughout
+from despina.compiler.schedule.context import Context
+from despina.compiler.schedule.layouts.vectorization import mask_of, pattern_of
+from despina.compiler.schedule.mma.dots import loaded_operands
+from despina.core import dtypes
+from despina.ir import Function, Op, Value
+from despina.ir.rewrite import Rewriter
+from despina.layout.registers import WARP_SIZE
+
+
+def widen_interior_accesses(function: Function, context: Context) -> Function:
+    facts, host = Facts(function, context.guard), Host(function)
+    addresses, tests = Addresses(facts), {}
+    staged = {load for op in function.body.walk() if op.name == "dot" for load in loaded_operands(op)}
+    for op in function.body.walk():
+        if op.name not in ("load", "store") or op in staged or op.operands[0].type.size <= WARP_SIZE * context.warps:
+            continue
+        narrowed = pattern_of(op, facts, masked=False).width > pattern_of(op, facts).width
+        test = throughout(addresses, mask_of(op)) if narrowed else None
+        if not test or any(all(host.exact(s) for scalars in margin for s in scalars) for margin in test.margins):
+            continue
+        # A tile whose mask overflows takes the masked form, which wraps as the kernel's source does.
+        if exact := throughout(addresses, mask_of(op), may_wrap=True):
+            tests[op] = exact
+    return _Widener(function, tests).run(function) if tests else function
+
+
+class _Widener(Rewriter):
+    def __init__(self, function: Function, tests: dict[Op, Test]) -> None:
+        super().__init__(self.builder_like(function))
+        self.tests = tests
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op not in self.tests:
+            return self.copy(op)
+        builder, mask, operands = self.builder, mask_of(op), self.all_new(op.operands)
+        everything = builder.const(True, dtypes.int1, mask.shape)
+        unmasked = [everything if old is mask else new for old, new in zip(op.operands, operands)]
+        return builder.either(
+            self.tests[op].build(self),
+            lambda: builder.create(op.name, unmasked, op.attrs),
+            lambda: builder.create(op.name, operands, op.attrs | {"edge": True}),
+        )

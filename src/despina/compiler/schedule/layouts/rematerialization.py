@@ -1,0 +1,66 @@
+"""Which values have no layout of their own, and what an operation needs of its operands to give a certain layout.
+
+Ranges, broadcasts, addresses and whatever is computed from them alone are *deferred*: they hold no registers, and are
+evaluated at each use, in the layout wanted there. Most changes of layout therefore never exist. A small load counts as
+such a source too, because it can be repeated in each layout.
+"""
+
+from __future__ import annotations
+
+from despina.compiler.analysis.movement import MOVEMENTS, embedding_of
+from despina.ir import SPECS, Block, Effect, Op, Value, own_effects
+from despina.layout.bits import all_bits
+from despina.layout.registers import Layout
+
+_LOCAL = ("hint", "iota", "join", "split", *MOVEMENTS)
+
+
+def is_local(op: Op) -> bool:
+    """Whether each thread can compute its part of the result from its own parts of the operands."""
+    return SPECS[op.name].elementwise or op.name in _LOCAL
+
+
+def deferred_values(body: Block, threads: int) -> tuple[set[Value], set[Value]]:
+    """The deferred values, and the results of the loads that may be repeated."""
+    deferred: set[Value] = set()
+    repeatable: set[Value] = set()
+    # The deferred values that do not depend on any tile in registers.
+    indices: set[Value] = set()
+    for op in body.walk():
+        tiles = [operand for operand in op.operands if operand.shape]
+        if is_local(op) and op.results[0].shape:
+            if all(tile in deferred or tile in repeatable for tile in tiles) or op.name in ("broadcast", "addptr"):
+                deferred.update(op.results)
+            if indices.issuperset(tiles):
+                indices.update(op.results)
+        elif op.name == "load" and tiles and own_effects(op) == Effect.READS:
+            is_vector = max(op.result.shape) == op.result.type.size <= threads
+            repeatable.update(op.results if is_vector and indices.issuperset(tiles) else ())
+    return deferred, repeatable
+
+
+def pair_embedding(single: Value) -> tuple[int, ...]:
+    """Embeds a tile in the join of two such, whose bit 1 tells them apart."""
+    return all_bits(2 * single.type.size)[1:]
+
+
+def operand_layout(op: Op, layout: Layout) -> Layout:
+    """The layout in which a local operation needs all its operands, to give its results in `layout`."""
+    if op.name in MOVEMENTS:
+        return layout.pull(embedding_of(op))
+    if op.name == "join":
+        return layout.pull(pair_embedding(op.operands[0]))
+    if op.name == "split":
+        return layout.push(pair_embedding(op.results[0])).in_registers((1,))
+    return layout
+
+
+def result_layout(op: Op, layout: Layout) -> Layout:
+    """The layout in which a local operation most cheaply gives its results, from operands in `layout`."""
+    if op.name in MOVEMENTS:
+        return layout.push(embedding_of(op))
+    if op.name == "join":
+        return layout.push(pair_embedding(op.operands[0])).in_registers((1,))
+    if op.name == "split":
+        return layout.pull(pair_embedding(op.results[0]))
+    return layout

@@ -1,0 +1,1 @@
+"""Mapping dots to the tensor cores, and overlapping them with other work."""

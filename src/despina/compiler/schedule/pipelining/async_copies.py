@@ -1,0 +1,79 @@
+"""Which loads `cp.async` can make, and how wide its copies can be.
+
+A copy can stop short and fill the rest with zeros, so an upper bound along the contiguous axis need not be aligned.
+Such bounds are taken out of the mask, and become the number of elements that the copies may read from each row.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from despina.compiler.analysis.addresses import Addresses, Polynomial
+from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.masks import Test, conjuncts_of, kept_count, limit_of, mask_without, throughout
+from despina.compiler.schedule.layouts.vectorization import Pattern, pattern_of
+from despina.core import dtypes
+from despina.ir import Op, Value, constant_of
+from despina.ir.rewrite import Rewriter
+from despina.layout.bits import axis_bits, log2
+
+LEAST_COPY_BYTES = 4
+
+
+def fills_with_zeros(load: Op) -> bool:
+    return constant_of(load.operands[1]) == 1 or repr(constant_of(load.operands[2])) in ("0", "0.0")
+
+
+class Copy(NamedTuple):
+    """`limits` has the bound that each of some comparisons in the mask sets on the pattern's axis."""
+
+    load: Op
+    pattern: Pattern
+    limits: dict[Op, Polynomial]
+    interior: Test | None = None
+
+    @property
+    def obstacle(self) -> str:
+        if not fills_with_zeros(self.load):
+            return "`other` is not zero"
+        if self.pattern.width * self.pattern.element_bytes < LEAST_COPY_BYTES or not self.pattern.shape:
+            return "it is not known to move 4 aligned bytes at a time; make strides multiples of 16"
+        return ""
+
+    def create(self, rewriter: Rewriter, slot: Value, enabled: Value, attrs: dict[str, Any]) -> None:
+        builder, (pointers, mask, _) = rewriter.builder, self.load.operands
+        extent = self.pattern.shape[self.pattern.axis]
+
+        def copy(inside: Value, count: Value) -> None:
+            operands = rewriter.new(pointers), inside, slot, enabled, builder.cast(count, dtypes.int32)
+            builder.create("copy_async", operands, attrs | {"pattern": self.pattern})
+
+        def unmasked() -> None:
+            copy(builder.const(True, *mask.type), builder.const(extent, dtypes.int32))
+
+        def masked() -> None:
+            limits = list(self.limits.values())
+            copy(mask_without(rewriter, mask, set(self.limits)), kept_count(rewriter, extent, limits))
+
+        # A copy of variable length is much the slower instruction, so it is kept to the tiles that need it.
+        if self.limits and self.interior:
+            builder.either(self.interior.build(rewriter), unmasked, masked)
+        else:
+            masked()
+
+
+def plan_copy(load: Op, facts: Facts, addresses: Addresses) -> Copy:
+    masked, unmasked = pattern_of(load, facts), pattern_of(load, facts, masked=False)
+    conjuncts = conjuncts_of(load.operands[1]) if unmasked.width > masked.width else None
+    if conjuncts is None:
+        return Copy(load, masked, {})
+    within = set(axis_bits(unmasked.shape, unmasked.axis)[: log2(unmasked.width)])
+    limits = {}
+    for compare, embedding in conjuncts.comparisons:
+        varying = {bit for own, bit in enumerate(embedding) if 1 << own not in facts.steady_bits(compare.result)}
+        if varying & within:
+            limit = limit_of(addresses, compare, embedding, unmasked.shape)
+            if limit is None or limit[0] != unmasked.axis or [op for op, _ in conjuncts.comparisons].count(compare) > 1:
+                return Copy(load, masked, {})
+            limits[compare] = limit[1]
+    return Copy(load, unmasked, limits, throughout(addresses, load.operands[1]))

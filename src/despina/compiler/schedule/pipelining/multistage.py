@@ -1,0 +1,167 @@
+"""Software pipelining with `cp.async`: the loads that feed a loop's dots run some iterations ahead, into a ring.
+
+The loop carries a second copy of whatever their addresses and masks depend on. A load is left alone if that includes
+a dot, or if running it early could change what it reads.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping, Sequence
+from typing import NamedTuple
+
+from despina.compiler.analysis.addresses import Addresses
+from despina.compiler.analysis.aliasing import Aliasing, writes_among
+from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.schedule.context import Context, describe
+from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous
+from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
+from despina.core import dtypes
+from despina.ir import Block, Builder, Effect, Function, Op, Value, constant_of, effects_of
+from despina.ir.rewrite import Rewriter, inputs_of
+from despina.ir.scheduled import TileBuffer
+
+
+class _Slice(NamedTuple):
+    """The operations of a loop body, and the positions of its carried values, that some addresses depend on."""
+
+    ops: set[Op]
+    carried: set[int]
+
+
+def prefetch_loads(function: Function, context: Context) -> Function:
+    loops = [op for op in function.body.walk() if op.name == "for"]
+    for loop in loops:
+        if loop.attrs.get("num_stages", 1) > 1 and not any(
+            op.name in ("dot", "acquire") for op in loop.regions[0].walk()
+        ):
+            context.notes.add("declined", "num_stages has no effect on a loop without a dot", loop)
+    return (
+        _Prefetcher(function, context).run(function) if any(feeding_loads(op.regions[0]) for op in loops) else function
+    )
+
+
+def _slice_of(body: Block, loads: Sequence[Op]) -> _Slice:
+    own, found = set(body.ops), _Slice(set(), set())
+    position = {arg: at for at, arg in enumerate(body.args[1:])}
+    pending = [value for load in loads for value in load.operands[:2]]
+    while pending:
+        value = pending.pop()
+        if value in position and position[value] not in found.carried:
+            found.carried.add(position[value])
+            pending.append(body.yields[position[value]])
+        elif value.op in own and value.op not in found.ops:
+            found.ops.add(value.op)
+            pending += inputs_of(value.op)
+    return found
+
+
+class _Lookahead(Rewriter):
+    """Replays a slice for an iteration that may not exist, so its loads are masked by `exists`."""
+
+    def __init__(self, builder: Builder, mapping: MutableMapping[Value, Value], exists: Value) -> None:
+        super().__init__(builder, mapping)
+        self.exists = exists
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name != "load":
+            return self.copy(op)
+        pointers, mask, other = self.all_new(op.operands)
+        mask = self.builder.emit("and", mask, self.builder.broadcast(self.exists, mask.shape))
+        return self.builder.create("load", (pointers, mask, other), op.attrs)
+
+
+class _Prefetcher(Rewriter):
+    def __init__(self, function: Function, context: Context) -> None:
+        super().__init__(self.builder_like(function))
+        self.context = context
+        self.facts, self.aliasing = Facts(function, context.guard), Aliasing(function)
+        self.addresses = Addresses(self.facts)
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name != "for":
+            return self.copy(op)
+        if (stages := self.context.choices.stages_of(op)) < 2:
+            for load in feeding_loads(op.regions[0]):
+                self.context.notes.add("declined", "the load is not prefetched: its loop has one stage", load)
+            return self.copy(op)
+        copies = {}
+        for load in feeding_loads(op.regions[0]):
+            copy = plan_copy(load, self.facts, self.addresses)
+            if reason := copy.obstacle or self._obstacle(op, load):
+                self.context.notes.add("declined", f"the load is not prefetched: {reason}", load)
+            else:
+                copies[load] = copy
+        return self._pipeline(op, copies, stages) if copies else self.copy(op)
+
+    def _obstacle(self, loop: Op, load: Op) -> str:
+        body = loop.regions[0]
+        if effects_of(loop) & Effect.ORDERS:
+            return "its loop holds a barrier, an atomic, a volatile load or impure assembly"
+        inner_loops = [op for op in body.walk() if op.name in ("for", "while")]
+        if any(op.name == "dot" for inner in inner_loops for op in inner.regions[-1].walk()):
+            return "an inner loop has the pipeline"
+        needed = _slice_of(body, [load]).ops
+        if any(op.name in ("dot", "for", "while", "asm") or (op.regions and effects_of(op)) for op in needed):
+            return "its address depends on a dot, a loop, assembly or a conditional load"
+        writes = writes_among(body.walk())
+        if not all(
+            self.aliasing.separate(op, writes, self.context.guard) for op in (load, *needed) if op.name == "load"
+        ):
+            return "a store in the loop may write what it reads"
+        return ""
+
+    def _pipeline(self, loop: Op, copies: dict[Op, Copy], stages: int) -> Sequence[Value]:
+        builder, body, what = self.builder, loop.regions[0], f"ring of {stages} tiles"
+        buffers = {
+            op: TileBuffer(describe(op, what), op.result.type, c.pattern.axis, stages) for op, c in copies.items()
+        }
+        start, stop, step, *initial = self.all_new(loop.operands)
+        needed = _slice_of(body, list(buffers))
+        positions = sorted(needed.carried)
+        relation = "gt" if (constant_of(step) or 0) < 0 else "lt"
+
+        def number(value: int) -> Value:
+            return builder.const(value, dtypes.int32)
+
+        def fill(state: Sequence[Value], slot: Value) -> list[Value]:
+            """`state` is whether the iteration before existed, the index, and the slice's carried values."""
+            existed, index, *carried = state
+            # An index that has run past the end may wrap around, so the test is sticky.
+            exists = builder.emit("and", existed, builder.emit("cmp", index, stop, relation=relation))
+            own = dict(zip((body.args[0], *(body.args[1 + at] for at in positions)), (index, *carried)))
+            ahead = _Lookahead(builder, ChainMap(own, self.mapping), exists)
+            ahead.replay(op for op in body.ops if op in needed.ops)
+            for load, buffer in buffers.items():
+                builder.location = load.location
+                copies[load].create(ahead, slot, exists, {"buffer": buffer})
+            builder.create("commit_copies")
+            return [exists, builder.emit("add", index, step), *ahead.all_new(body.yields[at] for at in positions)]
+
+        state = [builder.const(True, dtypes.int1), start, *(initial[at] for at in positions)]
+        for slot in range(stages - 1):
+            state = fill(state, number(slot))
+        # The slot that the last iteration read is refilled. wgmma is started first, so that it runs meanwhile.
+        first_dot = next((op for op in body.ops if is_asynchronous(op, self.context)), None)
+        operands = (start, stop, step, *initial, number(0), number(stages - 1), *state)
+        with builder.region([value.type for value in operands[2:]]) as block:
+            self.mapping.update(zip(body.args, block.args))
+            current, previous, *state = block.args[len(body.args) :]
+            builder.create("await_copies", (), {"pending": stages - 2, "buffers": tuple(buffers.values())})
+            if first_dot is None:
+                state = fill(state, previous)
+            for op in body.ops:
+                if op in buffers:
+                    builder.location = op.location
+                    self.mapping[op.result] = builder.emit("read", current, buffer=buffers[op])
+                else:
+                    self.replay([op])
+                if op is first_dot:
+                    state = fill(state, previous)
+            last = builder.emit("cmp", current, number(stages - 1), relation="eq")
+            following = builder.emit("select", last, number(0), builder.emit("add", current, number(1)))
+            block.yields = (*self.all_new(body.yields), following, current, *state)
+        builder.location = loop.location
+        results = builder.create("for", operands, loop.attrs, [block])
+        builder.create("await_copies", (), {"pending": 0, "buffers": tuple(buffers.values()), "drains": True})
+        return results[: len(loop.results)]

@@ -1,0 +1,208 @@
+"""Chooses the loads that a producer warp fetches, and the stores that TMA sends, and gives each its shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from despina.compiler.analysis.aliasing import ACCESSES, Aliasing, writes_among
+from despina.compiler.analysis.guards import Guard
+from despina.compiler.schedule.context import Context, describe
+from despina.compiler.schedule.layouts.rematerialization import is_local, result_layout
+from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands
+from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
+from despina.compiler.schedule.pipelining.tensor_maps import MOST_BOX_EXTENT, Transfer, Transfers
+from despina.core.tensor_map import TensorMap
+from despina.ir import Block, Effect, Function, Op, Value, own_effects
+from despina.ir.rewrite import blocks_of, carried_of
+from despina.ir.scheduled import Boxes, Ring, TileBuffer
+from despina.layout.bits import Shape, axis_bits
+from despina.layout.registers import Layout, leading
+from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
+
+# A warp stages one box of its part of an accumulator while the last is sent.
+_STORE_SLOTS = 2
+_STORE_BOX_BYTES = 2048
+
+
+class Declined(Exception):
+    def __init__(self, reason: str, op: Op) -> None:
+        self.reason, self.op = reason, op
+
+
+class Route(NamedTuple):
+    """How one access goes through shared memory. The loads of a `group` share a slot; a store has no ring.
+
+    A load uses its `copy` where it has no transfer, and for the tiles that its transfer does not apply to.
+    """
+
+    buffer: TileBuffer
+    transfer: Transfer | None
+    boxes: Boxes | None
+    copy: Copy | None = None
+    ring: Ring | None = None
+    group: tuple[Op, ...] = ()
+
+
+class _Fetch(NamedTuple):
+    axis: int
+    transfer: Transfer | None
+    copy: Copy | None
+
+
+def stored_data(store: Op) -> Value:
+    return store.operands[1 if store.name == "store" else -1]
+
+
+class Router:
+    """`loops` are those whose loads run ahead. The conditions that the routes rely on are added to `guard`."""
+
+    def __init__(self, function: Function, loops: list[Op], context: Context, guard: Guard) -> None:
+        self.body, self.context, self.guard = function.body, context, guard
+        self.transfers, self.aliasing = Transfers(function, guard), Aliasing(function)
+        self.ops = list(function.body.walk())
+        self.position = {op: at for at, op in enumerate(self.ops)}
+        self.outermost_loop: dict[Op, Op] = {}
+        for loop in (op for op in reversed(self.ops) if op.name in ("for", "while")):
+            self.outermost_loop.update((inner, loop) for region in loop.regions for inner in region.walk())
+        self.writes = writes_among(self.ops)
+        self.ordering = [op for op in self.ops if own_effects(op) & Effect.ORDERS]
+        self.maps: list[TensorMap] = []
+        self.routes: dict[Op, Route] = {}
+        self.rings: dict[object, Ring] = {}
+        # The operations that the producer must not run past, and those that it has to, to be of any use.
+        self.fenced: set[Op] = set()
+        self.pipelined = {op for loop in loops for op in loop.regions[0].walk()}
+        self._route_loads(loops)
+
+    def _may_follow(self, later: Op, earlier: Op) -> bool:
+        loop = self.outermost_loop.get(later)
+        return self.position[later] > self.position[earlier] or (loop or later) is self.outermost_loop.get(earlier)
+
+    def _route_loads(self, loops: list[Op]) -> None:
+        dots = [op for op in self.ops if is_asynchronous(op, self.context)]
+        direct = {load: dot for dot in reversed(dots) for load in loaded_operands(dot)}
+        stages = {loop.regions[0]: self.context.choices.stages_of(loop) for loop in loops}
+        parent = {region: block for block in blocks_of(self.body) for op in block.ops for region in op.regions}
+        for block in blocks_of(self.body):
+            in_loop = block in stages
+            candidates = feeding_loads(block) if in_loop else {op: direct[op] for op in block.ops if op in direct}
+            groups: dict[Op, dict[Op, _Fetch]] = {}
+            for load, dot in candidates.items():
+                fetch = self._fetch(load, in_loop)
+                if not isinstance(fetch, str):
+                    # Outside the loops, a rendezvous might come between two loads of one slot.
+                    groups.setdefault(dot if in_loop else load, {})[load] = fetch
+                elif in_loop and load in direct:
+                    raise Declined(f"a load cannot run ahead, because {fetch}", load)
+            # A ring's slots are taken in order, so only loops that lie side by side can share one.
+            shares = in_loop and not any(op.name in ("for", "while") for op in block.walk())
+            for number, group in enumerate(groups.values()):
+                self._route_group(group, stages.get(block, 1), (parent[block] if shares else block, shares, number))
+        if not any(load in self.routes for body in stages for load in body.ops):
+            raise Declined("no load in the loop can run ahead", loops[0])
+
+    def keep_order(self, load: Op, repeated: bool = False) -> bool:
+        """Fences whatever the producer's load must not overtake; False if that is inside a pipelined loop.
+
+        A load that both roles repeat must give both the same value, so later writes must wait for it as well.
+        """
+        writes = [op for op in self.writes if repeated or self._may_follow(load, op)]
+        obstacles = {op for op in writes if not self.aliasing.separate(load, [op], self.guard)}
+        obstacles |= {op for op in self.ordering if self._may_follow(load, op)}
+        if not obstacles.isdisjoint(self.pipelined):
+            return False
+        self.fenced |= obstacles
+        return True
+
+    def _fetch(self, load: Op, in_loop: bool) -> _Fetch | str:
+        """How the producer can fetch a load, or why it cannot."""
+        transfer, copy = self.transfers.describe(load), None
+        if isinstance(transfer, str) or not transfer.applies.trivial:
+            copy = plan_copy(load, self.transfers.facts, self.transfers.addresses)
+            # The other 127 threads of the producer are worth starting only for a loop.
+            if obstacle := copy.obstacle if in_loop else "it is outside the loop":
+                return obstacle
+        if own_effects(load) & Effect.ORDERS or not self.keep_order(load):
+            return "its loop orders memory, or may write what it reads"
+        if not isinstance(transfer, str):
+            return _Fetch(transfer.inner_axis, transfer, copy)
+        assert copy is not None
+        self.context.notes.add("declined", f"the load uses cp.async and not TMA, because {transfer}", load)
+        return _Fetch(copy.pattern.axis, None, copy)
+
+    def _route_group(self, group: dict[Op, _Fetch], slots: int, place: object) -> None:
+        axes = [fetch.axis for fetch in group.values()]
+        key = place, slots, tuple(load.result.type for load in group), tuple(axes)
+        if key not in self.rings:
+            what = f"ring of {slots} tiles" if slots > 1 else "dot operand"
+            buffers = [TileBuffer(describe(op, what), op.result.type, axis, slots) for op, axis in zip(group, axes)]
+            self.rings[key] = Ring(describe(next(iter(group)), "mbarriers"), buffers)
+        ring = self.rings[key]
+        for (load, (_, transfer, copy)), buffer in zip(group.items(), ring.buffers):
+            shape, axis, element_bytes = geometry = buffer.type.shape, buffer.contiguous_axis, buffer.type.dtype.bytes
+            extents = [min(extent, MOST_BOX_EXTENT) for extent in shape]
+            extents[axis] = panel_bytes(*geometry) // element_bytes
+            boxes = transfer.boxes(tuple(extents), swizzle_bytes(*geometry), self.maps) if transfer else None
+            self.guard.conditions |= transfer.conditions if transfer else set()
+            self.routes[load] = Route(buffer, transfer, boxes, copy, ring, tuple(group))
+
+    def route_stores(self) -> None:
+        accumulated = self._accumulated()
+        for store in (op for op in self.ops if op.name in ("store", "store_window") and stored_data(op) in accumulated):
+            if reason := self._route_store(store):
+                self.context.notes.add("declined", f"the store does not use TMA, because {reason}", store)
+
+    def _route_store(self, store: Op) -> str:
+        transfer = self.transfers.describe(store)
+        if isinstance(transfer, str):
+            return transfer
+        if not transfer.applies.trivial or not (box := self._store_box(transfer)):
+            return "each warp's part of it is not always a box of rows"
+        # It finishes at some later time, so nothing else may depend on it, or write the same memory.
+        later = [op for op in self.ops if op.name in ACCESSES and self._may_follow(op, store)]
+        related = [op for op in (*self.writes, *later) if op is not store]
+        ordered = store in self.fenced or any(self._may_follow(op, store) for op in self.ordering)
+        if ordered or not self.aliasing.separate(store, related, self.guard):
+            return "another access may depend on when it finishes"
+        type, slots = stored_data(store).type._replace(shape=box), _STORE_SLOTS * self.context.warps
+        boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.maps)
+        self.guard.conditions |= transfer.conditions
+        self.routes[store] = Route(
+            TileBuffer(describe(store, "staging for the store"), type, 1, copies=slots), transfer, boxes
+        )
+        return ""
+
+    def overwrites_a_load(self, store: Op) -> bool:
+        """Whether the consumers themselves read through the argument that a store writes."""
+        loads = (op for op in self.ops if op.name in LOADS and op not in self.routes)
+        return any(self.aliasing.roots(load) & self.aliasing.roots(store) for load in loads)
+
+    def _store_box(self, transfer: Transfer) -> Shape | None:
+        if len(transfer.shape) != 2 or transfer.inner_axis != 1:
+            return None
+        layout = self.context.accumulator(transfer.shape)
+        rows, own_columns = (
+            1 << len(leading(axis_bits(transfer.shape, axis), layout.registers + layout.lanes)) for axis in (0, 1)
+        )
+        columns = min(own_columns, min(BANK_ROW_BYTES, _STORE_BOX_BYTES // rows) // transfer.element_bytes)
+        return (rows, columns) if all(layout.warps) and columns * transfer.element_bytes >= 32 else None
+
+    def _accumulated(self) -> set[Value]:
+        """The tiles that follow from asynchronous dots within each thread, and are laid out like their results."""
+        found: dict[Value, Layout] = {}
+
+        def visit(block: Block) -> None:
+            for op in block.ops:
+                for region in op.regions:
+                    visit(region)
+                if is_asynchronous(op, self.context):
+                    found[op.result] = self.context.accumulator(op.result.shape)
+                elif is_local(op) and (source := next((value for value in op.operands if value in found), None)):
+                    found.update(dict.fromkeys(op.results, result_layout(op, found[source])))
+                elif op.name in ("for", "while"):
+                    found.update((result, found[last]) for _, _, last, result in carried_of(op) if last in found)
+
+        visit(self.body)
+        accumulator = self.context.accumulator
+        matrices = ((value, layout) for value, layout in found.items() if len(value.shape) == 2)
+        return {value for value, layout in matrices if layout.threads == accumulator(value.shape).threads}

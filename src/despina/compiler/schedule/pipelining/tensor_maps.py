@@ -1,0 +1,202 @@
+"""Describes loads and stores to TMA.
+
+A tensor descriptor whose geometry the launcher knows becomes a tensor map directly. A tile of pointers becomes a
+*floating* map, which knows only an argument's address and the strides:
+
+- Two extra dimensions, with strides of 16 bytes and 8 GiB, let the coordinates spell out any aligned distance from
+  the argument, so the tile can start anywhere. The base must be real memory, or boxes that leave the map fault.
+- Each real dimension is exactly one tile long. To keep only the first n of 128 rows, the box starts at row 128 - n and
+  the address moves back by as many rows, so that the rest falls outside the map. A bound may therefore be any scalar,
+  even one loaded from memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from despina.compiler.analysis.addresses import Addresses, Polynomial, iota_axis
+from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.guards import Bound, Guard, Host
+from despina.compiler.analysis.masks import Test, bounds_of, evaluate, kept_count, unwrapped
+from despina.compiler.schedule.layouts.vectorization import mask_of, pattern_of
+from despina.compiler.schedule.pipelining.async_copies import fills_with_zeros
+from despina.compiler.transforms.descriptors import Window
+from despina.core import dtypes
+from despina.core.tensor_map import TensorMap
+from despina.ir import Function, Op, Value
+from despina.ir.rewrite import Rewriter
+from despina.ir.scheduled import Boxes
+from despina.ir.table import pointee
+from despina.layout.bits import Shape
+from despina.layout.registers import VECTOR_BYTES
+
+MOST_BOX_EXTENT = 256
+_MOST_DIMENSIONS = 5
+_UNKNOWN_BASE = "its pointer does not come from one argument"
+_STRIDE_LIMIT = 1 << 40
+# A coordinate has 31 bits, and these two dimensions span all 64 of an address. TMA's address arithmetic wraps around.
+_FLOATING_FIELDS = ((4, 29), (33, 31))
+
+
+class Transfer(NamedTuple):
+    """An access that TMA can make, in launches that meet `conditions` and for tiles that pass `applies`.
+
+    `coordinates` builds the tile's coordinates through a rewriter.
+    """
+
+    shape: Shape
+    element_bytes: int
+    axes: tuple[int | None, ...]
+    base: str
+    dims: tuple[str, ...]
+    strides: tuple[str, ...]
+    conditions: frozenset[str]
+    coordinates: Callable[[Rewriter], list[Value]]
+    applies: Test = Test()
+
+    @property
+    def inner_axis(self) -> int:
+        assert self.axes[0] is not None
+        return self.axes[0]
+
+    def boxes(self, extents: Shape, swizzle_bytes: int, maps: list[TensorMap]) -> Boxes:
+        """Registers, in `maps`, the map that moves `extents` of the tile at a time."""
+        box = tuple(1 if axis is None else extents[axis] for axis in self.axes)
+        spec = TensorMap(self.base, self.dims, self.strides, box, self.element_bytes, swizzle_bytes)
+        if spec not in maps:
+            maps.append(spec)
+        return Boxes(maps.index(spec), self.axes, box)
+
+
+class Transfers:
+    def __init__(self, function: Function, guard: Guard) -> None:
+        self.facts, self.host = Facts(function, guard), Host(function)
+        self.addresses = Addresses(self.facts)
+
+    def describe(self, access: Op) -> Transfer | str:
+        """The transfer, or the reason that there is none."""
+        found = self._window(access) if access.name.endswith("window") else self._pointers(access)
+        if isinstance(found, str):
+            return found
+        rows = [found.shape[axis] for axis in found.axes[1:] if axis is not None and found.shape[axis] > 1]
+        if len(found.axes) > _MOST_DIMENSIONS or (len(rows) > 1 and max(rows) > MOST_BOX_EXTENT):
+            return "its tile has too many axes, or too long a one"
+        if found.shape[found.inner_axis] * found.element_bytes < VECTOR_BYTES:
+            return "its rows are shorter than 16 bytes"
+        return found
+
+    def _window(self, access: Op) -> Transfer | str:
+        shape = access.attrs["shape"]
+        window = Window.of(access.operands, len(shape))
+        element_bytes = pointee(window.base.dtype).bytes
+        if access.attrs.get("nan_fill"):
+            return "it is padded with NaN"
+        if access.name == "store_window" and self.facts.divisor(window.extents[-1]) * element_bytes < VECTOR_BYTES:
+            # TMA clips a store only at multiples of 16 bytes, and would write past the end of each row.
+            return "its rows are not known to end on a multiple of 16 bytes"
+        extents = [self.host.exact(extent) for extent in reversed(window.extents)]
+        strides = [self.host.exact(stride) for stride in reversed(window.strides[:-1])]
+        known = [bound for bound in extents + strides if bound is not None]
+        if len(known) < len(extents + strides):
+            return "its extents or strides do not follow from the launch arguments"
+        dims = tuple(bound.text for bound in known[: len(extents)])
+        byte_strides = tuple(f"{bound.text} * {element_bytes}" for bound in known[len(extents) :])
+        conditions = _conditions(known, byte_strides) | {f"{dim} > 0" for dim in dims}
+        axes: tuple[int | None, ...] = tuple(reversed(range(len(shape))))
+        address = self.addresses.address(window.base)
+        if (base := self.host.exact(address.base.value)) is None:
+            return _UNKNOWN_BASE
+
+        def coordinates(rewriter: Rewriter) -> list[Value]:
+            starts = list(rewriter.all_new(reversed(window.starts)))
+            offsets = [evaluate(rewriter, polynomial) for polynomial in address.offset.values()]
+            return starts + [field for offset in offsets for field in _spelled(rewriter, offset, element_bytes)]
+
+        conditions |= _aligned(base)
+        transfer = Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
+        return _floating(transfer) if address.offset else transfer
+
+    def _pointers(self, access: Op) -> Transfer | str:
+        pattern, address = pattern_of(access, self.facts), self.addresses.address(access.operands[0])
+        shape, element_bytes = pattern.shape, pattern.element_bytes
+        if access.name == "load" and not fills_with_zeros(access):
+            return "`other` is not zero"
+        if pattern.width * element_bytes < VECTOR_BYTES:
+            return "it is not known to move 16 aligned bytes at a time"
+        form, straight = unwrapped(self.addresses, address.offset)
+        strides = {iota_axis(atom, shape): stride for atom, stride in form.items() if atom}
+        outer = [axis for axis in reversed(range(len(shape))) if axis != pattern.axis and shape[axis] > 1]
+        if address.base.value.shape or strides.keys() != {pattern.axis, *outer} or strides[pattern.axis] != {(): 1}:
+            return "its addresses gather, and so form no box"
+        if (base := self.host.exact(address.base.value)) is None:
+            return _UNKNOWN_BASE
+        bounds = bounds_of(self.addresses, mask_of(access))
+        if bounds is None:
+            return "its mask is not linear in the indices"
+        known = [bound for axis in outer if (bound := self._on_host(strides[axis])) is not None]
+        if len(known) < len(outer):
+            return "its strides do not follow from the launch arguments"
+        byte_strides = tuple(f"{bound.text} * {element_bytes}" for bound in known)
+        axes = (pattern.axis, *outer)
+
+        def coordinates(rewriter: Rewriter) -> list[Value]:
+            builder = rewriter.builder
+            offset, starts = evaluate(rewriter, form.get(None, {})), []
+            for axis in axes:
+                # A tile that is masked off altogether is emptied along its innermost axis.
+                any_kept = bounds.any_kept if axis == pattern.axis else Test()
+                skipped = _skipped(rewriter, shape[axis], [b for at, b in bounds.limits if at == axis], any_kept)
+                offset = builder.emit("sub", offset, builder.emit("mul", skipped, evaluate(rewriter, strides[axis])))
+                starts.append(builder.cast(skipped, dtypes.int32))
+            return starts + _spelled(rewriter, offset, element_bytes)
+
+        dims, conditions = tuple(str(shape[axis]) for axis in axes), _conditions(known, byte_strides) | _aligned(base)
+        transfer = Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
+        return _floating(transfer._replace(applies=straight.and_also(bounds.applies)))
+
+    def _on_host(self, polynomial: Polynomial) -> Bound | None:
+        terms, conditions = [], frozenset[str]()
+        for scalars, factor in polynomial.items():
+            known = [bound for scalar in scalars if (bound := self.host.exact(scalar)) is not None]
+            if len(known) < len(scalars):
+                return None
+            terms.append(" * ".join([str(factor)] * (factor != 1 or not known) + [bound.text for bound in known]))
+            conditions = conditions.union(*(bound.conditions for bound in known))
+        return Bound(f"({' + '.join(terms)})", conditions)
+
+
+def _floating(transfer: Transfer) -> Transfer:
+    return transfer._replace(
+        axes=(*transfer.axes, None, None),
+        dims=transfer.dims + tuple(str(1 << bits) for _, bits in _FLOATING_FIELDS),
+        strides=transfer.strides + tuple(str(1 << lowest) for lowest, _ in _FLOATING_FIELDS),
+    )
+
+
+def _aligned(base: Bound) -> set[str]:
+    return {f"{base.text} > 0 and {base.text} % 16 == 0"}
+
+
+def _conditions(bounds: list[Bound], byte_strides: tuple[str, ...]) -> frozenset[str]:
+    valid = frozenset(f"0 < {stride} < {_STRIDE_LIMIT} and {stride} % 16 == 0" for stride in byte_strides)
+    return valid.union(*(bound.conditions for bound in bounds))
+
+
+def _skipped(rewriter: Rewriter, extent: int, limits: list[Polynomial], any_kept: Test) -> Value:
+    """How many elements at the end of an axis are masked off."""
+    builder = rewriter.builder
+    kept = kept_count(rewriter, extent, limits)
+    kept = builder.emit("select", any_kept.build(rewriter), kept, builder.const(0, dtypes.int64))
+    return builder.emit("sub", builder.const(extent, dtypes.int64), kept)
+
+
+def _spelled(rewriter: Rewriter, offset: Value, element_bytes: int) -> list[Value]:
+    """The coordinates of an offset in the two extra dimensions of a floating map."""
+    builder = rewriter.builder
+    distance = builder.emit("mul", offset, builder.const(element_bytes, dtypes.int64))
+    fields = []
+    for lowest, bits in _FLOATING_FIELDS:
+        shifted = builder.cast(builder.emit("shr", distance, builder.const(lowest, dtypes.int64)), dtypes.int32)
+        fields.append(builder.emit("and", shifted, builder.const((1 << bits) - 1, dtypes.int32)))
+    return fields

@@ -1,0 +1,223 @@
+"""Warp specialisation: a producer runs ahead and fills rings, while the caller's warps compute.
+
+Both roles are copies of the whole kernel. In the producer only the chosen loads and what their addresses depend on
+survive; in the consumers those loads wait for a slot instead. Both go through a ring's slots in the same order, so a
+ring carries on from one loop, tile or program into the next.
+
+The roles meet on either side of a barrier, an atomic or a store that a later load may depend on. It declines if one of
+those is inside a pipelined loop, or if the producer would have to repeat a dot or share data between its threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from despina.compiler.analysis.guards import Guard
+from despina.compiler.schedule.context import Context
+from despina.compiler.schedule.layouts.rematerialization import is_local
+from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous, uses_tensor_cores
+from despina.compiler.schedule.pipelining.routes import Declined, Router, stored_data
+from despina.compiler.schedule.pipelining.tensor_maps import Transfers
+from despina.compiler.transforms.dead_code import remove_dead_code
+from despina.compiler.transforms.descriptors import expand_windows
+from despina.compiler.transforms.short_loops import trip_count
+from despina.core import dtypes
+from despina.core.tensor_map import TensorMap
+from despina.ir import Block, Builder, Effect, Function, Op, Value, effects_of, own_effects
+from despina.ir.rewrite import Rewriter, blocks_of, inputs_of
+
+# With a producer warpgroup beside more warps than this, too few registers are left for an accumulator.
+_CONSUMER_WARPS = (4, 8)
+_PRODUCING = ("acquire", "tma_load", "copy_async", "publish", "rendezvous")
+_WHOLE_GROUP = ("copy_async", "rendezvous")
+# A loop that is known to be this short ends before a producer has paid for its start.
+_FEWEST_TRIPS = 4
+_REPEATABLE = ("for", "while", "if", "load", "const", "program_id", "num_programs")
+
+
+def specialise(function: Function, context: Context) -> tuple[Function, list[TensorMap]] | None:
+    """The kernel as a `roles` operation, with the tensor maps that it needs."""
+    wanted = context.choices.roles and context.guard.allowed and context.target.has("tma")
+    if not wanted or not _pipelined_loops(function, context):
+        return None
+    guard = Guard(allowed=True, may_separate=context.guard.may_separate)
+    try:
+        specialised = _specialised(function, context, guard)
+    except Declined as declined:
+        context.notes.add("declined", f"no producer warp is used: {declined.reason}", declined.op)
+        return None
+    context.guard.conditions |= guard.conditions
+    context.guard.disjoint |= guard.disjoint
+    return specialised
+
+
+def _pipelined_loops(function: Function, context: Context) -> list[Op]:
+    def gains(dot: Op) -> bool:
+        """On a target with a faster unit, only small dots use `mma.sync`."""
+        faster = context.target.has("wgmma") or context.target.has("tcgen05")
+        return is_asynchronous(dot, context) if faster else uses_tensor_cores(dot)
+
+    loops = (op for op in function.body.walk() if op.name == "for" and context.choices.stages_of(op) > 1)
+    loops = (op for op in loops if (trip_count(op) or _FEWEST_TRIPS + 1) > _FEWEST_TRIPS)
+    return [op for op in loops if any(gains(dot) for dot in feeding_loads(op.regions[0]).values())]
+
+
+def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Function, list[TensorMap]]:
+    if context.warps not in _CONSUMER_WARPS or not context.target.has("setmaxnreg"):
+        reason = "it needs num_warps of 4 or 8, and a target that can move registers between warps"
+        raise Declined(reason, _pipelined_loops(function, context)[0])
+    for op in function.body.walk():
+        if op.name == "asm" and _reads_thread_ids(op):
+            raise Declined("the kernel's assembly depends on which threads there are", op)
+    if windows := [op for op in function.body.walk() if op.name == "load_window"]:
+        transfers = Transfers(function, Guard(allowed=True))
+        function = expand_windows(function, {op for op in windows if isinstance(transfers.describe(op), str)})
+    loops = _pipelined_loops(function, context)
+    router = Router(function, loops, context, guard)
+    _check_producer(function, router)
+    router.route_stores()
+    # Programs are dealt to blocks in advance, which balances only if each runs the same loops, once.
+    same_work = all(router.transfers.host.exact(bound) for loop in loops for bound in loop.operands[:3])
+    persistent = context.choices.persistent and same_work and set(loops) <= set(function.body.ops)
+    # Programs that order memory may wait for each other, and one that waits would hold up those behind it.
+    persistent = persistent and not (router.ordering or router.fenced)
+    if persistent:
+        guard.conditions.add(f"g0 * g1 * g2 < {1 << 31}")
+    elif set(loops) <= set(function.body.ops):
+        unequal = "programs differ in their work, or order memory"
+        reason = unequal if context.choices.persistent else "its epilogue then needs the shared memory of its rings"
+        context.notes.add("declined", f"the grid is not run persistently: {reason}", loops[0])
+    builder = Rewriter.builder_like(function)
+    regions = [role(builder, router).region(function, persistent) for role in (_Producer, _Consumer)]
+    remove_dead_code(regions[0], lambda op: op.name in _PRODUCING)
+    builder.location = function.location
+    copies = any(op.name in _WHOLE_GROUP for op in regions[0].walk())
+    builder.create("roles", (), {"rings": tuple(router.rings.values()), "copies": copies}, regions)
+    return builder.function, router.maps
+
+
+def _reads_thread_ids(asm: Op) -> bool:
+    return any(word in asm.attrs["text"] for word in ("%tid", "%ntid", "%warpid", "%ctaid", "%nctaid", "bar"))
+
+
+def _check_producer(function: Function, router: Router) -> None:
+    """A new fence keeps more of the kernel's control flow in the producer, so this repeats until there is none."""
+    fences = None
+    while fences != len(router.fenced):
+        fences, producer = len(router.fenced), _Producer(Rewriter.builder_like(function), router)
+        body = producer.region(function, persistent=False)
+        remove_dead_code(body, lambda op: op.name in _PRODUCING)
+        kept = set(body.walk())
+        whole_group = any(op.name in _WHOLE_GROUP for op in kept)
+        for op in (op for op in router.ops if any(producer.new(result).op in kept for result in op.results)):
+            has_tiles = not op.regions and any(value.shape for value in op.results + op.operands)
+            repeatable = (is_local(op) or op.name in _REPEATABLE) and not own_effects(op) & Effect.ORDERS
+            if not repeatable or (has_tiles and not whole_group):
+                raise Declined("an address or a loop bound needs more than the producer can compute alone", op)
+            if op.name == "load" and not router.keep_order(op, repeated=True):
+                raise Declined("the loop may change an index that the producer would load", op)
+
+
+class _Role(Rewriter):
+    def __init__(self, builder: Builder, router: Router) -> None:
+        super().__init__(builder)
+        self.router, self.routes, self.fenced = router, router.routes, router.fenced
+        self.slots: dict[Op, Value] = {}
+
+    def region(self, function: Function, persistent: bool) -> Block:
+        builder = self.builder
+        with builder.region() as block:
+            if persistent:
+                builder.create("each_program", regions=[self.region(function, persistent=False)])
+            else:
+                self.inline(function.body, builder.function.body.args)
+        return block
+
+    def copy(self, op: Op) -> Sequence[Value]:
+        if op not in self.fenced:
+            return super().copy(op)
+        self.builder.create("rendezvous")
+        results = super().copy(op)
+        self.builder.create("rendezvous")
+        return results
+
+    def slot(self, load: Op, waiting: str) -> Value:
+        route = self.routes[load]
+        if load is route.group[0]:
+            self.slots[load] = self.builder.emit(waiting, ring=route.ring)
+        return self.slots[route.group[0]]
+
+
+class _Producer(_Role):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if (route := self.routes.get(op)) and route.ring:
+            builder, slot, transfer = self.builder, self.slot(op, "acquire"), route.transfer
+            attrs = {"ring": route.ring, "buffer": route.buffer}
+
+            def by_tma() -> None:
+                assert transfer is not None
+                builder.create("tma_load", (slot, *transfer.coordinates(self)), attrs | {"boxes": route.boxes})
+
+            def by_copies() -> None:
+                assert route.copy is not None
+                route.copy.create(self, slot, builder.const(True, dtypes.int1), attrs)
+
+            if transfer is None or transfer.applies.trivial:
+                (by_tma if transfer else by_copies)()
+            else:
+                builder.either(transfer.applies.build(self), by_tma, by_copies)
+            if op is route.group[-1]:
+                builder.create("publish", (slot,), {"ring": route.ring})
+        return self.copy(op)
+
+
+class _Consumer(_Role):
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        builder, route = self.builder, self.routes.get(op)
+        if route is None:
+            return self.copy(op)
+        if route.ring is None:
+            assert route.transfer is not None
+            if self.router.overwrites_a_load(op):
+                # Each warp sends its rows off alone, and another may not have read them yet.
+                builder.create("barrier")
+            operands = (self.new(stored_data(op)), *route.transfer.coordinates(self))
+            return builder.create("tma_store", operands, {"buffer": route.buffer, "boxes": route.boxes})
+        slot = self.slot(op, "receive")
+        copied = [self.routes[load] for load in route.group if self.routes[load].copy]
+        if copied and op is route.group[-1]:
+            by_tma = builder.const(all(each.transfer for each in copied), dtypes.int1)
+            for transfer in (each.transfer for each in copied if each.transfer):
+                by_tma = builder.emit("and", by_tma, transfer.applies.build(self))
+            builder.create("fence_copies", (slot, by_tma), {"copied": tuple(each.buffer for each in copied)})
+        return [builder.emit("read", slot, buffer=route.buffer)]
+
+
+def hold_slots_briefly(body: Block) -> None:
+    """Moves each `receive` down to the first use of its slot, and releases the slot after the last."""
+    for block in list(blocks_of(body)):
+        for receive in [op for op in block.ops if op.name == "receive"]:
+            uses = [op for op in block.ops if receive.result in inputs_of(op)] or [receive]
+            attrs = {"ring": receive.attrs["ring"], "after_read": any(_reads(op, receive.result) for op in uses)}
+            release = Op("release", receive.results, attrs, (), (), receive.location)
+            block.ops.insert(block.ops.index(uses[-1]) + 1, release)
+            if uses[0] is not receive:
+                passed = block.ops[block.ops.index(receive) + 1 : block.ops.index(uses[0])]
+                block.ops.remove(receive)
+                block.ops.insert(block.ops.index(_first_overwrite(receive, passed) or uses[0]), receive)
+
+
+def _reads(op: Op, slot: Value) -> bool:
+    """Whether threads themselves read the slot, and not only the tensor cores."""
+    within = (op, *(inner for region in op.regions for inner in region.walk()))
+    return any(inner.name in ("read", "fma_dot") and slot in inner.operands for inner in within)
+
+
+def _first_overwrite(receive: Op, ops: list[Op]) -> Op | None:
+    """The producer may still be reading global memory until the slot is received.
+
+    A deeper ring belongs to a pipelined loop, whose stores are known to go elsewhere.
+    """
+    if receive.attrs["ring"].slots > 1:
+        return None
+    return next((op for op in ops if effects_of(op) & (Effect.WRITES | Effect.ORDERS)), None)

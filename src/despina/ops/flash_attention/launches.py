@@ -1,0 +1,208 @@
+"""Launches attention's kernels. Each function here has a twin in `portable.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+import despina.language as tl
+from despina.ops.flash_attention import tiles
+from despina.ops.flash_attention.kernels.append import append as append_kernel
+from despina.ops.flash_attention.kernels.backward import Statistics, key_gradients, query_gradients
+from despina.ops.flash_attention.kernels.decode import Pages, Shares, decode, merge
+from despina.ops.flash_attention.kernels.forward import attend
+from despina.ops.flash_attention.kernels.scores import Rule, Terms
+from despina.ops.flash_attention.kernels.sequences import Order, Side
+from despina.ops.flash_attention.kernels.tensors import Scores, Tokens, Vector, padded_size
+from despina.ops.flash_attention.problem import FP8, Gradients, Problem
+from despina.ops.machine import Machine
+from despina.runtime.helpers import next_power_of_2
+
+# What the programs in flight may read between them, for it to stay in any card's L2 cache.
+_SECTION_BYTES = 8 << 20
+_TILE_ELEMENTS = 4096
+_ALIGNMENT = 16
+
+
+def _sides(problem: Problem) -> tuple[Side, Side]:
+    return (
+        Side.of(problem.q.shape[1], problem.sequences, problem.query_offsets, problem.query_lengths),
+        Side.of(problem.key_capacity, problem.sequences, problem.key_offsets, problem.key_lengths),
+    )
+
+
+def _streamable(tensor: torch.Tensor) -> torch.Tensor:
+    """Every tile is read many times, so a copy pays where the rows could not be fetched asynchronously."""
+    each = _ALIGNMENT // tensor.element_size()
+    strides = (stride for size, stride in zip(tensor.shape[:3], tensor.stride()) if size > 1)
+    aligned = tensor.stride(3) == 1 and tensor.data_ptr() % _ALIGNMENT == 0 and not any(s % each for s in strides)
+    return tensor if aligned or tensor.shape[3] % each else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _order(problem: Problem, slots: int, heads: int, streamed_tokens: int, sharing: int) -> Order:
+    """For one program to each tile. `sharing` neighbouring heads stream the same tokens."""
+    heads_in_all, section = problem.q.shape[0] * heads, 1
+    if problem.right is not None or problem.left is not None:
+        streamed = streamed_tokens * (problem.q.shape[3] + problem.v.shape[3]) * problem.v.element_size()
+        section = min(heads_in_all, sharing * max(1, _SECTION_BYTES // max(1, streamed)))
+    return Order(slots, heads, heads_in_all, section, tl.constexpr(False))
+
+
+def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, machine: Machine) -> None:
+    few = tiles.rows_for_a_key_head(problem) <= tiles.FEW_ROWS and problem.seed is None
+    is_fp8_cache = problem.q.dtype not in FP8 and not problem.q.dtype == problem.k.dtype == problem.v.dtype
+    if few or is_fp8_cache or problem.table is not None or problem.splits is not None:
+        _decode(problem, out, lse, machine)
+        return
+    # Tensor cores take FP8 values only transposed. Widening them once also spares the weights a rounding to FP8.
+    v = problem.v.half() if problem.v.dtype in FP8 else problem.v
+    plan, (queries, keys) = tiles.plans_for(problem, machine.target).forward, _sides(problem)
+    order = _order(problem, queries.slots(plan.queries), problem.q.shape[2], keys.tokens, problem.group)
+    if walkers := tiles.walkers(problem, machine, plan, order.tiles):
+        order = order._replace(section=max(1, round(walkers / order.slots)), walks=tl.constexpr(True))
+    attend[(walkers or order.tiles,)](
+        *(Tokens.of(_streamable(tensor)) for tensor in (problem.q, problem.k, v)),
+        Tokens.of(out, like=v),
+        lse,
+        Rule.of(problem),
+        Terms.of(problem),
+        queries,
+        keys,
+        order,
+        **plan.keywords,
+    )
+
+
+def _pages(table: torch.Tensor | None, cache: torch.Tensor) -> Pages:
+    row, entry = (0, 0) if table is None else (0, *table.stride())[-2:]
+    return Pages(table, row, entry, cache.shape[0], tl.constexpr(max(1, cache.shape[1])))
+
+
+def _decode(problem: Problem, out: torch.Tensor, lse: torch.Tensor, machine: Machine) -> None:
+    plan, (queries, keys) = tiles.decode_tiles(problem, machine.target), _sides(problem)
+    (batch, tokens, heads, size), group = out.shape, problem.group
+    tokens_in_a_tile = max(1, plan.queries // group)
+    head_tiles = problem.k.shape[2] * -(-group // plan.queries)
+    slots = queries.slots(tokens_in_a_tile)
+    busy_slots = slots if queries.offsets is None else max(problem.sequences, tokens // tokens_in_a_tile)
+    least_splits, splits = tiles.splits_for(problem, machine, plan, batch * busy_slots * head_tiles)
+    parts, part_lse = out, lse
+    if splits > 1:
+        parts, part_lse = (x.new_empty((splits * batch, *x.shape[1:]), dtype=torch.float32) for x in (out, lse))
+    decode[(batch * slots * splits * head_tiles,)](
+        Tokens.of(problem.q, like=problem.k),
+        Tokens.of(problem.k),
+        Tokens.of(problem.v),
+        Tokens.of(parts, like=problem.v),
+        part_lse,
+        Rule.of(problem),
+        Terms.of(problem),
+        queries,
+        keys,
+        None if problem.table is None else _pages(problem.table, problem.k),
+        Shares(head_tiles, slots, batch, splits, least_splits, tl.constexpr(tiles.LONG_RUN)),
+        GROUP=group,
+        **plan.keywords,
+    )
+    if splits > 1:
+        padded_splits = max(4, next_power_of_2(splits))
+        dims = min(padded_size(out), _TILE_ELEMENTS // padded_splits)
+        merge[(lse.numel(), max(1, -(-size // dims)))](
+            parts, part_lse, out, lse, splits, tokens, heads, SIZE=size, SPLITS=padded_splits, DIMS=dims
+        )
+
+
+def backward(
+    problem: Problem,
+    out_gradient: torch.Tensor,
+    lse_gradient: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    gradients: Gradients,
+    machine: Machine,
+) -> None:
+    _, by_query, by_key = tiles.plans_for(problem, machine.target)
+    (batch, _, heads, _), (queries, keys) = problem.q.shape, _sides(problem)
+    q, k, v, upstream = (Tokens.of(_streamable(x)) for x in (problem.q, problem.k, problem.v, out_gradient))
+    shared = Rule.of(problem), Terms.of(problem), queries, keys
+    slots = queries.slots(by_query.queries)
+    rows = slots * by_query.queries
+    logarithms, baselines = (lse.new_empty((batch, heads, rows)) for _ in range(2))
+    statistics = Statistics(logarithms, baselines, rows, tl.constexpr(by_query.queries))
+    sink_parts = None if problem.sinks is None else lse.new_empty((batch, heads, slots))
+    # Packed sequences share the tiles of a bias that straddle their ends.
+    shared_bias = gradients.bias.shape != (*lse.shape, keys.tokens) or queries.offsets is not None
+    of_bias = None
+    if gradients.bias.numel():
+        summed_apart = shared_bias and gradients.bias.dtype != torch.float32
+        of_bias = (torch.empty_like(gradients.bias, dtype=torch.float32) if summed_apart else gradients.bias).zero_()
+    query_gradients[(batch * heads * slots,)](
+        q,
+        k,
+        v,
+        Tokens.of(out),
+        upstream,
+        lse.contiguous(),
+        None if lse_gradient is None else lse_gradient.contiguous(),
+        Tokens.of(gradients.q),
+        Scores.of(of_bias),
+        sink_parts,
+        statistics,
+        *shared,
+        _order(problem, slots, heads, keys.tokens, problem.group),
+        SHARED_BIAS=shared_bias and of_bias is not None,
+        **by_query.keywords,
+    )
+    if of_bias is not None:
+        gradients.bias.copy_(of_bias)
+    if sink_parts is not None:
+        gradients.sinks.copy_(sink_parts.sum((0, 2)))
+
+    slots = keys.slots(by_key.keys)
+    parts = tiles.parts_of_a_group(problem, machine, batch * problem.k.shape[2] * slots)
+    sums: Sequence[torch.Tensor] = gradients[1:3]
+    if parts > 1:
+        sums = [x.new_empty((*x.shape[:2], x.shape[2] * parts, x.shape[3]), dtype=torch.float32) for x in sums]
+    heads_each = problem.group // parts
+    key_gradients[(batch * heads // heads_each * slots,)](
+        q,
+        k,
+        v,
+        upstream,
+        *(Tokens.of(total, like=gradient) for total, gradient in zip(sums, gradients[1:3])),
+        statistics,
+        *shared,
+        _order(problem, slots, heads // heads_each, queries.tokens, 1),
+        heads_each,
+        **by_key.keywords,
+    )
+    if parts > 1:
+        for gradient, total in zip(gradients[1:3], sums):
+            gradient.copy_(total.unflatten(2, (-1, parts)).sum(3))
+
+
+def append(
+    parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]],
+    table: torch.Tensor | None,
+    lengths: torch.Tensor | None,
+    slots: torch.Tensor | None,
+) -> None:
+    (k, k_cache, k_scale), (v, v_cache, v_scale) = parts
+    sequences, tokens, heads, _ = k.shape
+    together = min(next_power_of_2(heads), max(1, _TILE_ELEMENTS // 4 // max(padded_size(k), padded_size(v))))
+    append_kernel[(sequences * tokens, -(-heads // together))](
+        Tokens.of(k),
+        Tokens.of(v),
+        Tokens.of(k_cache, like=k),
+        Tokens.of(v_cache, like=v),
+        Vector.of(k_scale),
+        Vector.of(v_scale),
+        _pages(table, k_cache),
+        Vector.of(lengths),
+        None if slots is None else Vector.of(slots.flatten()),
+        tokens,
+        heads,
+        k_cache.shape[1] * (1 if table is None else table.shape[1]),
+        HEADS=together,
+    )

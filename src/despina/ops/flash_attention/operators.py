@@ -1,0 +1,114 @@
+"""The custom operators: where each runs, its shapes, and attention's gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from despina.ops.checks import OperandError
+from despina.ops.flash_attention import launches, portable
+from despina.ops.flash_attention.problem import FP8, SCHEMA, TENSORS, Gradients, Problem
+from despina.ops.machine import launching_on, machine_of, runs_directly
+
+_FORWARD_SCHEMA = f"({SCHEMA}) -> (Tensor, Tensor)"
+_BACKWARD_SCHEMA = (
+    f"(Tensor out_gradient, Tensor? lse_gradient, Tensor out, Tensor lse, bool of_bias, {SCHEMA}) "
+    f"-> ({', '.join(['Tensor'] * len(Gradients._fields))})"
+)
+
+
+def _forward(*fields: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    problem = Problem(*fields)
+    out, lse = problem.empty_results()
+    machine = machine_of(out.device)
+    if lse.numel() == 0 or problem.sequences == 0:
+        return out.zero_(), lse.fill_(-math.inf)
+    if machine is None:
+        portable.forward(problem, out, lse)
+    else:
+        with launching_on(out.device):
+            launches.forward(problem, out, lse, machine)
+    return out, lse
+
+
+_attention = torch.library.custom_op("despina::attention", _forward, mutates_args=(), schema=_FORWARD_SCHEMA)
+_paged_attention = torch.library.custom_op(
+    "despina::paged_attention", _forward, mutates_args=(), schema=_FORWARD_SCHEMA
+)
+
+
+@torch.library.custom_op("despina::attention_backward", mutates_args=(), schema=_BACKWARD_SCHEMA)
+def attention_backward(
+    out_gradient: torch.Tensor,
+    lse_gradient: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    of_bias: bool,
+    *fields: Any,
+) -> tuple[torch.Tensor, ...]:
+    problem = Problem(*fields)
+    if problem.q.dtype in FP8:
+        raise OperandError("attention on FP8 inputs has no backward pass; detach `bias` and `sinks`, or dequantise")
+    gradients, machine = Gradients.empty(problem, of_bias), machine_of(out.device)
+    if lse.numel() == 0 or problem.sequences == 0:
+        return tuple(gradient.zero_() for gradient in gradients)
+    if machine is None:
+        portable.backward(problem, out_gradient, lse_gradient, out, lse, gradients)
+    else:
+        with launching_on(out.device):
+            launches.backward(problem, out_gradient, lse_gradient, out, lse, gradients, machine)
+    return tuple(gradients)
+
+
+def _append(
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    block_table: torch.Tensor | None,
+    lengths: torch.Tensor | None,
+    slots: torch.Tensor | None,
+    k_scale: torch.Tensor | None,
+    v_scale: torch.Tensor | None,
+) -> None:
+    if k.shape[:3].numel() and k_cache.shape[:2].numel():
+        append = portable.append if machine_of(k.device) is None else launches.append
+        with launching_on(k.device):
+            append(((k, k_cache, k_scale), (v, v_cache, v_scale)), block_table, lengths, slots)
+
+
+_append_to_cache = torch.library.custom_op("despina::append_to_cache", _append, mutates_args=("k_cache", "v_cache"))
+
+
+def attend(problem: Problem, paged: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The two operators differ only in that the paged one has no gradient."""
+    operator = _paged_attention if paged else _attention
+    return (_forward if runs_directly(*problem[:TENSORS]) else operator)(*problem)
+
+
+def append_to_cache(*tensors: torch.Tensor | None) -> None:
+    operator: Any = _append if runs_directly(*tensors) else _append_to_cache
+    operator(*tensors)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:TENSORS])
+    ctx.settings = inputs[TENSORS:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, out_gradient: torch.Tensor | None, lse_gradient: torch.Tensor | None) -> tuple[Any, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    out_gradient = torch.zeros_like(out) if out_gradient is None else out_gradient
+    of_bias = ctx.needs_input_grad[Problem._fields.index("bias")]
+    gradients = attention_backward(out_gradient, lse_gradient, out, lse, of_bias, *tensors, *ctx.settings)
+    wanted = [gradient if needed else None for gradient, needed in zip(gradients, ctx.needs_input_grad)]
+    return (*wanted, *[None] * (len(Problem._fields) - len(wanted)))
+
+
+_attention.register_fake(lambda *fields: Problem(*fields).empty_results())
+_attention.register_autograd(_differentiate, setup_context=_save)
+_paged_attention.register_fake(lambda *fields: Problem(*fields).empty_results())
+attention_backward.register_fake(lambda *given: tuple(Gradients.empty(Problem(*given[5:]), given[4])))

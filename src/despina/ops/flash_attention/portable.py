@@ -1,0 +1,275 @@
+"""Attention in plain PyTorch, for CPU tensors. It takes some queries at a time, so its memory is linear in tokens.
+
+Like the kernels, it sums in FP32, keeps scores in units of log 2, and rounds weights to the inputs' precision.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from despina.ops.checks import OperandError
+from despina.ops.flash_attention import dropout
+from despina.ops.flash_attention.problem import FP8, LEAST_SCORE, LOG2_E, Gradients, Problem
+
+_SCORES_IN_A_BLOCK = 1 << 21
+_LEAST_ROWS = 16
+
+
+class _Sequences(NamedTuple):
+    """Sequences of equal lengths: their numbers, their rows of the batch, and where their tokens are along it."""
+
+    numbers: slice
+    batch: slice
+    queries: range
+    keys: range
+
+    @property
+    def rows(self) -> tuple[slice, slice, slice]:
+        """Their part of [batch, heads, queries]."""
+        return self.batch, slice(None), _as_slice(self.queries, 0)
+
+
+class _Block(NamedTuple):
+    """Some queries of those sequences and the keys that they may see, counted from the start of a sequence."""
+
+    of: _Sequences
+    rows: range
+    columns: range
+    shift: int
+
+    @property
+    def queries(self) -> tuple[slice, slice]:
+        return self.of.batch, _as_slice(self.rows, self.of.queries.start)
+
+    @property
+    def keys(self) -> tuple[slice, slice]:
+        return self.of.batch, _as_slice(self.columns, self.of.keys.start)
+
+    def by_row(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its part of [batch, heads, queries], as a column."""
+        return tensor[self.of.batch, :, self.queries[1], None]
+
+    def by_score(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its part of what broadcasts to [batch, heads, queries, keys]."""
+        parts = self.of.batch, slice(None), self.queries[1], self.keys[1]
+        return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, parts))]
+
+
+def _as_slice(positions: range, origin: int) -> slice:
+    return slice(origin + positions.start, origin + positions.stop)
+
+
+def _spans(
+    name: str, offsets: torch.Tensor | None, lengths: torch.Tensor | None, count: int, total: int, unit: int = 1
+) -> list[range]:
+    """Where each sequence's tokens are. An offset counts `unit` tokens."""
+    if offsets is None:
+        spans = [range(total)] * count
+    else:
+        edges = [edge * unit for edge in offsets.tolist()]
+        if sorted(bounded := [0, *edges, total]) != bounded:
+            raise OperandError(f"the {name} offsets are {offsets.tolist()}, and must rise within 0 to {total // unit}")
+        spans = [range(start, stop) for start, stop in itertools.pairwise(edges)]
+    if lengths is None:
+        return spans
+    for number, (span, length) in enumerate(zip(spans, lengths.tolist())):
+        if not 0 <= length <= len(span):
+            raise OperandError(f"sequence {number} has a {name} length of {length}, and room for 0 to {len(span)}")
+        spans[number] = span[:length]
+    return spans
+
+
+def _sequences(problem: Problem) -> list[_Sequences]:
+    count, unit = problem.sequences, 1 if problem.table is None else problem.k.shape[1]
+    queries = _spans("query", problem.query_offsets, problem.query_lengths, count, problem.q.shape[1])
+    keys = _spans("key", problem.key_offsets, problem.key_lengths, count, problem.key_capacity, max(1, unit))
+    packed = problem.query_offsets is not None
+    if not packed and problem.table is None and len(set(zip(queries, keys))) == 1:
+        return [_Sequences(slice(0, count), slice(0, count), queries[0], keys[0])]
+    return [
+        _Sequences(slice(at, at + 1), slice(0, 1) if packed else slice(at, at + 1), queries[at], keys[at])
+        for at in range(count)
+    ]
+
+
+def _blocks(problem: Problem) -> Iterator[_Block]:
+    for of in _sequences(problem):
+        queries, keys = len(of.queries), len(of.keys)
+        shift = keys - queries if problem.bottom_right else 0
+        scores_in_a_row = (of.numbers.stop - of.numbers.start) * problem.q.shape[2] * keys
+        step = max(_LEAST_ROWS, _SCORES_IN_A_BLOCK // max(1, scores_in_a_row))
+        for top in range(0, queries, step):
+            rows = range(top, min(top + step, queries))
+            first = 0 if problem.left is None else max(0, top + shift - problem.left)
+            stop = keys if problem.right is None else min(keys, rows.stop + shift + problem.right)
+            if first < stop:
+                yield _Block(of, rows, range(first, stop), shift)
+
+
+def _by_head(tokens: torch.Tensor, scale: torch.Tensor | None = None) -> torch.Tensor:
+    """[batch, tokens, heads, dim] as FP32 [batch, heads, tokens, dim]."""
+    heads = tokens.transpose(1, 2).float()
+    return heads if scale is None else heads * scale.float()[:, None, None]
+
+
+def _keys_and_values(problem: Problem, block: _Block) -> list[torch.Tensor]:
+    at: tuple[slice, slice] | tuple[torch.Tensor, torch.Tensor] = block.keys
+    if problem.table is not None:
+        pages, size = problem.k.shape[:2]
+        positions = torch.arange(block.keys[1].start, block.keys[1].stop)[None]
+        table = problem.table if problem.table.dim() == 1 else problem.table[block.of.numbers.start]
+        used = table[positions // size].long()
+        if (wrong := used[(used < 0) | (used >= pages)]).numel():
+            raise OperandError(
+                f"`block_table` gives sequence {block.of.numbers.start} page {int(wrong[0])}, and the cache has {pages}"
+            )
+        at = used, positions % size
+    return [_by_head(problem.k[at], problem.k_scale), _by_head(problem.v[at], problem.v_scale)]
+
+
+def _grouped(rows: torch.Tensor, key_heads: int) -> torch.Tensor:
+    """The rows of all the query heads that share a key head, as one matrix."""
+    batch, heads, count, width = rows.shape
+    return rows.reshape(batch, key_heads, heads // key_heads * count, width)
+
+
+def _product(rows: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+    return (_grouped(rows, shared.shape[1]) @ shared).view(*rows.shape[:3], shared.shape[3])
+
+
+def _positions(block: _Block) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, columns = (torch.arange(span.start, span.stop) for span in (block.rows, block.columns))
+    return rows[:, None], columns
+
+
+def _scores(
+    problem: Problem, block: _Block, q: torch.Tensor, k: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """In units of log 2, with the hyperbolic tangents of a soft cap."""
+    scores, tangents = _product(q, k.mT), None
+    if problem.softcap is None:
+        scores *= problem.softmax_scale * LOG2_E
+    else:
+        tangents = scores.mul_(problem.softmax_scale / problem.softcap).tanh_()
+        scores = tangents * (problem.softcap * LOG2_E)
+    rows, columns = _positions(block)
+    ahead = columns - (rows + block.shift)
+    if problem.slopes is not None:
+        scores -= problem.slopes[block.of.numbers, :, None, None].float() * LOG2_E * ahead.abs()
+    if problem.bias is not None:
+        scores += block.by_score(problem.bias).float() * LOG2_E
+    if problem.mask is not None:
+        scores.masked_fill_(~block.by_score(problem.mask), -math.inf)
+    if problem.left is not None and len(block.rows) > 1:
+        scores.masked_fill_(ahead < -problem.left, -math.inf)
+    if problem.right is not None and len(block.rows) > 1:
+        scores.masked_fill_(ahead > problem.right, -math.inf)
+    return scores, tangents
+
+
+def _dropout_factors(problem: Problem, block: _Block) -> torch.Tensor | None:
+    if problem.seed is None:
+        return None
+    heads, numbers = problem.q.shape[2], block.of.numbers
+    streams = torch.arange(numbers.start * heads, numbers.stop * heads).view(-1, heads, 1, 1)
+    return dropout.kept(problem.seed, streams, *_positions(block), problem.dropout) / (1 - problem.dropout)
+
+
+def _rounded(weights: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return weights.to(torch.float16 if like.dtype in FP8 else like.dtype).float()
+
+
+@torch.autocast("cpu", enabled=False)
+def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor) -> None:
+    out.zero_()
+    lse.fill_(-math.inf)
+    sinks = None if problem.sinks is None else problem.sinks.float()[:, None, None]
+    if sinks is not None:
+        for of in _sequences(problem):
+            lse[of.rows] = sinks[..., 0]
+    for block in _blocks(problem):
+        k, v = _keys_and_values(problem, block)
+        scores, _ = _scores(problem, block, _by_head(problem.q[block.queries], problem.q_scale), k)
+        peak = scores.amax(-1, keepdim=True).clamp_(min=LEAST_SCORE)
+        weights = scores.sub_(peak).exp2_()
+        mass = weights.sum(-1, keepdim=True)
+        if (factors := _dropout_factors(problem, block)) is not None:
+            weights *= factors
+        share = torch.where(mass == 0, 0.0, 1 / mass)
+        if sinks is not None:
+            top = torch.maximum(peak, sinks * LOG2_E)
+            decay = (peak - top).exp2()
+            peak, mass = top, mass * decay + (sinks * LOG2_E - top).exp2()
+            share = torch.where(mass == 0, 0.0, decay / mass)
+        out[block.queries] = (_product(_rounded(weights, problem.v), v) * share).transpose(1, 2)
+        block.by_row(lse).copy_((peak + mass.log2()) / LOG2_E)
+
+
+@torch.autocast("cpu", enabled=False)
+def backward(
+    problem: Problem,
+    out_gradient: torch.Tensor,
+    lse_gradient: torch.Tensor | None,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    gradients: Gradients,
+) -> None:
+    sums = Gradients(*(torch.zeros(gradient.shape, dtype=torch.float32) for gradient in gradients))
+    key_heads = problem.k.shape[2]
+    # What the softmax takes off the gradient of each weight in a row.
+    baseline = (out_gradient.float() * out.float()).sum(-1).transpose(1, 2)
+    baseline = baseline if lse_gradient is None else baseline - lse_gradient
+    lse = lse.masked_fill(lse == -math.inf, math.inf)
+    for block in _blocks(problem):
+        q, upstream = _by_head(problem.q[block.queries]), _by_head(out_gradient[block.queries])
+        k, v = _keys_and_values(problem, block)
+        scores, tangents = _scores(problem, block, q, k)
+        weights = used = scores.sub_(block.by_row(lse) * LOG2_E).exp2_()
+        of_scores = _product(upstream, v.mT)
+        if (factors := _dropout_factors(problem, block)) is not None:
+            used, of_scores = weights * factors, of_scores * factors
+        of_scores = of_scores.sub_(block.by_row(baseline)).mul_(weights)
+        if sums.bias.numel():
+            part = block.by_score(sums.bias)
+            part += of_scores.sum_to_size(part.shape)
+        of_scores = _rounded(of_scores if tangents is None else of_scores * (1 - tangents * tangents), problem.q)
+        sums.q[block.queries] = _product(of_scores, k).transpose(1, 2)
+        for total, left, right in ((sums.k, of_scores, q), (sums.v, _rounded(used, problem.v), upstream)):
+            total[block.keys] += (_grouped(left, key_heads).mT @ _grouped(right, key_heads)).transpose(1, 2)
+    sums.q.mul_(problem.softmax_scale)
+    sums.k.mul_(problem.softmax_scale)
+    if problem.sinks is not None:
+        for of in _sequences(problem):
+            sums.sinks.sub_(((problem.sinks.float()[:, None] - lse[of.rows]).exp() * baseline[of.rows]).sum((0, 2)))
+    for gradient, total in zip(gradients, sums):
+        gradient.copy_(total)
+
+
+def append(
+    parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]],
+    table: torch.Tensor | None,
+    lengths: torch.Tensor | None,
+    slots: torch.Tensor | None,
+) -> None:
+    """Each part is some new tokens, their cache, and its scale."""
+    (sequences, tokens), (pages, size) = parts[0][0].shape[:2], parts[0][1].shape[:2]
+    if slots is None:
+        assert lengths is not None
+        table = torch.arange(sequences)[:, None] if table is None else table
+        positions = lengths[:, None].long() + torch.arange(tokens)
+        # The entry that is added to each row stands for every position outside it.
+        entries = (positions // size).clamp(-1, table.shape[1]) % (table.shape[1] + 1)
+        slots = torch.nn.functional.pad(table.long(), (0, 1), value=-1).gather(1, entries) * size + positions % size
+    inside = (slots >= 0) & (slots < pages * size)
+    slots = slots[inside].long()
+    for new, cache, scale in parts:
+        new = new[inside]
+        if cache.dtype in FP8:
+            largest = torch.finfo(cache.dtype).max
+            new = (new.float() if scale is None else new.float() / scale.float()[:, None]).clamp(-largest, largest)
+        cache[slots // size, slots % size] = new.to(cache.dtype)

@@ -1,0 +1,157 @@
+"""The tiles of attention's kernels for each kind of target, and how many programs split a sequence's keys."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from despina.core.targets import Target
+from despina.ops.flash_attention.kernels.tensors import padded_size
+from despina.ops.flash_attention.problem import Problem
+from despina.ops.machine import Machine
+from despina.runtime.helpers import next_power_of_2
+
+MOST_SPLITS = 256
+# Up to this many rows for a key head, reading the keys takes longer than multiplying by them.
+FEW_ROWS = 64
+# A split must save more time than the launch that merges it takes.
+_LEAST_KEYS_TO_SPLIT = 256
+# A split beyond those that fill the card takes at least so many keys, and even an idle one takes some time.
+LONG_RUN = 2048
+_MOST_WAVES = 4
+_LEAST_TILES_TO_WALK = 7
+_FEW_KEYS = 2048
+_PROGRAMS_ON_AN_SM = 2
+
+
+class Tiles(NamedTuple):
+    """Without `stages`, the compiler takes the deepest pipeline that fits."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages}
+
+
+class _Plans(NamedTuple):
+    forward: Tiles
+    query_gradients: Tiles
+    key_gradients: Tiles
+
+
+# By the width of a head. A tile of the key kernel's queries must divide one of the query kernel's.
+_WGMMA = {
+    64: _Plans(Tiles(64, 128, 4, 3), Tiles(64, 64, 4), Tiles(64, 64, 4)),
+    128: _Plans(Tiles(128, 128, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 128, 8)),
+    256: _Plans(Tiles(128, 64, 8, 2), Tiles(128, 32, 8), Tiles(64, 64, 8)),
+}
+_TCGEN05 = {
+    64: _Plans(Tiles(128, 128, 4), Tiles(128, 64, 4), Tiles(64, 128, 8)),
+    128: _Plans(Tiles(128, 64, 8), Tiles(128, 64, 8), Tiles(32, 128, 8)),
+    256: _Plans(Tiles(128, 32, 8), Tiles(128, 32, 8), Tiles(32, 32, 8)),
+}
+_MMA = {
+    64: _Plans(Tiles(128, 64, 4), Tiles(128, 64, 8), Tiles(32, 64, 4)),
+    128: _Plans(Tiles(128, 64, 8), Tiles(64, 32, 4), Tiles(32, 64, 8)),
+    256: _Plans(Tiles(64, 32, 4), Tiles(32, 32, 8), Tiles(32, 32, 8)),
+}
+# FP32 takes the multiply-add units, which read both operands from shared memory.
+_FP32 = {
+    64: _Plans(Tiles(64, 64, 8), Tiles(64, 32, 8), Tiles(32, 64, 8)),
+    128: _Plans(Tiles(64, 32, 8), Tiles(32, 32, 8), Tiles(32, 32, 8)),
+    256: _Plans(Tiles(32, 16, 8), Tiles(16, 16, 8), Tiles(16, 16, 8)),
+}
+
+
+def _width(problem: Problem) -> int:
+    return max(64, padded_size(problem.q), padded_size(problem.v))
+
+
+def _sees_few_keys(problem: Problem) -> bool:
+    """Whether the start and the end of a tile of queries are a large part of its time."""
+    return _keys_in_reach(problem) <= _FEW_KEYS
+
+
+def _keys_in_reach(problem: Problem) -> int:
+    if problem.left is None or problem.right is None:
+        return problem.key_capacity
+    return min(problem.key_capacity, problem.left + problem.right + 1)
+
+
+def _halved(tiles: Tiles, axis: str) -> Tiles:
+    return tiles._replace(**{axis: max(32, getattr(tiles, axis) // 2)}, stages=None)
+
+
+def plans_for(problem: Problem, target: Target) -> _Plans:
+    if problem.q.element_size() == 4:
+        return _FP32[_width(problem)]
+    table = _MMA
+    if target.has("large_shared"):
+        table = _WGMMA if target.has("wgmma") else _TCGEN05 if target.has("tcgen05") else _MMA
+    forward, by_query, by_key = table[_width(problem)]
+    if forward.stages and _sees_few_keys(problem):
+        # This leaves room to send one tile's output off while the next one's keys arrive.
+        forward = forward._replace(stages=2)
+    # A bias or a mask that varies by query takes a ring, and all of these take registers.
+    rings = sum(term is not None and term.shape[2] > 1 for term in (problem.bias, problem.mask))
+    extras = rings + (problem.softcap is not None) + (problem.seed is not None)
+    spare = table is _WGMMA and _width(problem) == 128
+    return _Plans(
+        _halved(forward, "keys") if rings or extras > spare else forward,
+        _halved(by_query, "keys") if extras else by_query,
+        _halved(by_key, "queries") if extras > spare else by_key,
+    )
+
+
+def rows_for_a_key_head(problem: Problem) -> int:
+    """Of an average sequence."""
+    tokens = problem.q.shape[1] if problem.query_offsets is None else problem.q.shape[1] // problem.sequences
+    return tokens * problem.group
+
+
+def decode_tiles(problem: Problem, target: Target) -> Tiles:
+    width, rows = _width(problem), rows_for_a_key_head(problem)
+    if problem.q.element_size() == 4:
+        return Tiles(16, 4096 // width, 4)
+    return Tiles(min(FEW_ROWS, max(16, next_power_of_2(rows))), 64 if width <= 128 else 32, 4)
+
+
+def splits_for(problem: Problem, machine: Machine, tiles: Tiles, programs: int) -> tuple[int, int]:
+    """How many splits every sequence uses, and how many a long one may.
+
+    The first fills the card once. The second keeps a long sequence from running on alone after the rest of its batch.
+    The lengths are on the device, so both go by how many keys there can be.
+    """
+    if problem.splits is not None:
+        given = min(problem.splits, MOST_SPLITS, -(-max(1, problem.key_capacity) // tiles.keys))
+        return given, given
+    keys, resident = _keys_in_reach(problem), machine.sms * _PROGRAMS_ON_AN_SM
+    least = max(1, min(resident // programs, keys // tiles.keys, MOST_SPLITS)) if keys >= _LEAST_KEYS_TO_SPLIT else 1
+    enough_alone = -(-machine.sms * problem.sequences // programs)
+    return least, max(least, min(keys // LONG_RUN, enough_alone, -(-_MOST_WAVES * resident // programs), MOST_SPLITS))
+
+
+def walkers(problem: Problem, machine: Machine, tiles: Tiles, count: int) -> int:
+    """How many programs should walk over `count` tiles of the forward pass, or 0 for one program to each.
+
+    A walking program's producer fetches its next tile during the end of the last. The compiler arranges that itself
+    where all tiles are equal, and it would balance badly where the lengths are on the device.
+    """
+    known = all(x is None for x in (problem.query_offsets, problem.query_lengths, problem.key_lengths))
+    unequal = problem.left is not None or problem.right is not None
+    resident = machine.sms * (8 // tiles.warps)
+    # The widest heads leave no registers for it.
+    fits = tiles.stages is not None and _width(problem) <= 128
+    pays = _sees_few_keys(problem) and count >= _LEAST_TILES_TO_WALK * resident
+    return resident if known and unequal and fits and pays else 0
+
+
+def parts_of_a_group(problem: Problem, machine: Machine, programs: int) -> int:
+    """How many programs share the query heads of a key head in the backward pass, where there would be too few."""
+    divisors = [parts for parts in range(1, problem.group + 1) if problem.group % parts == 0]
+    # A causal mask makes the first tile of keys twice the average, and it must not outlast the others.
+    enough = machine.sms * (1 if problem.right is None else 1.9)
+    return next((parts for parts in divisors if programs * parts >= enough), problem.group)

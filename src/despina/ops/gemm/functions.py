@@ -1,0 +1,187 @@
+"""The public functions, which check their arguments and call the operator."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from despina.core.targets import Target
+from despina.language.source import KernelFunction
+from despina.ops.checks import OperandError, check_tensor, common_device
+from despina.ops.gemm import operator
+from despina.ops.gemm.launch import Launch
+from despina.ops.gemm.plans import Plan, checked_constraints
+from despina.ops.gemm.request import Matrix, Request, check, check_matrix, default_dtype
+from despina.ops.machine import Machine, has_kernels, machine_of
+from despina.ops.quantization import QuantizedTensor, quantize
+from despina.ops.quantization.formats import Scheme, scheme_of
+from despina.ops.rowwise.activation import Activation, as_activation
+from despina.runtime.ahead import resolve_target
+
+
+def matmul(
+    a: Matrix,
+    b: Matrix,
+    bias: torch.Tensor | None = None,
+    *,
+    ragged_m: torch.Tensor | None = None,
+    ragged_k: torch.Tensor | None = None,
+    gather: torch.Tensor | None = None,
+    scatter: torch.Tensor | None = None,
+    out_rows: int | None = None,
+    gammas: torch.Tensor | None = None,
+    activation: Activation | str | None = None,
+    epilogue: Any = None,
+    epilogue_args: Sequence[torch.Tensor] = (),
+    residual: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_scale: torch.Tensor | None = None,
+    fast_accumulation: bool = False,
+    constraints: Mapping[str, int] | None = None,
+) -> Any:
+    """`out[scatter] = epilogue(activation(a[gather] @ b + bias) * gammas[:, None]) + residual[scatter]`
+
+    `a` is [..., M, K] and `b` is [..., K, N]. Either may be a `QuantizedTensor`; a weight that was quantised as
+    [N, K] is passed as `weight.mT`. Sums are FP32, and so is all that follows them.
+
+    - `ragged_m`, `ragged_k`: [groups + 1] rising offsets. Rows `ragged_m[g]:ragged_m[g + 1]` meet `b[g]`. With
+      `ragged_k` the result has a matrix for each group, summed over that range of K.
+    - `gather`, `scatter`: a row's index for each row of the product. One that names no row reads zeros, or writes
+      nothing. The result has `out_rows` rows, and those that nothing reaches are zero.
+    - `epilogue`: a `@jit` function `(values, rows, columns, mask, *epilogue_args)` that returns new values.
+    - `out_format`: gives a `QuantizedTensor`. For "fp8" and "nvfp4", `out_scale` is a static scale.
+    - `fast_accumulation`: lets the tensor cores keep FP8 sums at their own precision, which is lower before SM100.
+    - `constraints`: fields of `Plan` to fix, as in `{"block_n": 256}`.
+    """
+    options = dict(
+        ragged_m=ragged_m,
+        ragged_k=ragged_k,
+        gather=gather,
+        scatter=scatter,
+        out_rows=out_rows,
+        gammas=gammas,
+        activation=activation,
+        epilogue=epilogue,
+        epilogue_args=epilogue_args,
+        residual=residual,
+        out_dtype=out_dtype,
+        fast_accumulation=fast_accumulation,
+        constraints=constraints,
+    )
+    return _result(_request(("a", "b"), a, b, bias=bias, **options), out_format, out_scale)
+
+
+def linear(
+    x: Matrix,
+    weight: Matrix,
+    bias: torch.Tensor | None = None,
+    *,
+    out_format: str | None = None,
+    out_scale: torch.Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """`matmul(x, weight.mT, bias, ...)`, for a weight of [..., out, in]."""
+    check_matrix("weight", weight, 2)
+    return _result(_request(("x", "weight"), x, weight.mT, bias=bias, **options), out_format, out_scale)
+
+
+def plan(
+    a: Matrix,
+    b: Matrix,
+    bias: torch.Tensor | None = None,
+    *,
+    target: Target | str | None = None,
+    sms: int | None = None,
+    out_format: str | None = None,
+    out_scale: torch.Tensor | None = None,
+    **options: Any,
+) -> Plan:
+    """How `matmul` would run with these arguments. It runs nothing, so they may be on the "meta" device.
+
+    `target` is a name such as "sm_100", by default that of the tensors' device. `sms` is by default that of a typical
+    card. Constraints that cannot be kept raise `OutOfResources`, with the ledger.
+    """
+    request = _request(("a", "b"), a, b, bias=bias, **options)
+    if target is None and a.device.type != "meta":
+        machine = machine_of(a.device)
+    else:
+        machine = (resolved := resolve_target(target)) and Machine.typical(resolved)
+    if machine is None:
+        raise OperandError('there is no GPU to plan for; name one, as in `target="sm_90"`')
+    if sms is not None and (not isinstance(sms, int) or sms < 1):
+        raise OperandError(f"`sms` is {sms!r}, and must be a positive integer")
+    scheme, out = (
+        _out_scheme(request, out_format, out_scale),
+        torch.empty(request.out_shape, dtype=request.out_dtype, device="meta"),
+    )
+    if scheme is not None and _can_fuse(request, scheme, out_scale):
+        request, out = (
+            request._replace(out_scheme=scheme),
+            QuantizedTensor.empty(out.shape, scheme, out.dtype, out.device),
+        )
+    return Launch(request, machine._replace(sms=sms or machine.sms), out).plan
+
+
+def _request(
+    names: tuple[str, str],
+    a: Matrix,
+    b: Matrix,
+    *,
+    activation: Activation | str | None = None,
+    out_dtype: torch.dtype | None = None,
+    constraints: Mapping[str, int] | None = None,
+    **options: Any,
+) -> Request:
+    check_matrix(names[0], a, 1)
+    check_matrix(names[1], b, 2)
+    for name in options:
+        if name not in Request._fields or name == "out_scheme":
+            raise TypeError(f"`{name}` is not an argument of `matmul`")
+    epilogue = options.get("epilogue")
+    if epilogue is not None and not isinstance(epilogue, KernelFunction):
+        raise OperandError(f"`epilogue` is a {type(epilogue).__name__}; decorate the function with `@despina.jit`")
+    request = Request(
+        a,
+        b,
+        out_dtype or default_dtype(a, b),
+        activation=None if activation is None else as_activation(activation),
+        constraints=checked_constraints(constraints),
+        **options,
+    )
+    check(request, *names)
+    return request
+
+
+def _out_scheme(request: Request, out_format: str | None, out_scale: torch.Tensor | None) -> Scheme | None:
+    if out_format is None:
+        if out_scale is not None:
+            raise OperandError('`out_scale` is given without an `out_format`; add "fp8" or "nvfp4", or leave it out')
+        return None
+    scheme = scheme_of(out_format, block=(1, 128) if out_format == "fp8_block" else None)
+    if out_scale is not None:
+        check_tensor("out_scale", out_scale)
+        common_device(a=request.a, out_scale=out_scale)
+        if not scheme.is_scaled or out_scale.numel() != 1:
+            raise OperandError(
+                f"`out_scale` has shape {list(out_scale.shape)} and the format is {out_format!r}; "
+                'it is one number, for "fp8" or "nvfp4"'
+            )
+    return scheme
+
+
+def _result(request: Request, out_format: str | None, out_scale: torch.Tensor | None) -> Matrix:
+    scheme = _out_scheme(request, out_format, out_scale)
+    if scheme is None:
+        return operator.run(request)
+    if has_kernels(request.a.device) and _can_fuse(request, scheme, out_scale):
+        return operator.run_quantized(request, scheme, out_scale)
+    return quantize(operator.run(request), scheme.format, block=scheme.stored_block, scale=out_scale, layout="plain")
+
+
+def _can_fuse(request: Request, scheme: Scheme, scale: torch.Tensor | None) -> bool:
+    """A scale that depends on the whole result takes a second pass, and so do rows that hold only the residual."""
+    keeps_residual = request.residual is not None and (request.ragged_m is not None or request.scatter is not None)
+    return (scale is not None or not scheme.is_scaled) and not keeps_residual

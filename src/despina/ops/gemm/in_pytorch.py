@@ -1,0 +1,87 @@
+"""A product on the CPU, where no target is set. It sums in FP32, as the kernels do."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import torch
+
+from despina.ops.gemm import launch
+from despina.ops.gemm.request import Matrix, Request
+from despina.ops.quantization.tensor import QuantizedTensor
+from despina.ops.rowwise.activation import activated
+
+# A weight is widened this many elements at a time, which the processor's cache holds.
+_PIECE = 1 << 20
+
+
+def compute(request: Request) -> torch.Tensor:
+    a = _widened(request.a)
+    if request.gather is not None:
+        a = rows_at(a, request.gather)
+    if request.ragged_k is not None:
+        b = _widened(request.b)
+        product = a.new_empty(*request.batch, a.shape[0], b.shape[1])
+        for group, (start, end) in enumerate(pairwise(request.ragged_k.clamp(0, a.shape[1]).tolist())):
+            torch.mm(a[:, start:end], b[start:end], out=product[group])
+    elif request.ragged_m is not None:
+        product = a.new_zeros(a.shape[0], request.b.shape[-1])
+        for group, start, end in _groups(request):
+            product[start:end] = _times(a[start:end], request.b[group])
+    else:
+        product = _times(a, request.b)
+    return _finished(product, request) if request.epilogue is None else launch.finish_alone(product, request)
+
+
+def rows_at(matrix: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """An index that names no row gives zeros."""
+    rows = matrix.shape[-2]
+    padded = torch.nn.functional.pad(matrix, (0, 0, 0, 1))
+    return padded.index_select(-2, torch.where((indices >= 0) & (indices < rows), indices, rows))
+
+
+def _widened(matrix: Matrix) -> torch.Tensor:
+    return matrix.dequantize(torch.float32) if isinstance(matrix, QuantizedTensor) else matrix.float()
+
+
+def _times(a: torch.Tensor, b: Matrix) -> torch.Tensor:
+    depth, columns = b.shape[-2:]
+    by_rows = b.transposed and b.layout == "plain" if isinstance(b, QuantizedTensor) else b.dtype != torch.float32
+    if b.ndim > 2 or not by_rows or depth * columns <= _PIECE:
+        return a @ _widened(b)
+    step = 128 * max(1, _PIECE // (128 * depth))
+    return torch.cat([a @ _widened(b.mT[first : first + step]).mT for first in range(0, columns, step)], -1)
+
+
+def _groups(request: Request) -> list[tuple[int, int, int]]:
+    """The number, the start and the end of each group that has rows."""
+    assert request.ragged_m is not None
+    pairs = pairwise(request.ragged_m.clamp(0, request.rows).cummax(0).values.tolist())
+    return [(group, start, end) for group, (start, end) in enumerate(pairs) if end > start]
+
+
+def _finished(values: torch.Tensor, request: Request) -> torch.Tensor:
+    bias, kept = request.bias, None
+    if request.ragged_m is not None:
+        kept = torch.zeros(request.rows, dtype=torch.bool)
+        for group, start, end in _groups(request):
+            kept[start:end] = True
+            if bias is not None:
+                values[start:end] += bias if bias.ndim == 1 else bias[group]
+    elif bias is not None:
+        values += bias[..., None, :] if bias.ndim > 1 and request.a.ndim > 1 else bias
+    if request.activation is not None:
+        values = activated(values, request.activation)
+    if request.gammas is not None:
+        values = values * request.gammas[:, None]
+    if kept is None and request.scatter is None:
+        return (values if request.residual is None else values + request.residual).to(request.out_dtype).contiguous()
+    out = launch.unwritten_rows(request)
+    places = torch.arange(request.rows) if request.scatter is None else request.scatter.long()
+    inside = (places >= 0) & (places < out.shape[-2])
+    kept = inside if kept is None else kept & inside
+    places, values = places[kept], values[..., kept, :]
+    if request.residual is not None:
+        values = values + request.residual[..., places, :]
+    out[..., places, :] = values.to(out.dtype)
+    return out

@@ -1,0 +1,126 @@
+"""Chooses how a product runs. The tuner ranks the tilings, and the compiler's allocator says which of them fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from despina.compiler.lowered import LedgerEntry, LoweredKernel
+from despina.core.errors import OutOfResources
+from despina.core.targets import RESERVED_SHARED, Target
+from despina.ops.gemm import tuning
+from despina.ops.gemm.plans import Choice, Plan, Problem
+from despina.ops.gemm.request import Constraints
+
+# Compiles the product with a choice and a number of stages. If told to be strict, it refuses a depth that does not fit.
+Allocator = Callable[[Choice, int, bool], LoweredKernel]
+
+_FEWEST_STAGES = 2
+# So many tilings are put to the allocator in order of speed, and then the smallest of all.
+_BY_SPEED = 12
+_METHODS = {
+    "decoded": "the tensor cores multiply {dtype}",
+    "promoted": "the tensor cores multiply {dtype}, and each step's sum is added in FP32",
+    "scaled": "the tensor cores apply the block scales",
+}
+
+
+def make_plan(problem: Problem, constraints: Constraints, allocator: Allocator) -> Plan:
+    fixed, refusal, passed_over = dict(constraints), None, []
+    ranking = [choice for _, choice in tuning.ranked(problem, fixed)]
+    smallest = min(ranking, key=lambda choice: (_size(choice), choice.blocks_per_sm))
+    for choice in (*ranking[:_BY_SPEED], smallest):
+        try:
+            if "blocks_per_sm" not in fixed and choice.blocks_per_sm > 1:
+                held = allocator(choice, _FEWEST_STAGES, False).blocks_per_sm
+                if held < choice.blocks_per_sm:
+                    passed_over.append(f"{_named(choice)} was passed over: an SM holds only {held} of its blocks")
+                    continue
+            stages, lowered = _deepest(problem, choice, fixed.get("stages"), allocator)
+        except OutOfResources as error:
+            refusal = error
+            passed_over.append(f"{_named(choice)} was passed over: it needs {error.required} of {error.name}")
+        else:
+            return _plan(problem, choice, stages, lowered, fixed, passed_over)
+    assert refusal is not None
+    remedy = f"even the smallest tiling that keeps {fixed} needs this; lower a constraint, or leave it out"
+    raise OutOfResources(refusal.required, refusal.limit, refusal.name, refusal.detail, remedy)
+
+
+def _named(choice: Choice) -> str:
+    return f"{choice.block_m} x {choice.block_n} x {choice.block_k}"
+
+
+def _size(choice: Choice) -> int:
+    return (choice.block_m + choice.block_n) * choice.block_k
+
+
+def _budget(target: Target, blocks: int) -> int:
+    return (target.shared_limit + RESERVED_SHARED) // blocks - RESERVED_SHARED
+
+
+def _deepest(problem: Problem, choice: Choice, stages: int | None, allocator: Allocator) -> tuple[int, LoweredKernel]:
+    """The most stages that fit a block's share of an SM, unless their number is given."""
+    budget = _budget(problem.machine.target, choice.blocks_per_sm)
+    shallow = allocator(choice, _FEWEST_STAGES, False)
+    rings = [entry for entry in shallow.ledger if entry.stages > 1]
+    per_stage = sum(entry.size // entry.stages for entry in rings)
+    if stages is None:
+        stages = _FEWEST_STAGES
+        room = (budget - shallow.shared_bytes) // per_stage if rings else 0
+        for depth in range(min(tuning.most_stages(problem, choice), stages + room), stages, -1):
+            lowered = allocator(choice, depth, False)
+            # The compiler gives up its producer before it refuses a depth.
+            if _fits(lowered, budget) and lowered.threads == shallow.threads:
+                return depth, lowered
+    elif stages * per_stage > budget:
+        # The compiler would try every lesser depth before it refused this one.
+        grown = (
+            ring._replace(size=ring.size // ring.stages * stages, owner=f"ring of {stages} tiles") for ring in rings
+        )
+        raise _refusal(stages * per_stage, budget, grown)
+    lowered = allocator(choice, stages, False)
+    if _fits(lowered, budget):
+        return stages, lowered
+    raise _refusal(lowered.shared_bytes, budget, allocator(choice, stages, True).ledger)
+
+
+def _refusal(needed: int, budget: int, ledger: Iterable[LedgerEntry]) -> OutOfResources:
+    owners = "\n".join(f"  {entry.size:>8} bytes  {entry.owner}" for entry in ledger if entry.memory == "shared")
+    return OutOfResources(needed, budget, "shared memory", owners)
+
+
+def _fits(lowered: LoweredKernel, budget: int) -> bool:
+    return lowered.shared_bytes <= budget and not any(note.kind == "fitted" for note in lowered.notes)
+
+
+def _plan(
+    problem: Problem, choice: Choice, stages: int, lowered: LoweredKernel, fixed: Mapping[str, int], passed: list[str]
+) -> Plan:
+    machine, tiles = problem.machine, choice.most_tiles(problem)
+    resident = machine.sms * max(1, lowered.blocks_per_sm)
+    persistent = bool(fixed.get("persistent", tiles > resident))
+    reasons = [
+        f"{problem.a.format} x {problem.b.format}: "
+        + _METHODS[problem.arithmetic.method].format(
+            dtype="FP8" if problem.arithmetic.dtype.is_fp8() else problem.arithmetic.dtype.name.upper()
+        ),
+        f"{'at most ' * (problem.ragged == 'm')}{tiles} tiles for {machine.sms} SMs, which hold {resident} at once",
+    ]
+    if fixed:
+        reasons.append("kept as asked: " + ", ".join(f"{name}={value}" for name, value in fixed.items()))
+    if choice.swapped:
+        reasons.append("the weight is the left operand, so the product is computed transposed")
+    if choice.split_k > 1:
+        reasons.append("a second kernel adds the splits of K, in a fixed order")
+    return Plan(
+        *choice,
+        stages,
+        persistent,
+        min(tiles, resident) if persistent else tiles,
+        machine.target.name,
+        lowered.shared_bytes,
+        lowered.tensor_columns,
+        lowered.ledger,
+        lowered.notes,
+        (*reasons, *passed),
+    )

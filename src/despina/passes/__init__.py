@@ -1,1 +1,0 @@
-"""Analyses and target-independent rewrites of the tile IR."""

@@ -1,0 +1,1 @@
+"""Choosing among a kernel's configurations by timing them."""

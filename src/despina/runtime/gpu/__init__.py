@@ -1,0 +1,1 @@
+"""The CUDA driver, ptxas, and launches on a card."""

@@ -1,0 +1,170 @@
+"""The function that launches one compiled kernel on one card.
+
+It is generated, so that a launch is one `pack_into` and one call of the driver. Each thread has a buffer that holds the
+driver's launch configuration, then the parameters, then the table of their addresses that the driver reads.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from despina.compiler.lowered import LoweredKernel
+from despina.core.dtypes import DType
+from despina.core.floats import float_bits
+from despina.runtime.arguments.arrays import any_overlap
+from despina.runtime.arguments.parameters import Conditions, checked_grid, is_packed_as_bits, packable, parameter_layout
+from despina.runtime.errors import GENERATED, ArgumentError
+from despina.runtime.gpu import assertions, cuda, tensor_maps
+
+# It takes the three sizes of the grid, the stream, the slots, and a sequence with the array behind each pointer slot.
+Launch = Callable[..., None]
+
+# CUlaunchConfig (grid, block, shared bytes, stream, attributes and their count), padded to 64 bytes.
+_CONFIG = "<7I4xQQI12x"
+# CUlaunchAttribute, with the value 1.
+_ATTRIBUTE = struct.Struct("<I4xI60x")
+_COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6
+_BUFFER_ALIGNMENT = 64
+_REMEMBERED_MAPS = 1024
+
+
+def generate(name: str, lines: Sequence[str], scope: dict[str, Any]) -> Any:
+    """Run the definition of the function `name`, with `scope` as its globals."""
+    exec(compile("\n".join(lines), GENERATED, "exec"), scope)
+    return scope[name]
+
+
+class Launcher:
+    """`launch` is the generated function. `fallback` gives that of the variant for launches that fail the guard."""
+
+    def __init__(
+        self,
+        card: cuda.Card,
+        function: Any,
+        lowered: LoweredKernel,
+        slot_types: Sequence[DType | None],
+        *,
+        dependent: bool,
+        cooperative: bool,
+        fallback: Callable[[], Launch],
+    ) -> None:
+        self._card, self._function, self._lowered, self._fallback = card, function, lowered, fallback
+        self._slot_types = slot_types
+        self._types = [dtype for dtype in slot_types if dtype is not None]
+        layout = parameter_layout(self._types, lowered)
+        self._struct, self._offsets = struct.Struct(_CONFIG + layout.codes), layout.offsets
+        self._conditions = Conditions(lowered) if lowered.guard or lowered.tensor_maps else None
+        self._maps: dict[tuple[int, ...], tuple[bytes, ...] | None] = {}
+        self._local = threading.local()
+        wanted = [_COOPERATIVE] * cooperative + [_PROGRAMMATIC_STREAM_SERIALIZATION] * dependent
+        self._attributes = ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(number, 1) for number in wanted))
+        self._attribute_fields = (ctypes.addressof(self._attributes) if wanted else 0, len(wanted))
+        self._record = (assertions.watch(card, lowered.name, lowered.assertions),) if lowered.assertions else ()
+        self._most_blocks = lowered.resident and lowered.resident * card.attribute("MULTIPROCESSOR_COUNT")
+        self.launch: Launch = self._generate()
+
+    def _generate(self) -> Launch:
+        slots = [f"s{index}" for index in range(len(self._slot_types))]
+        parameters = [slot for slot, dtype in zip(slots, self._slot_types) if dtype is not None]
+        maps = [f"m{index}" for index in range(len(self._lowered.tensor_maps))]
+        fields = [
+            f"float_bits({slot}, types[{index}])" if is_packed_as_bits(dtype) else slot
+            for index, (slot, dtype) in enumerate(zip(parameters, self._types))
+        ]
+        grid = ["x", "y", "z"]
+        blocks, programs = (
+            ([f"min(x * y * z, {self._most_blocks})", "1", "1"], grid) if self._most_blocks else (grid, [])
+        )
+        config = [*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, "stream"]
+        packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *maps, *self._record, *programs]))
+        signature = ", ".join([*grid, "stream", *slots, "sources"])
+        lines = [f"def launch({signature}):", "  if not (x and y and z): return"]
+        if pairs := [tuple(slots.index(parameters[index]) for index in pair) for pair in self._lowered.disjoint]:
+            indices = sorted({index for pair in pairs for index in pair})
+            lines.append(f"  if any_overlap(sources, {(*indices,)}, {(*pairs,)}): return fallback()({signature})")
+        if self._conditions:
+            lines += [
+                f"  key = ({''.join(f'{name}, ' for name in self._conditions.select(parameters, grid))})",
+                "  try: maps = remembered[key]",
+                "  except KeyError: maps = encode_maps(key)",
+                f"  if maps is None: return fallback()({signature})",
+                f"  [{', '.join(maps)}] = maps",
+            ]
+        lines += [
+            "  try: buffer, config, table = local.state",
+            "  except AttributeError: buffer, config, table = prepare_thread()",
+            f"  try: pack_into(buffer, 0, {packed})",
+            "  except (struct_error, OverflowError, TypeError):",
+            f"    convert_and_pack(buffer, (x, y, z), stream, [{', '.join(parameters)}], [{', '.join(maps)}])",
+            "  status, = launch_kernel(config, function, table, 0)",
+            "  if status: recover(status, (x, y, z))",
+        ]
+        scope = {
+            "local": self._local,
+            "remembered": self._maps,
+            "function": self._function,
+            "types": self._types,
+            "float_bits": float_bits,
+            "struct_error": struct.error,
+            "pack_into": self._struct.pack_into,
+            "launch_kernel": cuda.bindings().cuLaunchKernelEx,
+            "fallback": self._fallback,
+            "any_overlap": any_overlap,
+            "encode_maps": self._encode_maps,
+            "prepare_thread": self._prepare_thread,
+            "convert_and_pack": self._convert_and_pack,
+            "recover": self._recover,
+        }
+        return generate("launch", lines, scope)  # type: ignore[no-any-return]
+
+    def _prepare_thread(self) -> tuple[memoryview, Any, int]:
+        self._card.adopt_thread()
+        table_at = self._struct.size + -self._struct.size % 8
+        room = ctypes.create_string_buffer(_BUFFER_ALIGNMENT + table_at + 8 * len(self._offsets))
+        skip = -ctypes.addressof(room) % _BUFFER_ALIGNMENT
+        start, buffer = ctypes.addressof(room) + skip, memoryview(room).cast("B")[skip:]
+        addresses = [start + struct.calcsize(_CONFIG) + offset for offset in self._offsets]
+        struct.pack_into(f"<{len(addresses)}Q", buffer, table_at, *addresses)
+        state = buffer, cuda.bindings().CUlaunchConfig(_ptr=start), start + table_at if addresses else 0
+        self._local.state = state
+        return state
+
+    def _encode_maps(self, key: tuple[int, ...]) -> tuple[bytes, ...] | None:
+        assert self._conditions is not None
+        self._card.adopt_thread()
+        if len(self._maps) >= _REMEMBERED_MAPS:
+            self._maps.clear()
+        maps = self._maps[key] = self._conditions.encode(key, tensor_maps.encode)
+        return maps
+
+    def _convert_and_pack(
+        self, buffer: memoryview, grid: Any, stream: Any, parameters: Sequence[Any], maps: Sequence[bytes]
+    ) -> None:
+        """For values that `struct` refuses: they are wrapped, rounded to infinity, or reported."""
+        try:
+            handle = int(getattr(stream, "cuda_stream", stream) or 0)
+            grid = checked_grid(grid)
+            blocks, programs = (
+                ((min(math.prod(grid), self._most_blocks), 1, 1), grid) if self._most_blocks else (grid, ())
+            )
+            config = (*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, handle)
+            values = packable(parameters, self._types)
+        except ArgumentError as error:
+            raise ArgumentError(f"cannot launch `{self._lowered.name}`: {error}") from None
+        self._struct.pack_into(buffer, 0, *config, *self._attribute_fields, *values, *maps, *self._record, *programs)
+
+    def _recover(self, status: Any, grid: Any) -> None:
+        driver = cuda.bindings()
+        if status in (driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, driver.CUresult.CUDA_ERROR_INVALID_HANDLE):
+            # A framework may select a device without making its context current.
+            _, config, table = self._local.state
+            with self._card.active():
+                (status,) = driver.cuLaunchKernelEx(config, self._function, table, 0)
+        if status:
+            assertions.raise_failures()
+            raise cuda.driver_error(f"launching `{self._lowered.name}` on the grid {checked_grid(grid)}", status)

@@ -1,1 +1,0 @@
-"""Decides where tiles live and when they move: rings, roles, layouts, shared memory and barriers."""
