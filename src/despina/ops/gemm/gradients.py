@@ -24,6 +24,7 @@ def _product(a: Matrix, b: Matrix, dtype: torch.dtype, **options: Any) -> Tensor
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     request = operator.remembered(ctx)
+    shape_of_a = request.a.shape
     if request.epilogue is not None:
         raise OperandError("a product with an `epilogue` has no gradient; apply that function in PyTorch instead")
     wanted = {name for name, place in _PLACES.items() if ctx.needs_input_grad[place]}
@@ -37,7 +38,7 @@ def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         if name in wanted:
             found[name] = function(request, gradient).sum_to_size(getattr(request, name).shape)
     if "a" in wanted:
-        found["a"] = found["a"].reshape(ctx.saved_tensors[0].shape)
+        found["a"] = found["a"].reshape(shape_of_a)
     by_place = {_PLACES[name]: found[name] for name in wanted}
     return *[by_place.get(place) for place in range(15)], [None] * ctx.extra_count, *[None] * len(ctx.settings)
 

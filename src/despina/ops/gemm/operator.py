@@ -133,5 +133,8 @@ def remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def remembered(ctx: Any) -> Request:
-    """The request, without its residual, which no gradient depends on."""
+    """The request, without its residual, which no gradient depends on.
+
+    Call it once in a backward pass: non-reentrant checkpointing gives each saved tensor out only once.
+    """
     return request_of(*ctx.saved_tensors, None, (), *ctx.settings)
