@@ -117,4 +117,4 @@ def test_memory_bound_kernels_move_sixteen_bytes_at_a_time(case):
 
 def test_every_operation_is_lowered():
     local = {name for name in SPECS if is_local(Op(name, (), {}, (), (), None))}
-    assert SPECS.keys() - local - LOWERINGS.keys() == {"load_window", "store_window"}
+    assert SPECS.keys() - local - LOWERINGS.keys() == {"descriptor_load", "descriptor_store"}

@@ -14,7 +14,7 @@ def _holds(block, *names):
 
 
 def _chooses_per_tile(op):
-    return op.name == "if" and _holds(op.regions[0], "tma_load") and _holds(op.regions[1], "copy_async")
+    return op.name == "if" and _holds(op.regions[0], "tma_load") and _holds(op.regions[1], "cp_async")
 
 
 def _is_rotated(op):
@@ -37,21 +37,21 @@ def _skips_a_mask(op):
 
 
 def _copies_only(op):
-    return op.name == "roles" and _holds(op.regions[0], "copy_async") and not _holds(op.regions[0], "tma_load")
+    return op.name == "warp_specialize" and _holds(op.regions[0], "cp_async") and not _holds(op.regions[0], "tma_load")
 
 
 _SIGNS = {
-    "prefetch by cp.async": lambda op: op.name == "await_copies",
-    "copies that stop short": lambda op: op.name == "copy_async" and constant_of(op.operands[4]) is None,
-    "producer warp": lambda op: op.name == "roles",
-    "persistent grid": lambda op: op.name == "each_program",
+    "prefetch by cp.async": lambda op: op.name == "cp_async_wait",
+    "copies that stop short": lambda op: op.name == "cp_async" and constant_of(op.operands[4]) is None,
+    "producer warp": lambda op: op.name == "warp_specialize",
+    "persistent grid": lambda op: op.name == "persistent_loop",
     "TMA store": lambda op: op.name == "tma_store",
     "TMA or cp.async for each tile": _chooses_per_tile,
     "producer without TMA": _copies_only,
-    "ring of one slot": lambda op: op.name == "receive" and op.attrs["ring"].slots == 1,
-    "rendezvous": lambda op: op.name == "rendezvous",
+    "ring of one slot": lambda op: op.name == "consumer_wait" and op.attrs["pipeline"].slots == 1,
+    "cta_barrier": lambda op: op.name == "cta_barrier",
     "loop rotation": _is_rotated,
-    "turns": lambda op: op.name == "take_turn",
+    "ping_pong": lambda op: op.name == "ping_pong_wait",
     "skipped interior mask": _skips_a_mask,
     "widened interior access": lambda op: "edge" in op.attrs,
     "tcgen05": lambda op: op.name == "async_dot" and "tensors" in op.attrs,

@@ -99,8 +99,8 @@ def test_windows_fill_and_drop_what_lies_outside(sketch):
     strides = [kernel.const(number, int64) for number in (8, 1)]
     starts = [kernel.const(number, int32) for number in (-1, 4)]
     geometry = [kernel.pointers["x"], *extents, *strides, *starts]
-    kernel.store(kernel.span("out", (2, 4)), kernel.emit("load_window", *geometry, shape=(2, 4), nan_fill=True))
-    kernel.create("store_window", [*geometry, kernel.const(-1, float32, (2, 4))], {"shape": (2, 4)})
+    kernel.store(kernel.span("out", (2, 4)), kernel.emit("descriptor_load", *geometry, shape=(2, 4), nan_fill=True))
+    kernel.create("descriptor_store", [*geometry, kernel.const(-1, float32, (2, 4))], {"shape": (2, 4)})
     x, out = np.arange(24, dtype=np.float32), np.zeros((2, 4), np.float32)
     kernel.launch(x, out)
     np.testing.assert_array_equal(out, [[np.nan] * 4, [4, 5, np.nan, np.nan]])

@@ -40,8 +40,8 @@ class LoweredKernel(NamedTuple):
        on a line of `resident` blocks for each SM, or of one for each program if that is fewer.
 
     `guard` is an expression like those of `TensorMap`, which may also name the grid as `g0`, `g1` and `g2`. `disjoint`
-    lists pairs of pointer parameters whose tensors must not overlap. The variant that is lowered with `apart=False` has
-    no such pairs, and the one with `guarded=False` has no guard either.
+    lists pairs of pointer parameters whose tensors must not overlap. The variant that is lowered with `noalias=False`
+    has no such pairs, and the one with `guarded=False` has no guard either.
     """
 
     name: str

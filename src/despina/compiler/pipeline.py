@@ -17,7 +17,7 @@ from despina.compiler.schedule.context import Choices, Context
 from despina.compiler.schedule.memory.allocation import footprint
 from despina.compiler.schedule.mma.dots import is_asynchronous
 from despina.compiler.schedule.plan import Schedule, schedule
-from despina.compiler.transforms.carried_tiles import scalarise_carried_tiles
+from despina.compiler.transforms.carried_tiles import scalarize_carried_tiles
 from despina.compiler.transforms.combine import combine
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.interior_masks import skip_interior_masks
@@ -30,7 +30,7 @@ from despina.ir import Function, Op
 from despina.layout.tensor_memory import TENSOR_COLUMNS
 
 _DEFAULT_STAGES = 3
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 # Two warpgroups can hide each other's waits. With fewer, occupancy is worth more than a producer.
 _ENOUGH_WARPS = 8
 
@@ -49,8 +49,8 @@ def _without_collections() -> Iterator[None]:
 
 @_without_collections()
 def lower(function: Function, target: Target, options: CompileOptions) -> LoweredKernel:
-    if 32 * options.num_warps > _MOST_THREADS:
-        raise OutOfResources(32 * options.num_warps, _MOST_THREADS, "threads", remedy="use a num_warps of 32 or less")
+    if 32 * options.num_warps > _MAX_THREADS:
+        raise OutOfResources(32 * options.num_warps, _MAX_THREADS, "threads", remedy="use a num_warps of 32 or less")
     notes = Notes()
     function = simplify(function, target, options, notes)
     planned, context = fit(function, target, options, notes)
@@ -79,7 +79,7 @@ def simplify(function: Function, target: Target, options: CompileOptions, notes:
 
     remove_dead_code(function.body)
     function = inline_short_loops(function)
-    function = scalarise_carried_tiles(function)
+    function = scalarize_carried_tiles(function)
     function = combine(function, takes_fp8, options.enable_fp_fusion, notes)
     remove_dead_code(function.body)
     function = skip_interior_masks(function, 32 * options.num_warps)
@@ -117,12 +117,12 @@ def _attempts(
     function: Function, target: Target, options: CompileOptions, stages: int, ceiling: int
 ) -> Iterator[tuple[Schedule, Context]]:
     """Schedules of one depth, from the fastest to the smallest."""
-    choices = Choices(stages, ceiling, roles=options.maxnreg is None, persistent=True)
+    choices = Choices(stages, ceiling, warp_specialize=options.maxnreg is None, persistent=True)
 
     @functools.cache
     def attempt(**changes: Any) -> tuple[Schedule, Context]:
         context = Context(
-            target, options.num_warps, choices._replace(**changes), Guard(options.guarded, options.apart), Notes()
+            target, options.num_warps, choices._replace(**changes), Guard(options.guarded, options.noalias), Notes()
         )
         planned = schedule(function, context)
         if planned.tensor_columns <= TENSOR_COLUMNS:
@@ -138,23 +138,23 @@ def _attempts(
         return planned.resident_warps(target) if planned.shared_bytes <= target.shared_limit else 0
 
     def without_producer(reason: str, **changes: Any) -> tuple[Schedule, Context]:
-        planned, context = attempt(roles=False, **changes)
+        planned, context = attempt(warp_specialize=False, **changes)
         context.notes.add("declined", f"neither TMA nor a producer warp is used: {reason}")
         return planned, context
 
     producer = attempt()[0].producer
     if not producer:
         yield attempt()
-        yield attempt(thrifty=True)
+        yield attempt(minimize_smem=True)
         return
     # A persistent kernel cannot reuse its rings in its epilogue, and must not lose a block on each SM by that.
     crowded = producer.persistent and (producer.registers.limited_by_memory or not warps())
     best = {"persistent": False} if crowded and warps(persistent=False) > warps() else {}
-    if warps(**best) < _ENOUGH_WARPS and not _walks_tiles(function) and warps(roles=False) > warps(**best):
+    if warps(**best) < _ENOUGH_WARPS and not _walks_tiles(function) and warps(warp_specialize=False) > warps(**best):
         yield without_producer("their rings would leave room for fewer warps on an SM")
     yield attempt(**best)
-    yield attempt(persistent=False, thrifty=True)
-    yield without_producer("their rings would not fit beside the kernel's other shared memory", thrifty=True)
+    yield attempt(persistent=False, minimize_smem=True)
+    yield without_producer("their rings would not fit beside the kernel's other shared memory", minimize_smem=True)
 
 
 def _walks_tiles(function: Function) -> bool:

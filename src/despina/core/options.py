@@ -15,5 +15,5 @@ class CompileOptions(NamedTuple):
     # Refuse a `num_stages` that does not fit, instead of lowering it.
     strict: bool = False
     # False for the variants that run when tensors overlap which the fast one needs apart, or when its guard fails.
-    apart: bool = True
+    noalias: bool = True
     guarded: bool = True

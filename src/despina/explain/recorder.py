@@ -76,7 +76,7 @@ class Recorder:
         if key not in self._entries:
             given = {name: value for name, value in option_keywords(options).items() if value != _DEFAULT_OPTIONS[name]}
             found = describe.identify(kernel, arguments, given, self._candidate)
-            if not options.compile.apart:
+            if not options.compile.noalias:
                 cause = "tensors overlap" if options.compile.guarded else "sizes, strides or grid fail the TMA guard"
                 found.notes.append(Remark("declined", f"this launch runs a more general variant, as its {cause}"))
             self._entries[key] = _Entry(found, outcome)

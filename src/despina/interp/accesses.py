@@ -52,11 +52,11 @@ class Access:
         pointers, expected, data, mask = frame.read(self.op.operands)
         self._update(frame, pointers, mask, swap, expected, data)
 
-    def load_window(self, frame: Frame) -> None:
+    def descriptor_load(self, frame: Frame) -> None:
         fill = scalar(math.nan if self.op.attrs.get("nan_fill") else 0, self.dtype)
         frame.values[self.op.result] = self._read(frame, *self._box(frame), fill)
 
-    def store_window(self, frame: Frame) -> None:
+    def descriptor_store(self, frame: Frame) -> None:
         pointers, mask = self._box(frame)
         self._write(frame, pointers, frame.values[self.op.operands[-1]], mask)
 

@@ -10,7 +10,7 @@ from despina.ir import Effect, Function, Op, Value, effects_of
 
 Sources = Mapping[Value, list[Value]]
 
-ACCESSES = frozenset({"load", "store", "atomic", "cas", "load_window", "store_window"})
+ACCESSES = frozenset({"load", "store", "atomic", "cas", "descriptor_load", "descriptor_store"})
 # These pass elements on without changing them.
 MOVES = frozenset({"hint", "broadcast", "reshape", "permute", "join", "split"})
 # An offset built from these is linear in its parts, which is what address analysis relies on.

@@ -12,7 +12,7 @@ from despina.ir.nodes import Block, Type
 from despina.ir.table import Attrs, Effect, OpSpec, nothing, require
 from despina.layout.shared import SWIZZLE_ALIGNMENT, SharedLayout, panelled
 
-LOOPS = ("for", "while", "each_program")
+LOOPS = ("for", "while", "persistent_loop")
 MBARRIER_BYTES = 8
 
 
@@ -62,7 +62,7 @@ class TileBuffer(Buffer):
         self.feeds_tensor_cores = False
 
 
-class Ring(Buffer):
+class Pipeline(Buffer):
     """Buffers that a producer fills and consumers read, slot by slot. Its own memory is each slot's two mbarriers."""
 
     lasting = True
@@ -77,10 +77,10 @@ class SharedOperand(NamedTuple):
 
     buffer: TileBuffer
     layout: SharedLayout
-    depth_major: bool
+    k_major: bool
 
     def __repr__(self) -> str:
-        return f"{self.buffer}{'' if self.depth_major else ' transposed'}"
+        return f"{self.buffer}{'' if self.k_major else ' transposed'}"
 
 
 class Boxes(NamedTuple):
@@ -92,22 +92,22 @@ class Boxes(NamedTuple):
 
 
 class InFlight(DType):
-    """An accumulator that the tensor cores own. Only `async_dot` and `settle` accept it."""
+    """An accumulator that the tensor cores own. Only `async_dot` and `mma_wait` accept it."""
 
-    settled: DType
+    plain: DType
 
 
 @cache
 def in_flight(dtype: DType) -> InFlight:
     made = object.__new__(InFlight)
-    made.name, made.kind, made.bits, made.settled = f"in_flight<{dtype.name}>", "in_flight", dtype.bits, dtype
+    made.name, made.kind, made.bits, made.plain = f"in_flight<{dtype.name}>", "in_flight", dtype.bits, dtype
     return made
 
 
-def _settle(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
-    settled = [Type(type.dtype.settled, type.shape) for type in types if isinstance(type.dtype, InFlight)]
-    require(len(settled) == len(types), "takes accumulators that are in flight")
-    return settled
+def _wait_for(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    plain = [Type(type.dtype.plain, type.shape) for type in types if isinstance(type.dtype, InFlight)]
+    require(len(plain) == len(types), "takes accumulators that are in flight")
+    return plain
 
 
 def _slot(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
@@ -119,51 +119,51 @@ _KEPT = Effect.REPORTS
 
 SCHEDULED_OPS: dict[str, OpSpec] = {
     # (tile): the same tile in another layout.
-    "convert": OpSpec(lambda types, attrs, regions: types),
+    "convert_layout": OpSpec(lambda types, attrs, regions: types),
     # (tile), buffer: writes slot 0.
-    "stage": OpSpec(nothing, _KEPT),
+    "shared_store": OpSpec(nothing, _KEPT),
     # (slot), buffer.
-    "read": OpSpec(lambda types, attrs, regions: [attrs["buffer"].type], Effect.READS),
+    "shared_load": OpSpec(lambda types, attrs, regions: [attrs["buffer"].type], Effect.READS),
     # (pointers, mask, slot, enabled, count), buffer, pattern, [ring]: starts to copy the tile, with zeros where it is
     # masked, and past `count` elements along the buffer's contiguous axis.
-    "copy_async": OpSpec(nothing, Effect.READS | _KEPT),
+    "cp_async": OpSpec(nothing, Effect.READS | _KEPT),
     # Closes a group of copies.
-    "commit_copies": OpSpec(nothing, _KEPT),
+    "cp_async_commit": OpSpec(nothing, _KEPT),
     # pending, buffers: waits until at most `pending` of this thread's groups are unfinished. [drains] if none is read.
-    "await_copies": OpSpec(nothing, _KEPT),
+    "cp_async_wait": OpSpec(nothing, _KEPT),
     # (tile): hands a copy of it to the tensor cores.
-    "launch": OpSpec(lambda types, attrs, regions: [Type(in_flight(types[0].dtype), types[0].shape)], Effect.READS),
+    "acc_init": OpSpec(lambda types, attrs, regions: [Type(in_flight(types[0].dtype), types[0].shape)], Effect.READS),
     # (total, A or its slot, B's slot, *scales), [a] and b as shared operands, [fresh] to ignore the total: one group
-    # of wgmma or tcgen05. With tcgen05 this, `launch` and `settle` also name their `tensors`.
+    # of wgmma or tcgen05. With tcgen05 this, `acc_init` and `mma_wait` also name their `tensors`.
     "async_dot": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
     # (total, A's slot, B's slot), a and b as shared operands, [precision]: a dot by multiply-adds.
     "fma_dot": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
     # (*accumulators), pending, buffers: waits until at most `pending` groups run. The others no longer read `buffers`.
-    "settle": OpSpec(_settle, _KEPT),
+    "mma_wait": OpSpec(_wait_for, _KEPT),
     # rings, and regions for the producer and the consumers, which run side by side. Without `copies`, that is, any
-    # `cp.async` or rendezvous, the producer is a single thread. `turns` says that the consumers take turns.
-    "roles": OpSpec(nothing),
+    # `cp.async` or rendezvous, the producer is a single thread. `ping_pong` says that the consumers take turns.
+    "warp_specialize": OpSpec(nothing),
     # Runs its region for each program that this block takes from the grid.
-    "each_program": OpSpec(nothing),
+    "persistent_loop": OpSpec(nothing),
     # The producer and the consumers wait for each other, and then see each other's writes.
-    "rendezvous": OpSpec(nothing, Effect.ORDERS),
+    "cta_barrier": OpSpec(nothing, Effect.ORDERS),
     # ring: the producer waits for the next slot to be free.
-    "acquire": OpSpec(_slot, _KEPT),
+    "producer_acquire": OpSpec(_slot, _KEPT),
     # (slot, *coordinates), ring, buffer, boxes.
     "tma_load": OpSpec(nothing, Effect.READS | _KEPT),
     # (slot), ring: the producer has started everything that fills the slot.
-    "publish": OpSpec(nothing, _KEPT),
+    "producer_commit": OpSpec(nothing, _KEPT),
     # (slot, by_tma), copied: shows wgmma what `cp.async` wrote to those buffers, unless TMA filled them all.
-    "fence_copies": OpSpec(nothing, _KEPT),
+    "fence_cp_async": OpSpec(nothing, _KEPT),
     # ring: a consumer waits for the next slot to be full.
-    "receive": OpSpec(_slot, _KEPT),
+    "consumer_wait": OpSpec(_slot, _KEPT),
     # (slot), ring, [optional] where the slot may be -1 for none, [after_read] where threads themselves read it.
-    "release": OpSpec(nothing, _KEPT),
+    "consumer_release": OpSpec(nothing, _KEPT),
     # Stands for `after_read` in the releases that follow.
-    "finish_reads": OpSpec(nothing, _KEPT),
+    "fence_reads": OpSpec(nothing, _KEPT),
     # (tile, *coordinates), buffer, boxes: each warp stages its own rows and sends them off.
     "tma_store": OpSpec(nothing, Effect.WRITES),
-    # Two warpgroups use the tensor cores in turns, from `take_turn` to `pass_turn`.
-    "take_turn": OpSpec(nothing, _KEPT),
-    "pass_turn": OpSpec(nothing, _KEPT),
+    # Two warpgroups use the tensor cores in turns, from `ping_pong_wait` to `ping_pong_arrive`.
+    "ping_pong_wait": OpSpec(nothing, _KEPT),
+    "ping_pong_arrive": OpSpec(nothing, _KEPT),
 }

@@ -5,7 +5,7 @@ from despina.ir.scheduled import SCHEDULED_OPS
 from despina.ir.table import OPS, Effect
 
 SPECS = OPS | SCHEDULED_OPS
-_ON_CHIP = SCHEDULED_OPS.keys() - {"copy_async", "tma_load", "tma_store", "rendezvous"}
+_ON_CHIP = SCHEDULED_OPS.keys() - {"cp_async", "tma_load", "tma_store", "cta_barrier"}
 
 
 def own_effects(op: Op) -> Effect:

@@ -321,9 +321,9 @@ OPS: dict[str, OpSpec] = {
     "cas": OpSpec(_access(True, 3), _EVERYTHING),
     # (base, *extents, *strides, *starts), shape, [nan_fill]: a box of a strided array, filled with zero or NaN outside
     # the extents. The last stride is 1; the base, the other strides and the last start are multiples of 16 bytes.
-    "load_window": OpSpec(_window(False), Effect.READS),
+    "descriptor_load": OpSpec(_window(False), Effect.READS),
     # The same, followed by the data. Elements outside the extents are dropped.
-    "store_window": OpSpec(_window(True), Effect.WRITES),
+    "descriptor_store": OpSpec(_window(True), Effect.WRITES),
     # axis, and a region from (*left, *right) scalars to one set. A reduction may combine in any order.
     # [fuses]: it is a sum, into which the product that it sums may be fused.
     "reduce": OpSpec(_combine(False)),

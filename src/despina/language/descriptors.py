@@ -104,12 +104,12 @@ class tensor_descriptor(Record):
     def load(self, offsets: Any) -> tensor:
         """The box whose first element is at `offsets`."""
         fill = self.nan_fill or None
-        tile = operation("load_window", *self._window(offsets), shape=self.block_shape, nan_fill=fill)
+        tile = operation("descriptor_load", *self._window(offsets), shape=self.block_shape, nan_fill=fill)
         return convert(tile, self.dtype)
 
     @primitive
     def store(self, offsets: Any, value: Any) -> None:
-        effect("store_window", *self._window(offsets), self._data(value, self.block_shape), shape=self.block_shape)
+        effect("descriptor_store", *self._window(offsets), self._data(value, self.block_shape), shape=self.block_shape)
 
     @primitive
     def gather(self, x_offsets: Any, y_offset: Any) -> tensor:

@@ -11,9 +11,9 @@ from despina.layout.registers import LANE_BITS, Layout
 
 WARPGROUP_WARPS = 4
 WGMMA_ROWS = 64
-WGMMA_MOST_COLUMNS = 256
+WGMMA_MAX_COLUMNS = 256
 # Every matrix instruction that is used here consumes this much of each row of A.
-DEPTH_BYTES = 32
+MMA_K_BYTES = 32
 
 
 def _at(bits: Bits, *positions: int) -> Bits:
@@ -74,17 +74,17 @@ def _projected(accumulator: Layout, result: Shape, operand: Shape, kept_axis: in
 
 
 def a_fragment(accumulator: Layout, result: Shape, shape: Shape, element_bytes: int) -> Layout:
-    rows, depth = _projected(accumulator, result, shape, -2), axis_bits(shape, -1)
+    rows, k_size = _projected(accumulator, result, shape, -2), axis_bits(shape, -1)
     word = log2(4 // element_bytes)
-    registers = depth[:word] + rows.registers[:1] + depth[word + 2 :] + rows.registers[1:]
-    return Layout(registers, depth[word : word + 2] + rows.lanes[2:], rows.warps)
+    registers = k_size[:word] + rows.registers[:1] + k_size[word + 2 :] + rows.registers[1:]
+    return Layout(registers, k_size[word : word + 2] + rows.lanes[2:], rows.warps)
 
 
 def b_fragment(accumulator: Layout, result: Shape, shape: Shape, element_bytes: int) -> Layout:
-    columns, depth = _projected(accumulator, result, shape, -1), axis_bits(shape, -2)
+    columns, k_size = _projected(accumulator, result, shape, -1), axis_bits(shape, -2)
     word, in_lanes = log2(4 // element_bytes), _at(axis_bits(shape, -1), 0, 1, 2)
-    registers = depth[:word] + depth[word + 2 :] + without(columns.registers, in_lanes)
-    return Layout(registers, depth[word : word + 2] + in_lanes, columns.warps)
+    registers = k_size[:word] + k_size[word + 2 :] + without(columns.registers, in_lanes)
+    return Layout(registers, k_size[word : word + 2] + in_lanes, columns.warps)
 
 
 def scale_fragment(accumulator: Layout, result: Shape, shape: Shape, axis: int) -> Layout:
@@ -99,7 +99,7 @@ def scale_fragment(accumulator: Layout, result: Shape, shape: Shape, axis: int) 
     return Layout(axis_bits(shape, 1) + registers, lanes, tuple(renamed.get(bit, 0) for bit in accumulator.warps))
 
 
-def fma_operand(accumulator: Layout, result: Shape, shape: Shape, kept_axis: int, depth: int) -> Layout:
-    """Each thread holds the first `depth` elements of its rows (`kept_axis` -2) or columns (-1)."""
+def fma_operand(accumulator: Layout, result: Shape, shape: Shape, kept_axis: int, k_size: int) -> Layout:
+    """Each thread holds the first `k_size` elements of its rows (`kept_axis` -2) or columns (-1)."""
     kept = _projected(accumulator, result, shape, kept_axis)
-    return kept._replace(registers=kept.registers + axis_bits(shape, -3 - kept_axis)[: log2(depth)])
+    return kept._replace(registers=kept.registers + axis_bits(shape, -3 - kept_axis)[: log2(k_size)])

@@ -11,8 +11,8 @@ from despina.layout.registers import LANE_BITS, WARP_SIZE, Layout
 TENSOR_LANES = 128
 TENSOR_COLUMNS = 512
 # An allocation is a power of two, and at least this.
-LEAST_COLUMNS = 32
-MOST_DOT_COLUMNS = 256
+MIN_COLUMNS = 32
+MAX_DOT_COLUMNS = 256
 SCALES_IN_WORD = 4
 
 
@@ -30,7 +30,7 @@ def tensor_accumulator(shape: Shape, warps: int) -> Layout:
 
 def scale_block(rows: int, of_a: bool) -> tuple[int, int]:
     """The rows of a scale tile that one instruction reads, and the columns that each word of their scales takes."""
-    block = min(rows, TENSOR_LANES if of_a else MOST_DOT_COLUMNS)
+    block = min(rows, TENSOR_LANES if of_a else MAX_DOT_COLUMNS)
     return block, max(block, TENSOR_LANES) // WARP_SIZE
 
 

@@ -131,7 +131,7 @@ class CompiledKernel:
 
     def _announce(self) -> None:
         options = self.variant.options
-        if options.compile.guarded and options.compile.apart:
+        if options.compile.guarded and options.compile.noalias:
             warn_of_fitting(self.name, self.notes)
         if options.num_ctas > 1:
             text = f"num_ctas={options.num_ctas} runs each program on one block, with the same results"

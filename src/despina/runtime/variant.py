@@ -49,7 +49,7 @@ class Variant(NamedTuple):
 
     def unguarded(self, keeping_conditions: bool) -> Variant:
         """It takes overlapping tensors and, unless `keeping_conditions`, any launch at all."""
-        relaxed = self.options.compile._replace(apart=False, guarded=keeping_conditions)
+        relaxed = self.options.compile._replace(noalias=False, guarded=keeping_conditions)
         return self._replace(options=self.options._replace(compile=relaxed))
 
     def build_ir(self) -> Function:

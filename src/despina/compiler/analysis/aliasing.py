@@ -8,7 +8,7 @@ from despina.compiler.analysis.guards import Guard
 from despina.ir import Effect, Function, Op, Value, own_effects
 from despina.ir.rewrite import carried_of
 
-ACCESSES = ("load", "store", "atomic", "cas", "load_window", "store_window", "copy_async")
+ACCESSES = ("load", "store", "atomic", "cas", "descriptor_load", "descriptor_store", "cp_async")
 
 
 class Aliasing:

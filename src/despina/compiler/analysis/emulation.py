@@ -18,6 +18,6 @@ def _emulation(op: Op, target: Target) -> str:
         return "integer arithmetic stands in for FP8 conversions"
     if op.name == "atomic" and dtypes.bfloat16 in types and not target.has("bf16"):
         return "a compare-and-swap loop stands in for BF16 atomic addition"
-    if op.name in ("load_window", "store_window") and not target.has("tma"):
+    if op.name in ("descriptor_load", "descriptor_store") and not target.has("tma"):
         return "pointers and masks stand in for TMA"
     return ""

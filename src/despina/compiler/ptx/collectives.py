@@ -11,7 +11,7 @@ from despina.compiler.ptx.casts import type_name
 from despina.compiler.ptx.elements import Tile, both, extend, fresh_words, kind_of, select, shuffle, truncate, unpack
 from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.shared_memory import displaced, load_tile, store_tile, travel, vector_suffix
-from despina.compiler.schedule.memory.scratch import Run, Trip, scan_runs
+from despina.compiler.schedule.memory.scratch import Run, SharedExchange, scan_runs
 from despina.core import dtypes
 from despina.ir import SPECS, Op
 from despina.ir.rewrite import produced_by
@@ -52,7 +52,7 @@ class _Combiner:
         writer, sides = self.emitter.writer, zip(chosen, other, self.dtypes)
         return [[select(writer, condition, a, b, dtype) for a, b in zip(left, right)] for left, right, dtype in sides]
 
-    def across_warps(self, trip: Trip, tiles: Tiles) -> Tiles:
+    def across_warps(self, trip: SharedExchange, tiles: Tiles) -> Tiles:
         return travel(self.emitter, trip, self.op.attrs["scratch"], tiles, self.dtypes)
 
 
@@ -102,7 +102,7 @@ def reduce(emitter: Emitter, op: Op) -> Tiles:
             upper = emitter.thread_bit(position)
             left, right = combine.selected(upper, right, left), combine.selected(upper, left, right)
         tiles = combine(left, right)
-    for trip in op.attrs.get("trips", ()):
+    for trip in op.attrs.get("exchanges", ()):
         tiles = combine.across_warps(trip, tiles)
         for _ in set(bits) & set(layout.warps):
             tiles = combine(*_parts(tiles, 2))
@@ -115,7 +115,7 @@ class _Scan:
     def __init__(self, emitter: Emitter, op: Op) -> None:
         self.emitter, self.writer, self.combine = emitter, emitter.writer, _Combiner(emitter, op)
         self.reverse = bool(op.attrs.get("reverse"))
-        self.trips: Iterator[Trip] = iter(op.attrs.get("trips", ()))
+        self.trips: Iterator[SharedExchange] = iter(op.attrs.get("exchanges", ()))
 
     def inclusive(self, tiles: Tiles, layout: Layout, runs: Sequence[Run]) -> Tiles:
         if runs and runs[0].place == "registers":

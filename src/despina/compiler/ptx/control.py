@@ -22,7 +22,7 @@ def grid_parameter(axis: int) -> str:
 
 
 def _held_as(value: Value) -> DType:
-    return value.dtype.settled if isinstance(value.dtype, InFlight) else value.dtype
+    return value.dtype.plain if isinstance(value.dtype, InFlight) else value.dtype
 
 
 class _Variables:
@@ -60,10 +60,10 @@ def _is_innermost(op: Op) -> bool:
     return not any(inner.name in LOOPS for region in op.regions for inner in region.walk())
 
 
-def _launch_behind(accumulator: Value) -> Value | None:
+def _init_behind(accumulator: Value) -> Value | None:
     while op := produced_by(accumulator, "async_dot"):
         accumulator = op.operands[0]
-    return accumulator if produced_by(accumulator, "launch") else None
+    return accumulator if produced_by(accumulator, "acc_init") else None
 
 
 def _run(emitter: Emitter, block: Block, tiles: Sequence[Tile]) -> None:
@@ -77,8 +77,8 @@ def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
     counter.assign([start])
     carried.assign(initial)
     for following, words in zip(body.yields, carried.words):
-        if launched := _launch_behind(following):
-            emitter.homes[launched] = words
+        if initial_accumulator := _init_behind(following):
+            emitter.homes[initial_accumulator] = words
     relation, dtype = "gt" if (constant_of(step) or 0) < 0 else "lt", start.dtype
     (runs,) = compare(writer, emitter.target, relation, [emitter.tiles[start], emitter.tiles[stop]], dtype)
     again, done = writer.label("loop"), writer.label("end")
@@ -135,7 +135,7 @@ def _grid(emitter: Emitter, axis: int) -> str:
     return emitter.writer.pure("r", "ld.param.u32", f"[{grid_parameter(axis)}]")
 
 
-def each_program(emitter: Emitter, op: Op) -> None:
+def persistent_loop(emitter: Emitter, op: Op) -> None:
     """The launcher starts no more blocks than there are programs, so each has a first."""
     writer, again = emitter.writer, emitter.writer.label("program")
     program = emitter.program = writer.copy(emitter.special("ctaid.x"))
@@ -162,7 +162,7 @@ LOWERINGS = {
     "for": for_loop,
     "while": while_loop,
     "if": branch,
-    "each_program": each_program,
+    "persistent_loop": persistent_loop,
     "program_id": program_id,
     "num_programs": lambda emitter, op: [[_grid(emitter, op.attrs["axis"])]],
     "const": lambda emitter, op: [[constant(emitter.writer, op.attrs["value"], op.result.dtype)]],

@@ -18,14 +18,14 @@ _UNIT_BITS, _FIELD_BITS = 4, 14
 
 
 def descriptors(
-    writer: Writer, operand: SharedOperand, shape: Shape, depth_axis: int, address: str, modes: dict[int, int]
+    writer: Writer, operand: SharedOperand, shape: Shape, k_axis: int, address: str, modes: dict[int, int]
 ) -> Callable[[int], str]:
     """Gives the descriptor of the part that starts at an index of the operand, whose element 0 is at `address`."""
-    layout, contiguous_axis = operand.layout, depth_axis if operand.depth_major else 1 - depth_axis
+    layout, contiguous_axis = operand.layout, k_axis if operand.k_major else 1 - k_axis
     along, across = axis_bits(shape, contiguous_axis), axis_bits(shape, 1 - contiguous_axis)
     width = min(BANK_ROW_BYTES, layout.element_bytes << len(along))
     in_panel = log2(width // layout.element_bytes)
-    next_panel = layout.offset(along[in_panel]) if in_panel < len(along) and not operand.depth_major else 0
+    next_panel = layout.offset(along[in_panel]) if in_panel < len(along) and not operand.k_major else 0
     eight_rows = layout.offset(across[3]) if len(across) > 3 else 8 * width
     low = writer.pure("r", "bfe.u32", address, _UNIT_BITS, _FIELD_BITS)
     high = writer.constant("r", eight_rows >> _UNIT_BITS | modes[width])

@@ -18,7 +18,7 @@ from despina.core.options import CompileOptions
 from despina.core.targets import Target
 from despina.ir import SPECS, Block, Op, Value
 from despina.ir.rewrite import users_of
-from despina.ir.scheduled import Buffer, Ring
+from despina.ir.scheduled import Buffer, Pipeline
 from despina.ir.specs import reaches_global_memory
 from despina.layout.bits import Bits, span
 from despina.layout.exchange import stays_in_threads
@@ -47,7 +47,7 @@ class Emitter:
         # Where a value is to be built, so that a loop need not move it there.
         self.homes: dict[Value, list[str]] = {}
         # The slot and the phase that this role has reached in each ring.
-        self.cursors: dict[Ring, tuple[str, str]] = {}
+        self.cursors: dict[Pipeline, tuple[str, str]] = {}
         # True in the thread that speaks for the producer; None where the producer is one thread.
         self.leader: str | None = None
         # With tcgen05, the address of the block's tensor memory, and a count of the dots so far.
@@ -62,13 +62,17 @@ class Emitter:
         for op in block.ops:
             if not is_local(op):
                 self._locate(op.location)
-                if self.must_wait and op.name not in ("roles", "each_program", "for") and reaches_global_memory(op):
+                if (
+                    self.must_wait
+                    and op.name not in ("warp_specialize", "persistent_loop", "for")
+                    and reaches_global_memory(op)
+                ):
                     self.await_previous_kernel()
                 must_wait = self.must_wait
                 self.tiles.update(zip(op.results, self.lowerings[op.name](self, op) or ()))
                 # A loop may not have run.
                 self.must_wait = must_wait
-            elif op.results[0] not in self.layouts.deferred:
+            elif op.results[0] not in self.layouts.rematerialized:
                 self.tiles.update(zip(op.results, self._evaluate(op, self.layouts[op.results[0]])))
 
     def _locate(self, location: Location | None) -> None:
@@ -82,8 +86,8 @@ class Emitter:
     def tile(self, value: Value, layout: Layout) -> Tile:
         if not value.shape:
             return self.tiles[value] * layout.per_thread
-        if value in self.layouts.deferred:
-            return self._deferred(value, layout)
+        if value in self.layouts.rematerialized:
+            return self._rematerialize(value, layout)
         for copy in (value, *self.layouts.copies[value]):
             if stays_in_threads(self.layouts[copy], layout):
                 return self.relabel(self.tiles[copy], value.dtype, self.layouts[copy], layout)
@@ -92,7 +96,7 @@ class Emitter:
     def operands(self, op: Op) -> list[Tile]:
         return [self.tile(value, layout) for value, layout in self.layouts.demands(op)]
 
-    def _deferred(self, value: Value, layout: Layout) -> Tile:
+    def _rematerialize(self, value: Value, layout: Layout) -> Tile:
         """Evaluates operands first, with a stack of its own, since a chain may be as long as the kernel."""
         known, pending = self.writer.known, [(value, layout)]
         while pending:
@@ -103,7 +107,9 @@ class Emitter:
                 continue
             needed = operand_layout(current.op, wanted)
             missing = [
-                (o, needed) for o in current.op.operands if o in self.layouts.deferred and (o, needed) not in known
+                (o, needed)
+                for o in current.op.operands
+                if o in self.layouts.rematerialized and (o, needed) not in known
             ]
             pending += missing
             if not missing:

@@ -17,7 +17,7 @@ from despina.compiler.ptx.shared_memory import (
     vector_operand,
     vector_suffix,
 )
-from despina.compiler.ptx.tma import ring_barrier
+from despina.compiler.ptx.tma import pipeline_barrier
 from despina.compiler.schedule.layouts.vectorization import mask_of
 from despina.compiler.schedule.memory.scratch import returns_to_copies
 from despina.ir import Op, Value
@@ -63,7 +63,7 @@ class Vectors(NamedTuple):
         ordered = [element for part in words for element in unpack(part, dtype, self.width)]
         tile = [ordered[number] for number in register_numbers(self.bits + self.starts.registers, layout.registers)]
         if "scratch" in op.attrs:
-            return travel(emitter, op.attrs["trips"][0], op.attrs["scratch"], [tile], [dtype])[0]
+            return travel(emitter, op.attrs["exchanges"][0], op.attrs["scratch"], [tile], [dtype])[0]
         if returns_to_copies(op) and op.result in emitter.users and not all(layout.lanes):
             owner = emitter.by_thread(tuple(1 << at if layout.lanes[at] else 0 for at in range(LANE_BITS)))
             return shuffle(emitter.writer, "idx", tile, dtype, owner)
@@ -106,7 +106,7 @@ def store(emitter: Emitter, op: Op) -> None:
         emitter.writer.statement(opcode, address, vector_operand(words), *policy, guard=guard)
 
 
-def copy_async(emitter: Emitter, op: Op) -> None:
+def cp_async(emitter: Emitter, op: Op) -> None:
     writer, buffer, layout = emitter.writer, op.attrs["buffer"], emitter.layouts.working(op)
     vectors = Vectors.of(emitter, op)
     # The buffer is contiguous along the same axis as the memory.
@@ -127,17 +127,17 @@ def copy_async(emitter: Emitter, op: Op) -> None:
         if writer.constants.get(inside) != 1:
             fetched = writer.pure("r", "selp.b32", fetched, 0, inside)
         writer.statement(opcode, target(index), address, size, *[fetched] * (fetched != size), guard=enabled)
-    if "ring" in op.attrs:
+    if "pipeline" in op.attrs:
         # This holds the barrier's phase open until the thread's copies have landed.
-        barrier = ring_barrier(emitter, op.attrs["ring"], emitter.scalar(op.operands[2]), empty=False)
+        barrier = pipeline_barrier(emitter, op.attrs["pipeline"], emitter.scalar(op.operands[2]), empty=False)
         writer.statement("cp.async.mbarrier.arrive.shared::cta.b64", barrier)
 
 
-def commit_copies(emitter: Emitter, op: Op) -> None:
+def cp_async_commit(emitter: Emitter, op: Op) -> None:
     emitter.writer.statement("cp.async.commit_group")
 
 
-def await_copies(emitter: Emitter, op: Op) -> None:
+def cp_async_wait(emitter: Emitter, op: Op) -> None:
     emitter.writer.statement("cp.async.wait_group", op.attrs["pending"])
     if not op.attrs.get("drains"):
         fence_for_tensor_cores(emitter, op.attrs["buffers"])
@@ -146,7 +146,7 @@ def await_copies(emitter: Emitter, op: Op) -> None:
 LOWERINGS = {
     "load": load,
     "store": store,
-    "copy_async": copy_async,
-    "commit_copies": commit_copies,
-    "await_copies": await_copies,
+    "cp_async": cp_async,
+    "cp_async_commit": cp_async_commit,
+    "cp_async_wait": cp_async_wait,
 }

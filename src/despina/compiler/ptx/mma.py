@@ -11,7 +11,7 @@ from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.ir import Op
 from despina.layout.bits import Shape, span, without
-from despina.layout.fragments import DEPTH_BYTES, fma_operand
+from despina.layout.fragments import MMA_K_BYTES, fma_operand
 from despina.layout.registers import VECTOR_BYTES
 
 _TF32_BITS = "0xffffe000"
@@ -23,10 +23,10 @@ def operand_type(dtype: DType) -> str:
     return "tf32" if dtype is dtypes.float32 else type_name(dtype)
 
 
-def _starts(index: int, shape: Shape, depth: int) -> tuple[int, int]:
+def _starts(index: int, shape: Shape, k_size: int) -> tuple[int, int]:
     """The indices in A and in B at which the row and the column of a result's element start."""
     row, column = divmod(index, shape[-1])
-    return row * depth, row // shape[-2] * depth * shape[-1] + column
+    return row * k_size, row // shape[-2] * k_size * shape[-1] + column
 
 
 def _opcode(op: Op, step: int, scales: int) -> str:
@@ -34,29 +34,29 @@ def _opcode(op: Op, step: int, scales: int) -> str:
     a, b, total = (operand_type(op.operands[0].dtype), operand_type(op.operands[1].dtype), type_name(op.result.dtype))
     if not scales:
         return f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{a}.{b}.{total}"
-    kind, depth, types = ("mxf8f6f4", step, f"{a}.{b}") if scales == 1 else ("mxf4nvf4", 2 * step, "e2m1.e2m1")
+    kind, k_size, types = ("mxf8f6f4", step, f"{a}.{b}") if scales == 1 else ("mxf4nvf4", 2 * step, "e2m1.e2m1")
     scaling = f"kind::{kind}.block_scale.scale_vec::{scales}X"
-    return f"mma.sync.aligned.m16n8k{depth}.row.col.{scaling}.f32.{types}.f32.{'ue4m3' if scales == 4 else 'ue8m0'}"
+    return f"mma.sync.aligned.m16n8k{k_size}.row.col.{scaling}.f32.{types}.f32.{'ue4m3' if scales == 4 else 'ue8m0'}"
 
 
 def dot(emitter: Emitter, op: Op) -> list[Tile]:
     writer, layout, (rows, columns) = emitter.writer, emitter.layouts[op.result], op.result.shape[-2:]
-    (a_type, b_type, dtype), depth = (operand.dtype for operand in op.operands[:3]), op.operands[0].shape[-1]
+    (a_type, b_type, dtype), k_size = (operand.dtype for operand in op.operands[:3]), op.operands[0].shape[-1]
     # A thread's elements of each tile, by the register part of their index.
     held = [dict(zip(span(own.registers), emitter.tile(x, own))) for x, own in emitter.layouts.demands(op)]
-    (a, b, *scales, total), step, word = held, DEPTH_BYTES // a_type.bytes, 4 // a_type.bytes
+    (a, b, *scales, total), step, word = held, MMA_K_BYTES // a_type.bytes, 4 // a_type.bytes
     groups = op.operands[3].shape[1] if scales else 0
-    each, opcode = groups * step // depth, _opcode(op, step, groups * step // depth)
+    each, opcode = groups * step // k_size, _opcode(op, step, groups * step // k_size)
     next_column, lower_row = min(1, columns - 1), 8 if rows > 8 else 0
     within = span((next_column, lower_row * columns))
     # One instruction takes two words along K from each thread, whichever elements the layout has put there.
-    own_depth = span(tuple(bit for bit in emitter.layouts.dot_demands(op)[0][1].registers if bit < depth))
-    first_word, second_word = own_depth[:word], own_depth[word : 2 * word]
-    a_within = [row * depth + k for half in (first_word, second_word) for row in (0, lower_row) for k in half]
+    own_k = span(tuple(bit for bit in emitter.layouts.dot_demands(op)[0][1].registers if bit < k_size))
+    first_word, second_word = own_k[:word], own_k[word : 2 * word]
+    a_within = [row * k_size + k for half in (first_word, second_word) for row in (0, lower_row) for k in half]
     b_within = [k * columns for k in first_word + second_word]
-    for k in own_depth[:: 2 * word]:
+    for k in own_k[:: 2 * word]:
         for corner in span(without(layout.registers, within)):
-            row, column = _starts(corner, op.result.shape, depth)
+            row, column = _starts(corner, op.result.shape, k_size)
             a_words = pack(writer, [a[row + k + offset] for offset in a_within], a_type)
             b_words = pack(writer, [b[column + k * columns + offset] for offset in b_within], b_type)
             before = pack(writer, [total[corner + offset] for offset in within], dtype)
@@ -74,11 +74,11 @@ def dot(emitter: Emitter, op: Op) -> list[Tile]:
 def fma_dot(emitter: Emitter, op: Op) -> list[Tile]:
     writer, target, layout, shape = emitter.writer, emitter.target, emitter.layouts[op.result], op.result.shape
     wide = dtypes.float32 if op.result.dtype is dtypes.float16 else op.result.dtype
-    depth = op.attrs["a"].buffer.type.size * shape[-1] // op.result.type.size
-    step = min(depth, VECTOR_BYTES // wide.bytes)
+    k_size = op.attrs["a"].buffer.type.size * shape[-1] // op.result.type.size
+    step = min(k_size, VECTOR_BYTES // wide.bytes)
 
     def part(side: int, start: int) -> dict[int, str]:
-        shared, own_shape = op.attrs["ab"[side]], (*shape[:-2], *((shape[-2], depth), (depth, shape[-1]))[side])
+        shared, own_shape = op.attrs["ab"[side]], (*shape[:-2], *((shape[-2], k_size), (k_size, shape[-1]))[side])
         held, dtype = fma_operand(layout, shape, own_shape, side - 2, step), shared.buffer.type.dtype
         base = slot_address(emitter, shared.buffer, op.operands[1 + side])
         tile = cast(writer, target, load_tile(emitter, dtype, held, shared.layout, base, start), dtype, wide)
@@ -88,8 +88,8 @@ def fma_dot(emitter: Emitter, op: Op) -> list[Tile]:
 
     total = cast(writer, target, emitter.tile(op.operands[0], layout), op.result.dtype, wide)
     opcode, kind = "mad.lo.s32" if wide.integral else f"fma.rn.{type_name(wide)}", kind_of(wide)
-    starts = [_starts(index, shape, depth) for index in span(layout.registers)]
-    for first in range(0, depth, step):
+    starts = [_starts(index, shape, k_size) for index in span(layout.registers)]
+    for first in range(0, k_size, step):
         a, b = part(0, first), part(1, first * shape[-1])
         for k in range(step):
             factors = ((a[row + k], b[column + k * shape[-1]]) for row, column in starts)

@@ -14,10 +14,10 @@ from despina.compiler.ptx import (
     inline_assembly,
     mma,
     reports,
-    roles,
     shared_memory,
     tcgen05,
     tma,
+    warp_specialization,
     wgmma,
 )
 from despina.compiler.ptx.elements import truncate
@@ -37,7 +37,7 @@ _FAMILIES: tuple[Any, ...] = (
     inline_assembly,
     mma,
     reports,
-    roles,
+    warp_specialization,
     shared_memory,
     tma,
     wgmma,

@@ -10,7 +10,7 @@ from despina.compiler.ptx import integers
 from despina.compiler.ptx.elements import Tile, extend, fresh_words, pack, shuffle, truncate, unpack
 from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.writer import Writer, at, braces
-from despina.compiler.schedule.memory.scratch import Trip
+from despina.compiler.schedule.memory.scratch import SharedExchange
 from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.ir import Op, Value
@@ -102,7 +102,9 @@ def load_tile(emitter: Emitter, dtype: DType, layout: Layout, shared: SharedLayo
     return [ordered[number] for number in register_numbers(access.moved + access.rest, layout.registers)]
 
 
-def travel(emitter: Emitter, trip: Trip, scratch: Buffer, tiles: Sequence[Tile], types: Sequence[DType]) -> list[Tile]:
+def travel(
+    emitter: Emitter, trip: SharedExchange, scratch: Buffer, tiles: Sequence[Tile], types: Sequence[DType]
+) -> list[Tile]:
     """One round of an exchange, for several tiles at once."""
     bases = [emitter.shared_address(scratch, offset) for offset in trip.offsets]
     for tile, dtype, exchange, base in zip(tiles, types, trip.exchanges, bases):
@@ -112,12 +114,12 @@ def travel(emitter: Emitter, trip: Trip, scratch: Buffer, tiles: Sequence[Tile],
     return [load_tile(emitter, dtype, exchange.result, exchange.shared, base) for dtype, exchange, base in legs]
 
 
-def convert(emitter: Emitter, op: Op) -> list[Tile]:
+def convert_layout(emitter: Emitter, op: Op) -> list[Tile]:
     (tile,), dtype = emitter.operands(op), op.result.dtype
     source, result = emitter.layouts.working(op), emitter.layouts[op.result]
     if "scratch" not in op.attrs:
         return [_shuffled(emitter, tile, dtype, source, result)]
-    (trip,) = op.attrs["trips"]
+    (trip,) = op.attrs["exchanges"]
     (exchange,) = trip.exchanges
     ordered = [
         tile[number] for number in register_numbers(source.registers, exchange.source.registers + exchange.rounds)
@@ -152,7 +154,7 @@ def fence_for_tensor_cores(emitter: Emitter, buffers: Sequence[TileBuffer]) -> N
         emitter.writer.statement("fence.proxy.async.shared::cta")
 
 
-def stage(emitter: Emitter, op: Op) -> None:
+def shared_store(emitter: Emitter, op: Op) -> None:
     (tile,), buffer, layout = emitter.operands(op), op.attrs["buffer"], emitter.layouts.working(op)
     store_tile(
         emitter, tile, buffer.type.dtype, layout, buffer.layout, emitter.shared_address(buffer), layout.copy_mask
@@ -160,9 +162,9 @@ def stage(emitter: Emitter, op: Op) -> None:
     fence_for_tensor_cores(emitter, [buffer])
 
 
-def read(emitter: Emitter, op: Op) -> list[Tile]:
+def shared_load(emitter: Emitter, op: Op) -> list[Tile]:
     buffer, base = op.attrs["buffer"], slot_address(emitter, op.attrs["buffer"], op.operands[0])
     return [load_tile(emitter, buffer.type.dtype, emitter.layouts[op.result], buffer.layout, base)]
 
 
-LOWERINGS = {"convert": convert, "stage": stage, "read": read}
+LOWERINGS = {"convert_layout": convert_layout, "shared_store": shared_store, "shared_load": shared_load}

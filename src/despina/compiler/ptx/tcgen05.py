@@ -21,12 +21,12 @@ from despina.core.dtypes import DType
 from despina.ir import Op, Value, constant_of
 from despina.ir.scheduled import MBARRIER_BYTES, TensorBuffer
 from despina.layout.bits import axis_bits, span
-from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS
+from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS
 from despina.layout.registers import WARP_SIZE, Layout, leading
-from despina.layout.tensor_memory import MOST_DOT_COLUMNS, SCALES_IN_WORD, TENSOR_LANES, scale_block
+from despina.layout.tensor_memory import MAX_DOT_COLUMNS, SCALES_IN_WORD, TENSOR_LANES, scale_block
 
 _LANE_SHIFT = 16
-_MOST_REPEATS = 64
+_MAX_REPEATS = 64
 # The instruction descriptor's code for each operand type. FP4 comes packed in bytes.
 _OPERAND_CODES = {
     dtypes.float16: 0,
@@ -50,7 +50,7 @@ def _control(emitter: Emitter, offset: int) -> str:
     return emitter.shared_address(emitter.schedule.tensor_control, offset)
 
 
-def _synchronise(emitter: Emitter) -> None:
+def _synchronize(emitter: Emitter) -> None:
     emitter.writer.statement("tcgen05.fence::before_thread_sync")
     emitter.barrier()
     emitter.writer.statement("tcgen05.fence::after_thread_sync")
@@ -75,7 +75,7 @@ def _allocate(emitter: Emitter) -> None:
     for offset in (0, MBARRIER_BYTES):
         barrier = displaced(writer, _control(emitter, offset))
         writer.statement("mbarrier.init.shared::cta.b64", barrier, 1, guard=emitter.first_among(emitter.threads - 1))
-    _synchronise(emitter)
+    _synchronize(emitter)
     emitter.tensor_base, emitter.dots_issued = (
         writer.compute("r", "ld.shared.b32", result),
         writer.compute("r", "mov.b32", 0),
@@ -83,7 +83,7 @@ def _allocate(emitter: Emitter) -> None:
 
 
 def _free(emitter: Emitter) -> None:
-    _synchronise(emitter)
+    _synchronize(emitter)
     opcode, columns = "tcgen05.dealloc.cta_group::1.sync.aligned.b32", emitter.schedule.tensor_columns
     emitter.writer.statement(opcode, emitter.tensor_base, columns, guard=_in_first_warps(emitter, 1))
 
@@ -116,12 +116,12 @@ def _pieces(emitter: Emitter, buffer: TensorBuffer, value: Value, layout: Layout
         return index // columns // TENSOR_LANES * columns + index % columns
 
     base = _own_lanes(emitter, buffer, tuple(map(column_of, layout.warps[2:])))
-    count = min(_MOST_REPEATS, 1 << len(leading(axis_bits(value.shape, 1), layout.registers)))
+    count = min(_MAX_REPEATS, 1 << len(leading(axis_bits(value.shape, 1), layout.registers)))
     for start in range(0, layout.per_thread, count):
         yield displaced(emitter.writer, base, column_of(span(layout.registers)[start])), slice(start, start + count)
 
 
-def launch(emitter: Emitter, op: Op) -> list[Tile]:
+def acc_init(emitter: Emitter, op: Op) -> list[Tile]:
     writer, (value,), layout = emitter.writer, op.operands, emitter.layouts[op.result]
     overwritten = all(isinstance(user, Op) and user.attrs.get("fresh") for user in emitter.users[op.result])
     if not (overwritten and constant_of(value) == 0):
@@ -133,7 +133,7 @@ def launch(emitter: Emitter, op: Op) -> list[Tile]:
     return [[]]
 
 
-def settle(emitter: Emitter, op: Op) -> list[Tile]:
+def mma_wait(emitter: Emitter, op: Op) -> list[Tile]:
     writer, tiles = emitter.writer, []
     if op.attrs["pending"] < 2:
         _await_all_but(emitter, op.attrs["pending"])
@@ -171,7 +171,7 @@ def _write_scales(emitter: Emitter, scale: Value, layout: Layout, buffer: Tensor
 def _instruction_descriptor(op: Op, types: list[DType], width: int) -> int:
     a, b = op.attrs["a"], op.attrs["b"]
     bits = _OPERAND_CODES[types[0]] << 7 | _OPERAND_CODES[types[1]] << 10
-    bits |= (not a.depth_major) << 15 | (not b.depth_major) << 16 | width >> 3 << 17 | TENSOR_LANES >> 4 << 24
+    bits |= (not a.k_major) << 15 | (not b.k_major) << 16 | width >> 3 << 17 | TENSOR_LANES >> 4 << 24
     if len(op.operands) == 3:
         return bits | 1 << 4
     return bits | (op.operands[3].dtype is dtypes.uint8) << 23
@@ -181,10 +181,10 @@ def async_dot(emitter: Emitter, op: Op) -> list[Tile]:
     writer, (rows, columns), (accumulator, *scale_buffers) = emitter.writer, op.result.shape, op.attrs["tensors"]
     shared, scales = [op.attrs["a"], op.attrs["b"]], emitter.layouts.dot_demands(op)[:-1]
     types = [operand.buffer.type.dtype for operand in shared]
-    depth, step, width = (
+    k_size, step, width = (
         shared[0].buffer.type.size // rows,
-        DEPTH_BYTES // types[0].bytes,
-        min(columns, MOST_DOT_COLUMNS),
+        MMA_K_BYTES // types[0].bytes,
+        min(columns, MAX_DOT_COLUMNS),
     )
     _await_all_but(emitter, 1)
     number = writer.copy(emitter.dots_issued)
@@ -197,19 +197,19 @@ def async_dot(emitter: Emitter, op: Op) -> list[Tile]:
     ]
     if scales:
         writer.statement("tcgen05.wait::st.sync.aligned")
-    _synchronise(emitter)
+    _synchronize(emitter)
 
     groups = scales[0][0].shape[1] if scales else 0
-    each, words = groups * step // depth, -(-groups // SCALES_IN_WORD)
+    each, words = groups * step // k_size, -(-groups // SCALES_IN_WORD)
     kind = f"{_SCALED_KINDS[each]}.block_scale.scale_vec::{each}X" if scales else _PLAIN_KINDS[types[0].bytes]
     issued = writer.label("issued")
     writer.statement("bra", issued, guard=f"!{emitter.first_among(emitter.threads - 1)}")
     with writer.scope():
         a, b = (
             descriptors(writer, operand, shape, axis, slot_address(emitter, operand.buffer, slot), TCGEN05_MODES)
-            for operand, shape, axis, slot in zip(shared, ((rows, depth), (depth, columns)), (1, 0), op.operands[1:])
+            for operand, shape, axis, slot in zip(shared, ((rows, k_size), (k_size, columns)), (1, 0), op.operands[1:])
         )
-        for k in range(0, depth, step):
+        for k in range(0, k_size, step):
             word, byte = divmod(k // step * each, SCALES_IN_WORD)
             instruction = writer.constant("r", _instruction_descriptor(op, types, width) | byte << 4 | byte << 29)
             accumulates = writer.constant("p", k > 0 or not op.attrs.get("fresh"))
@@ -217,7 +217,7 @@ def async_dot(emitter: Emitter, op: Op) -> list[Tile]:
                 total = displaced(
                     writer, emitter.tensor_base, accumulator.offset + blocks[0] * columns + blocks[1] * width
                 )
-                operands = [a(blocks[0] * TENSOR_LANES * depth + k), b(k * columns + blocks[1] * width), instruction]
+                operands = [a(blocks[0] * TENSOR_LANES * k_size + k), b(k * columns + blocks[1] * width), instruction]
                 for side, (base, (scale, _)) in enumerate(zip(sets, scales)):
                     offset = (blocks[side] * words + word) * scale_block(scale.shape[0], not side)[1]
                     operands.append(displaced(writer, base, offset))
@@ -229,4 +229,4 @@ def async_dot(emitter: Emitter, op: Op) -> list[Tile]:
     return [[]]
 
 
-LOWERINGS = {"launch": launch, "settle": settle, "async_dot": async_dot}
+LOWERINGS = {"acc_init": acc_init, "mma_wait": mma_wait, "async_dot": async_dot}

@@ -14,7 +14,7 @@ from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.shared_memory import displaced, slot_address, store_tile
 from despina.compiler.ptx.writer import Writer, braces
 from despina.ir import Op
-from despina.ir.scheduled import MBARRIER_BYTES, Boxes, Ring
+from despina.ir.scheduled import MBARRIER_BYTES, Boxes, Pipeline
 from despina.layout.bits import Shape, axis_bits, log2, span, without
 from despina.layout.registers import WARP_SIZE, register_numbers
 
@@ -27,16 +27,16 @@ def map_address(emitter: Emitter, number: int) -> str:
     return emitter.writer.pure("d", "cvta.param.u64", emitter.writer.pure("d", "mov.b64", map_parameter(number)))
 
 
-def ring_barrier(emitter: Emitter, ring: Ring, slot: str, empty: bool) -> str:
+def pipeline_barrier(emitter: Emitter, pipeline: Pipeline, slot: str, empty: bool) -> str:
     writer = emitter.writer
-    first = emitter.shared_address(ring, empty * ring.slots * MBARRIER_BYTES)
+    first = emitter.shared_address(pipeline, empty * pipeline.slots * MBARRIER_BYTES)
     return displaced(writer, integers.add(writer, first, integers.multiply_constant(writer, slot, MBARRIER_BYTES)))
 
 
-def initialise(emitter: Emitter, ring: Ring, producers: int) -> None:
-    for slot in range(ring.slots):
+def initialise(emitter: Emitter, pipeline: Pipeline, producers: int) -> None:
+    for slot in range(pipeline.slots):
         for empty, arrivals in ((False, producers), (True, emitter.layouts.warps)):
-            barrier = ring_barrier(emitter, ring, emitter.writer.constant("r", slot), empty)
+            barrier = pipeline_barrier(emitter, pipeline, emitter.writer.constant("r", slot), empty)
             emitter.writer.statement("mbarrier.init.shared::cta.b64", barrier, arrivals)
 
 
@@ -47,54 +47,54 @@ def await_phase(writer: Writer, barrier: str, parity: str) -> None:
     writer.statement("bra", label, guard=f"!{ready}")
 
 
-def _wait_for_next(emitter: Emitter, ring: Ring, empty: bool) -> str:
-    writer, (cursor, phase) = emitter.writer, emitter.cursors[ring]
-    slot = writer.copy(cursor) if ring.slots > 1 else writer.constant("r", 0)
-    await_phase(writer, ring_barrier(emitter, ring, slot, empty), phase)
+def _wait_for_next(emitter: Emitter, pipeline: Pipeline, empty: bool) -> str:
+    writer, (cursor, phase) = emitter.writer, emitter.cursors[pipeline]
+    slot = writer.copy(cursor) if pipeline.slots > 1 else writer.constant("r", 0)
+    await_phase(writer, pipeline_barrier(emitter, pipeline, slot, empty), phase)
     wraps = None
-    if ring.slots > 1:
-        wraps = writer.pure("p", "setp.eq.b32", slot, ring.slots - 1)
+    if pipeline.slots > 1:
+        wraps = writer.pure("p", "setp.eq.b32", slot, pipeline.slots - 1)
         writer.statement("selp.b32", cursor, 0, writer.pure("r", "add.s32", slot, 1), wraps)
     writer.statement("xor.b32", phase, phase, 1, guard=wraps)
     return slot
 
 
-def acquire(emitter: Emitter, op: Op) -> list[Tile]:
-    return [[_wait_for_next(emitter, op.attrs["ring"], empty=True)]]
+def producer_acquire(emitter: Emitter, op: Op) -> list[Tile]:
+    return [[_wait_for_next(emitter, op.attrs["pipeline"], empty=True)]]
 
 
-def publish(emitter: Emitter, op: Op) -> None:
-    guard, barrier = None, ring_barrier(emitter, op.attrs["ring"], emitter.scalar(op.operands[0]), empty=False)
+def producer_commit(emitter: Emitter, op: Op) -> None:
+    guard, barrier = None, pipeline_barrier(emitter, op.attrs["pipeline"], emitter.scalar(op.operands[0]), empty=False)
     if emitter.leader:
         emitter.barrier(within_warp=True)
         guard = emitter.first_among(WARP_SIZE - 1)
     emitter.writer.statement("mbarrier.arrive.shared::cta.b64", "_", barrier, guard=guard)
 
 
-def fence_copies(emitter: Emitter, op: Op) -> None:
+def fence_cp_async(emitter: Emitter, op: Op) -> None:
     if any(buffer.feeds_tensor_cores for buffer in op.attrs["copied"]):
         by_tma = emitter.scalar(op.operands[1])
         emitter.writer.statement("fence.proxy.async.shared::cta", guard=f"!{by_tma}")
 
 
-def receive(emitter: Emitter, op: Op) -> list[Tile]:
-    return [[_wait_for_next(emitter, op.attrs["ring"], empty=False)]]
+def consumer_wait(emitter: Emitter, op: Op) -> list[Tile]:
+    return [[_wait_for_next(emitter, op.attrs["pipeline"], empty=False)]]
 
 
-def finish_reads(emitter: Emitter, op: Op) -> None:
+def fence_reads(emitter: Emitter, op: Op) -> None:
     """TMA's next write goes through the async proxy, and must not overtake the warp's reads."""
     emitter.writer.statement("fence.proxy.async.shared::cta")
     emitter.barrier(within_warp=True)
 
 
-def release(emitter: Emitter, op: Op) -> None:
+def consumer_release(emitter: Emitter, op: Op) -> None:
     writer, slot, guard = emitter.writer, emitter.scalar(op.operands[0]), emitter.first_among(WARP_SIZE - 1)
     if op.attrs["after_read"]:
-        finish_reads(emitter, op)
+        fence_reads(emitter, op)
     if op.attrs.get("optional"):
         guard = both(writer, writer.pure("p", "setp.ge.s32", slot, 0), guard)
     writer.statement(
-        "mbarrier.arrive.shared::cta.b64", "_", ring_barrier(emitter, op.attrs["ring"], slot, True), guard=guard
+        "mbarrier.arrive.shared::cta.b64", "_", pipeline_barrier(emitter, op.attrs["pipeline"], slot, True), guard=guard
     )
 
 
@@ -110,7 +110,7 @@ def _box(emitter: Emitter, boxes: Boxes, coordinates: Sequence[str], shape: Shap
 def tma_load(emitter: Emitter, op: Op) -> None:
     buffer, boxes, (slot, *coordinates) = op.attrs["buffer"], op.attrs["boxes"], op.operands
     shape, base = buffer.type.shape, slot_address(emitter, buffer, slot)
-    barrier = ring_barrier(emitter, op.attrs["ring"], emitter.scalar(slot), False)
+    barrier = pipeline_barrier(emitter, op.attrs["pipeline"], emitter.scalar(slot), False)
     # PTX can name the block's own shared memory from version 8.6, and workstation cards have no other.
     space = "cta" if float(emitter.target.ptx_version) >= 8.6 else "cluster"
     opcode = f"cp.async.bulk.tensor.{len(boxes.axes)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
@@ -161,12 +161,12 @@ def tma_store(emitter: Emitter, op: Op) -> None:
 
 
 LOWERINGS = {
-    "acquire": acquire,
-    "publish": publish,
-    "fence_copies": fence_copies,
-    "receive": receive,
-    "finish_reads": finish_reads,
-    "release": release,
+    "producer_acquire": producer_acquire,
+    "producer_commit": producer_commit,
+    "fence_cp_async": fence_cp_async,
+    "consumer_wait": consumer_wait,
+    "fence_reads": fence_reads,
+    "consumer_release": consumer_release,
     "tma_load": tma_load,
     "tma_store": tma_store,
 }

@@ -16,10 +16,10 @@ from despina.compiler.schedule.memory.registers import wgmma_columns
 from despina.ir import Op, Value, constant_of
 from despina.ir.scheduled import InFlight, SharedOperand
 from despina.layout.bits import Shape, log2, span
-from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS
+from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS
 
 
-def launch(emitter: Emitter, op: Op) -> list[Tile]:
+def acc_init(emitter: Emitter, op: Op) -> list[Tile]:
     writer, (value,), count = emitter.writer, op.operands, emitter.layouts[op.result].per_thread
     words = emitter.homes.get(op.result) or fresh_words(writer, value.dtype, count)
     overwritten = all(isinstance(user, Op) and user.attrs.get("fresh") for user in emitter.users[op.result])
@@ -29,7 +29,7 @@ def launch(emitter: Emitter, op: Op) -> list[Tile]:
     return [unpack(words, value.dtype, count)]
 
 
-def settle(emitter: Emitter, op: Op) -> list[Tile]:
+def mma_wait(emitter: Emitter, op: Op) -> list[Tile]:
     """The results are copies, because a loop launches its next accumulator in the same registers."""
     writer = emitter.writer
     writer.statement("wgmma.wait_group.sync.aligned", op.attrs["pending"])
@@ -41,26 +41,26 @@ def settle(emitter: Emitter, op: Op) -> list[Tile]:
 
 
 def _descriptors(
-    emitter: Emitter, operand: SharedOperand, slot: Value, shape: Shape, depth_axis: int, groups: list[int]
+    emitter: Emitter, operand: SharedOperand, slot: Value, shape: Shape, k_axis: int, groups: list[int]
 ) -> Callable[[int], str]:
     """`groups` is the index of the operand at which each warpgroup bit makes it start."""
     images = (0,) * log2(WARPGROUP_WARPS) + tuple(map(operand.layout.offset, groups))
     own = integers.spread_bits(emitter.writer, emitter.warp(), images)
     address = integers.add(emitter.writer, slot_address(emitter, operand.buffer, slot), own)
-    return descriptors(emitter.writer, operand, shape, depth_axis, address, WGMMA_MODES)
+    return descriptors(emitter.writer, operand, shape, k_axis, address, WGMMA_MODES)
 
 
 def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     writer, layout, (rows, columns) = emitter.writer, emitter.layouts[op.result], op.result.shape
     (total, a, b), shared_a, shared_b = op.operands, op.attrs.get("a"), op.attrs["b"]
     assert isinstance(total.dtype, InFlight)
-    dtype, b_type = total.dtype.settled, shared_b.buffer.type.dtype
+    dtype, b_type = total.dtype.plain, shared_b.buffer.type.dtype
     a_type = shared_a.buffer.type.dtype if shared_a else a.dtype
-    depth, step = shared_b.buffer.type.size // columns, DEPTH_BYTES // b_type.bytes
+    k_size, step = shared_b.buffer.type.size // columns, MMA_K_BYTES // b_type.bytes
     groups = [divmod(bit, columns) for bit in layout.warps[log2(WARPGROUP_WARPS) :]]
-    b_part = _descriptors(emitter, shared_b, b, (depth, columns), 0, [column for _, column in groups])
+    b_part = _descriptors(emitter, shared_b, b, (k_size, columns), 0, [column for _, column in groups])
     if shared_a:
-        a_part = _descriptors(emitter, shared_a, a, (rows, depth), 1, [row * depth for row, _ in groups])
+        a_part = _descriptors(emitter, shared_a, a, (rows, k_size), 1, [row * k_size for row, _ in groups])
     else:
         _, a_layout = emitter.layouts.dot_demands(op)[0]
         words, each = pack(writer, emitter.tile(a, a_layout), a_type), 16 // a_type.bytes
@@ -73,16 +73,16 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{types}"
     tail = [1, 1] * (not dtype.integral)
     if b_type.bits == 16:
-        tail += [int(not shared.depth_major) for shared in (shared_a, shared_b) if shared]
+        tail += [int(not shared.k_major) for shared in (shared_a, shared_b) if shared]
     registers, each_part = pack(writer, emitter.tiles[total], dtype), word_count(dtype, width // 2)
     instructions: list[tuple[str | int, ...]] = []
-    for k in range(0, depth, step):
+    for k in range(0, k_size, step):
         for number, corner in enumerate(span(layout.registers)[:: width // 2]):
             row, column = divmod(corner, columns)
             accumulator = braces(registers[number * each_part : (number + 1) * each_part])
             accumulates = int(k > 0 or not op.attrs.get("fresh"))
             instructions.append(
-                (accumulator, a_part(row * depth + k), b_part(k * columns + column), accumulates, *tail)
+                (accumulator, a_part(row * k_size + k), b_part(k * columns + column), accumulates, *tail)
             )
     writer.statement("wgmma.fence.sync.aligned")
     for operands in instructions:
@@ -91,4 +91,4 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     return [emitter.tiles[total]]
 
 
-LOWERINGS = {"launch": launch, "settle": settle, "async_dot": wgmma}
+LOWERINGS = {"acc_init": acc_init, "mma_wait": mma_wait, "async_dot": wgmma}

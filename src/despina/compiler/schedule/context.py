@@ -21,10 +21,10 @@ class Choices(NamedTuple):
     # The deepest ring; a loop's own `num_stages` counts up to `stage_ceiling`.
     stages: int
     stage_ceiling: int
-    roles: bool
+    warp_specialize: bool
     persistent: bool
     # Whether to spend time on saving shared memory.
-    thrifty: bool = False
+    minimize_smem: bool = False
     # Whether accumulators may live in tensor memory, where there is any.
     tensor_memory: bool = True
 

@@ -19,15 +19,15 @@ from despina.compiler.schedule.memory.registers import (
 )
 from despina.compiler.schedule.memory.scratch import attach_scratch
 from despina.compiler.schedule.mma.overlap import overlap_dots
-from despina.compiler.schedule.mma.ping_pong import take_turns
+from despina.compiler.schedule.mma.ping_pong import add_ping_pong
 from despina.compiler.schedule.mma.rotation import rotate_loops
 from despina.compiler.schedule.mma.shared_operands import bind_shared_operands
-from despina.compiler.schedule.mma.sink_scalars import gather_scalars_after_loops
+from despina.compiler.schedule.mma.sink_scalars import sink_scalars
 from despina.compiler.schedule.mma.tensor_memory import attach_tensor_memory
 from despina.compiler.schedule.pipelining.multistage import prefetch_loads
-from despina.compiler.schedule.pipelining.warp_specialization import hold_slots_briefly, specialise
+from despina.compiler.schedule.pipelining.warp_specialization import hold_slots_briefly, warp_specialize
 from despina.compiler.transforms.dead_code import remove_dead_code
-from despina.compiler.transforms.descriptors import expand_windows
+from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.licm import hoist_invariants
 from despina.core.targets import RESERVED_SHARED, Target
 from despina.core.tensor_map import TensorMap
@@ -35,7 +35,7 @@ from despina.ir import Block, Function, Op
 from despina.ir.rewrite import copy_function, users_of
 from despina.ir.scheduled import Buffer
 from despina.layout.fragments import WARPGROUP_WARPS
-from despina.layout.tensor_memory import LEAST_COLUMNS, TENSOR_COLUMNS
+from despina.layout.tensor_memory import MIN_COLUMNS, TENSOR_COLUMNS
 
 
 class Producer(NamedTuple):
@@ -61,7 +61,7 @@ class Schedule(NamedTuple):
     def tensor_columns(self) -> int:
         """How many are allocated."""
         used = footprint(self.buffers, "tensor")
-        return used and max(LEAST_COLUMNS, 1 << (used - 1).bit_length())
+        return used and max(MIN_COLUMNS, 1 << (used - 1).bit_length())
 
     def blocks_by_memory(self, target: Target) -> int:
         by_shared = (target.shared_limit + RESERVED_SHARED) // (self.shared_bytes + RESERVED_SHARED)
@@ -77,8 +77,8 @@ class Schedule(NamedTuple):
 
 def schedule(source: Function, context: Context) -> Schedule:
     """Leaves `source` as it is, so that fitting can try again with other choices."""
-    function, maps = specialise(source, context) or (copy_function(source), [])
-    function = expand_windows(function)
+    function, maps = warp_specialize(source, context) or (copy_function(source), [])
+    function = expand_descriptors(function)
     hoist_invariants(function.body)
     function = prefetch_loads(function, context)
     function = widen_interior_accesses(function, context)
@@ -86,14 +86,14 @@ def schedule(source: Function, context: Context) -> Schedule:
     remove_dead_code(function.body)
     hold_slots_briefly(function.body)
     function = rotate_loops(function, context.notes)
-    gather_scalars_after_loops(function.body)
+    sink_scalars(function.body)
     function = overlap_dots(function)
 
-    roles = next((op for op in function.body.ops if op.name == "roles"), None)
+    roles = next((op for op in function.body.ops if op.name == "warp_specialize"), None)
     body, facts = roles.regions[1] if roles else function.body, Facts(function, context.guard)
     layouts = _place(body, facts, context)
     control = attach_tensor_memory(body) if context.target.has("tcgen05") else None
-    buffers = allocate(function.body, [control] if control else [], context.choices.thrifty)
+    buffers = allocate(function.body, [control] if control else [], context.choices.minimize_smem)
     insert_barriers(function, body, layouts, context.guard.may_separate)
     planned = Schedule(function, layouts, buffers, maps, control)
     return _with_producer(source, planned, roles, facts, context) if roles else planned
@@ -101,7 +101,7 @@ def schedule(source: Function, context: Context) -> Schedule:
 
 def _place(body: Block, facts: Facts, context: Context) -> Layouts:
     layouts = Layouts(body, facts, context)
-    insert_conversions(body, layouts, early=context.choices.thrifty)
+    insert_conversions(body, layouts, early=context.choices.minimize_smem)
     attach_scratch(body, layouts, set(users_of(body)), context)
     return layouts
 
@@ -111,8 +111,8 @@ def _with_producer(source: Function, planned: Schedule, roles: Op, facts: Facts,
     layouts = _place(producer, facts, context._replace(warps=WARPGROUP_WARPS))
     if sharing := next((op for op in producer.walk() if "scratch" in op.attrs), None):
         context.notes.add("declined", "no producer warp is used: its threads would have to exchange indices", sharing)
-        return schedule(source, context._replace(choices=context.choices._replace(roles=False)))
-    roles.attrs = roles.attrs | {"turns": context.warps == 2 * WARPGROUP_WARPS and take_turns(consumer)}
+        return schedule(source, context._replace(choices=context.choices._replace(warp_specialize=False)))
+    roles.attrs = roles.attrs | {"ping_pong": context.warps == 2 * WARPGROUP_WARPS and add_ping_pong(consumer)}
     split = split_registers(roles, planned.layouts, planned.blocks_by_memory(context.target))
-    persistent = any(op.name == "each_program" for op in consumer.ops)
+    persistent = any(op.name == "persistent_loop" for op in consumer.ops)
     return planned._replace(producer=Producer(layouts, split, persistent))

@@ -14,10 +14,10 @@ from despina.ir.rewrite import Rewriter, carried_of, produced_by
 Steps = list[tuple[str, Value]]
 
 
-def scalarise_carried_tiles(function: Function) -> Function:
+def scalarize_carried_tiles(function: Function) -> Function:
     """An inner loop must be rewritten before the loop around it can be, so this repeats until nothing changes."""
     while any(_shifts(op) for op in function.body.walk()):
-        function = _Scalariser(Rewriter.builder_like(function)).run(function)
+        function = _Scalarizer(Rewriter.builder_like(function)).run(function)
     return function
 
 
@@ -56,7 +56,7 @@ def _shifts(op: Op) -> dict[int, Steps]:
     return found
 
 
-class _Scalariser(Rewriter):
+class _Scalarizer(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         shifts = _shifts(op)
         if not shifts:

@@ -78,18 +78,18 @@ class _Combiner(Rewriter):
             return builder.emit("dot", a, b, total, *self.all_new(op.operands[3:]))
         if "expanded" in op.attrs:
             self.notes.add("emulated", f"the block-scaled dot runs as a plain one: {op.attrs['expanded']}", op)
-        precision, depth = op.attrs.get("precision"), a.shape[-1]
+        precision, k_size = op.attrs.get("precision"), a.shape[-1]
         imprecise = op.attrs.get("max_imprecise") if is_fp8(a) else None
-        if is_fp8(a) and (reason := self._reason_to_widen(op, depth, imprecise)):
+        if is_fp8(a) and (reason := self._reason_to_widen(op, k_size, imprecise)):
             self.notes.add("emulated", f"the FP8 dot runs in FP16, which holds its operands exactly: {reason}", op)
             a, b = builder.cast(a, dtypes.float16), builder.cast(b, dtypes.float16)
         elif imprecise is not None and imprecise < 2**30 and constant_of(total) != 0:
             return builder.emit("add", total, builder.emit("dot", a, b, builder.const(0, *total.type)))
         return builder.emit("dot", a, b, total, precision=precision, expanded=op.attrs.get("expanded"))
 
-    def _reason_to_widen(self, dot: Op, depth: int, imprecise: int | None) -> str:
+    def _reason_to_widen(self, dot: Op, k_size: int, imprecise: int | None) -> str:
         if not self.takes_fp8(dot):
             return "the target has no FP8 matrix instruction for this tile"
-        if imprecise is not None and imprecise < depth:
-            return f"max_num_imprecise_acc={imprecise} is less than its depth of {depth}"
+        if imprecise is not None and imprecise < k_size:
+            return f"max_num_imprecise_acc={imprecise} is less than its depth of {k_size}"
         return "it accumulates in FP16" if dot.result.dtype is dtypes.float16 else ""

@@ -12,21 +12,21 @@ from despina.ir.rewrite import Rewriter
 from despina.ir.table import pointee
 
 
-class Window(NamedTuple):
+class DescriptorAccess(NamedTuple):
     base: Value
     extents: tuple[Value, ...]
     strides: tuple[Value, ...]
     starts: tuple[Value, ...]
 
     @staticmethod
-    def of(operands: tuple[Value, ...], rank: int) -> Window:
-        return Window(operands[0], *(operands[1 + part * rank : 1 + (part + 1) * rank] for part in range(3)))
+    def of(operands: tuple[Value, ...], rank: int) -> DescriptorAccess:
+        return DescriptorAccess(operands[0], *(operands[1 + part * rank : 1 + (part + 1) * rank] for part in range(3)))
 
 
-def expand_windows(function: Function, chosen: set[Op] | None = None) -> Function:
+def expand_descriptors(function: Function, chosen: set[Op] | None = None) -> Function:
     """Expands the `chosen` accesses, or all."""
     if chosen is None:
-        chosen = {op for op in function.body.walk() if op.name in ("load_window", "store_window")}
+        chosen = {op for op in function.body.walk() if op.name in ("descriptor_load", "descriptor_store")}
     return _Expander(function, chosen).run(function) if chosen else function
 
 
@@ -39,7 +39,7 @@ class _Expander(Rewriter):
         if op not in self.chosen:
             return self.copy(op)
         builder, shape, operands = self.builder, op.attrs["shape"], self.all_new(op.operands)
-        window = Window.of(operands, len(shape))
+        window = DescriptorAccess.of(operands, len(shape))
         element = pointee(window.base.dtype)
 
         def aligned(value: Value, divisor: int) -> Value:
@@ -61,7 +61,7 @@ class _Expander(Rewriter):
                 "and", below, builder.emit("cmp", index, builder.const(0, *index.type), relation="ge")
             )
             mask = builder.emit("and", mask, builder.broadcast(inside, shape))
-        if op.name == "store_window":
+        if op.name == "descriptor_store":
             return builder.create("store", (pointers, operands[-1], mask))
         fill = builder.const(math.nan if op.attrs.get("nan_fill") else 0, element, shape)
         return builder.create("load", (pointers, mask, fill))

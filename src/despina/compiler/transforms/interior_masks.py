@@ -16,13 +16,13 @@ from despina.ir import SPECS, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, users_of
 
 # Below this many elements in a thread, the test costs more than it saves.
-_LEAST_ELEMENTS = 32
+_MIN_ELEMENTS = 32
 
 
 def skip_interior_masks(function: Function, threads: int) -> Function:
     bodies = [op.regions[0].ops for op in function.body.walk() if op.name == "for"]
     selects = [op for ops in bodies if any(op.name == "dot" for op in ops) for op in ops if op.name == "select"]
-    selects = [op for op in selects if op.result.type.size >= _LEAST_ELEMENTS * threads]
+    selects = [op for op in selects if op.result.type.size >= _MIN_ELEMENTS * threads]
     if not selects:
         return function
     addresses, users = Addresses(Facts(function, Guard(allowed=False))), users_of(function.body)

@@ -17,10 +17,15 @@ from collections.abc import Iterator
 from despina.compiler.analysis.addresses import Address, Addresses
 from despina.compiler.analysis.axis_info import Facts
 from despina.compiler.schedule.context import Context
-from despina.compiler.schedule.layouts.rematerialization import deferred_values, is_local, operand_layout, result_layout
+from despina.compiler.schedule.layouts.rematerialization import (
+    is_local,
+    operand_layout,
+    rematerialized_values,
+    result_layout,
+)
 from despina.compiler.schedule.layouts.vectorization import Pattern, pattern_of
 from despina.compiler.schedule.mma.dots import fragment_bytes
-from despina.compiler.schedule.pipelining.async_copies import LEAST_COPY_BYTES
+from despina.compiler.schedule.pipelining.async_copies import MIN_COPY_BYTES
 from despina.ir import Block, Op, Value
 from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
@@ -28,10 +33,10 @@ from despina.layout.bits import all_bits, embedding_without
 from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, uniform
 from despina.layout.tensor_memory import tensor_scales
 
-MEMORY_OPS = ("load", "store", "atomic", "cas", "copy_async")
+MEMORY_OPS = ("load", "store", "atomic", "cas", "cp_async")
 _DOTS = ("dot", "async_dot", "fma_dot")
 # These work in one layout, which their results share.
-_SAME_LAYOUT = ("scan", "asm", "launch")
+_SAME_LAYOUT = ("scan", "asm", "acc_init")
 Demand = tuple[Value, Layout]
 
 
@@ -41,7 +46,7 @@ class Layouts:
     def __init__(self, body: Block, facts: Facts, context: Context) -> None:
         warps, self.accumulator = context.warps, context.accumulator
         self.warps, self.scalar = warps, uniform(warps)
-        self.deferred, self.repeatable = deferred_values(body, warps * WARP_SIZE)
+        self.rematerialized, self.repeatable = rematerialized_values(body, warps * WARP_SIZE)
         self.of: dict[Value, Layout] = {}
         self.at: dict[Op, Layout] = {}
         # The conversions of each value, in program order.
@@ -76,7 +81,7 @@ class Layouts:
             yield from self.dot_demands(op)
         elif op.name in ("for", "while"):
             yield from ((initial, self[result]) for initial, _, _, result in carried_of(op))
-        elif op.name in ("gather", "print", "settle"):
+        elif op.name in ("gather", "print", "mma_wait"):
             yield from (
                 (operand, self.natural(operand)) for operand in op.operands[: 1 if op.name == "gather" else None]
             )
@@ -118,7 +123,7 @@ class _Assigner:
             elif op.name == "if":
                 for result, *sides in zip(op.results, *(region.yields for region in op.regions)):
                     self._link(result, *sides)
-            elif op.name == "settle":
+            elif op.name == "mma_wait":
                 for result, accumulator in zip(op.results, op.operands):
                     self._link(result, accumulator)
 
@@ -137,11 +142,11 @@ class _Assigner:
         for value in (value for op in self.ops for value in op.results if value.dtype.kind == "in_flight"):
             self._assign(value, layouts.accumulator(value.shape))
         for op in self.ops:
-            if op.name in ("launch", "settle"):
+            if op.name in ("acc_init", "mma_wait"):
                 for result in op.results:
                     layouts.at[op] = layouts.accumulator(result.shape)
                     self._assign(result, layouts.at[op])
-                    self.queue.extend((operand, layouts.at[op]) for operand in op.operands[: op.name == "launch"])
+                    self.queue.extend((operand, layouts.at[op]) for operand in op.operands[: op.name == "acc_init"])
         for dot in dots:
             self._assign(dot.result, layouts.of[dot.result])
             self.queue.append(layouts.dot_demands(dot)[-1])
@@ -190,11 +195,15 @@ class _Assigner:
                 self._work_in(op, self._access_layout(op))
         elif op.name == "tma_store":
             self._work_in(op, layouts.accumulator(tiles[0].shape))
-        elif op.name in ("reduce", "stage", "histogram", "assert", *_SAME_LAYOUT) and tiles and op not in layouts.at:
+        elif (
+            op.name in ("reduce", "shared_store", "histogram", "assert", *_SAME_LAYOUT)
+            and tiles
+            and op not in layouts.at
+        ):
             layout = next((layouts.of[tile] for tile in tiles if tile in layouts.of), layouts.natural(tiles[0]))
             self._work_in(op, layout if _accepts(op, layout) else layout.in_registers(_packed_bits(op)))
         for value in op.results:
-            if value.shape and value not in layouts.deferred and value not in layouts.of:
+            if value.shape and value not in layouts.rematerialized and value not in layouts.of:
                 self._spread()
                 if value not in layouts.of:
                     self._assign(value, layouts.natural(value))
@@ -204,8 +213,8 @@ class _Assigner:
         size = op.operands[0].type.size
         atoms = [atom.value for atom in layouts.addresses[op].offset if atom and atom.embedding == all_bits(size)]
         given = [layouts.of[value] for value in (*op.operands[1:], *atoms) if value in layouts.of]
-        if op.name == "copy_async":
-            least = max(1, LEAST_COPY_BYTES // pattern.element_bytes)
+        if op.name == "cp_async":
+            least = max(1, MIN_COPY_BYTES // pattern.element_bytes)
             return blocked(pattern.shape, self.warps, pattern.axis, pattern.width, least)
         suitable = next((layout for layout in given if pattern.suits(layout)), None)
         return suitable or pattern.coalesced(self.warps, given[0] if given else None)
@@ -226,7 +235,7 @@ class _Assigner:
             op = value.op
             if not value.shape or value in layouts.of or demand in self.passed:
                 continue
-            if op is not None and value in layouts.deferred:
+            if op is not None and value in layouts.rematerialized:
                 self.passed.add(demand)
                 self.queue.extend((operand, operand_layout(op, layout)) for operand in op.operands)
             elif op is not None and op.name in (*MEMORY_OPS, *_SAME_LAYOUT):
@@ -248,7 +257,7 @@ class _Assigner:
             self.queue.append((value.op.operands[1], layout))
 
     def _offer(self, user: Op | Block, value: Value, layout: Layout) -> None:
-        if isinstance(user, Block) or not user.results or user.results[0] in self.layouts.deferred:
+        if isinstance(user, Block) or not user.results or user.results[0] in self.layouts.rematerialized:
             return
         if is_local(user):
             self.queue.append((user.results[0], result_layout(user, layout)))

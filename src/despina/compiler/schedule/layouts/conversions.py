@@ -33,7 +33,7 @@ class _Inserter:
         block.ops = []
         self.home.update(dict.fromkeys(block.args, block.ops))
         for op in pending:
-            if not (op.results and op.results[0] in layouts.deferred):
+            if not (op.results and op.results[0] in layouts.rematerialized):
                 self._meet(layouts.demands(op), op)
             for region in op.regions:
                 carries = op.name == "if" or (op.name in ("for", "while") and region is op.regions[-1])
@@ -45,7 +45,7 @@ class _Inserter:
     def _reads_again(self, value: Value, layout: Layout) -> bool:
         if value.op is not None and value in self.layouts.repeatable:
             return self.layouts.patterns[value.op].suits(layout)
-        return produced_by(value, "read") is not None
+        return produced_by(value, "shared_load") is not None
 
     def _meet(self, demands: Iterable[Demand], user: Op | None) -> None:
         layouts, pending = self.layouts, list(demands)
@@ -54,7 +54,7 @@ class _Inserter:
             if not value.shape or demand in self.met:
                 continue
             self.met.add(demand)
-            if value.op is not None and value in layouts.deferred:
+            if value.op is not None and value in layouts.rematerialized:
                 pending += ((operand, operand_layout(value.op, layout)) for operand in value.op.operands)
             elif not any(stays_in_threads(layouts[copy], layout) for copy in (value, *layouts.copies[value])):
                 ops, site = self.home[value], user or value.op
@@ -68,7 +68,7 @@ class _Inserter:
                             layouts.addresses[read],
                         )
                 else:
-                    copy = Op("convert", (value,), {}, (), [value.type], site.location if site else None)
+                    copy = Op("convert_layout", (value,), {}, (), [value.type], site.location if site else None)
                     layouts.at[copy] = layouts[value]
                     ops.insert(ops.index(value.op) + 1 if self.early and value.op else len(ops), copy)
                 layouts.of[copy.result] = layout

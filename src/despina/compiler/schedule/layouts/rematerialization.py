@@ -20,23 +20,26 @@ def is_local(op: Op) -> bool:
     return SPECS[op.name].elementwise or op.name in _LOCAL
 
 
-def deferred_values(body: Block, threads: int) -> tuple[set[Value], set[Value]]:
+def rematerialized_values(body: Block, threads: int) -> tuple[set[Value], set[Value]]:
     """The deferred values, and the results of the loads that may be repeated."""
-    deferred: set[Value] = set()
+    rematerialized: set[Value] = set()
     repeatable: set[Value] = set()
     # The deferred values that do not depend on any tile in registers.
     indices: set[Value] = set()
     for op in body.walk():
         tiles = [operand for operand in op.operands if operand.shape]
         if is_local(op) and op.results[0].shape:
-            if all(tile in deferred or tile in repeatable for tile in tiles) or op.name in ("broadcast", "addptr"):
-                deferred.update(op.results)
+            if all(tile in rematerialized or tile in repeatable for tile in tiles) or op.name in (
+                "broadcast",
+                "addptr",
+            ):
+                rematerialized.update(op.results)
             if indices.issuperset(tiles):
                 indices.update(op.results)
         elif op.name == "load" and tiles and own_effects(op) == Effect.READS:
             is_vector = max(op.result.shape) == op.result.type.size <= threads
             repeatable.update(op.results if is_vector and indices.issuperset(tiles) else ())
-    return deferred, repeatable
+    return rematerialized, repeatable
 
 
 def pair_embedding(single: Value) -> tuple[int, ...]:

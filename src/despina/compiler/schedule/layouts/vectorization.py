@@ -13,7 +13,7 @@ from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, b
 
 # Memory is fetched in sectors, so a warp that takes less than one at a time wastes the rest.
 SECTOR_BYTES = 32
-_MASK_POSITION = {"load": 1, "copy_async": 1, "store": 2, "atomic": 2, "cas": 3}
+_MASK_POSITION = {"load": 1, "cp_async": 1, "store": 2, "atomic": 2, "cas": 3}
 
 
 def mask_of(access: Op) -> Value:

@@ -16,7 +16,7 @@ def buffers_of(op: Op) -> list[Buffer]:
     found = [attrs[key] for key in ("buffer", "scratch") if key in attrs]
     found += attrs.get("buffers", ()) + attrs.get("tensors", ())
     found += [attrs[side].buffer for side in "ab" if side in attrs]
-    return found + [buffer for ring in attrs.get("rings", ()) for buffer in (ring, *ring.buffers)]
+    return found + [buffer for pipeline in attrs.get("pipelines", ()) for buffer in (pipeline, *pipeline.buffers)]
 
 
 def _lifetimes(body: Block) -> dict[Buffer, list[int]]:
@@ -52,10 +52,10 @@ def footprint(buffers: list[Buffer], memory: str) -> int:
     return max((buffer.offset + buffer.size for buffer in buffers if buffer.memory == memory), default=0)
 
 
-def allocate(body: Block, throughout: list[Buffer], thrifty: bool) -> list[Buffer]:
-    """Places the largest buffers first, each at the lowest free offset. `thrifty` shares even the smallest."""
+def allocate(body: Block, throughout: list[Buffer], minimize_smem: bool) -> list[Buffer]:
+    """Places the largest buffers first, each at the lowest free offset. `minimize_smem` shares even the smallest."""
     lifetimes = _lifetimes(body) | {buffer: [0, _END] for buffer in throughout}
-    spare = 0 if thrifty else _SMALL_TOTAL
+    spare = 0 if minimize_smem else _SMALL_TOTAL
     for buffer in lifetimes:
         if buffer.memory == "shared" and buffer.size <= min(_SMALL_BYTES, spare):
             spare -= buffer.size

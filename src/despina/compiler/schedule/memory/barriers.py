@@ -35,16 +35,16 @@ def insert_barriers(function: Function, body: Block, layouts: Layouts, arguments
     _Inserter(function, layouts, arguments_apart).visit(body, _CLEAR)
 
 
-def synchronises(op: Op) -> bool:
+def synchronizes(op: Op) -> bool:
     """Whether every warp must reach the operation before any leaves it."""
     if "scratch" in op.attrs:
-        return not (op.attrs["trips"] and all(trip.exchanges[0].within_warps for trip in op.attrs["trips"]))
-    return op.name in ("barrier", "rendezvous") or (op.name == "async_dot" and "tensors" in op.attrs)
+        return not (op.attrs["exchanges"] and all(trip.exchanges[0].within_warps for trip in op.attrs["exchanges"]))
+    return op.name in ("barrier", "cta_barrier") or (op.name == "async_dot" and "tensors" in op.attrs)
 
 
 def _around(loop: Op, state: State) -> State:
     """The state at the top of the next iteration. Separate programs promise each other no order."""
-    if loop.name == "each_program" or not any(isinstance(access.place, Op) for access in state):
+    if loop.name == "persistent_loop" or not any(isinstance(access.place, Op) for access in state):
         return state
     blocks = [block for region in loop.regions for block in blocks_of(region)]
     varying = {value for block in blocks for value in block.args}
@@ -78,9 +78,9 @@ class _Inserter:
                 state = barrier(op)
                 continue
             block.ops.append(op)
-            state = (_CLEAR if synchronises(op) else self._visit_regions(op, state)) | frozenset(left)
+            state = (_CLEAR if synchronizes(op) else self._visit_regions(op, state)) | frozenset(left)
             followed = position + 1 < len(pending) and pending[position + 1].name == "barrier"
-            if order in ("acquire", "acq_rel") and not synchronises(op) and not followed:
+            if order in ("acquire", "acq_rel") and not synchronizes(op) and not followed:
                 state = barrier(op)
         return state
 
@@ -107,18 +107,18 @@ class _Inserter:
             # It has a barrier of its own, before which it writes only its scales.
             return [_Access(buffer, True) for buffer in op.attrs["tensors"][1:]], []
         checked, left = {
-            "launch": (writes, writes),
-            "stage": (writes, writes),
-            "read": (reads, reads),
+            "acc_init": (writes, writes),
+            "shared_store": (writes, writes),
+            "shared_load": (reads, reads),
             "fma_dot": (reads, reads),
             "async_dot": (reads, []),
-            "settle": ([], reads),
-            "copy_async": (writes, []),
-            "await_copies": ([], writes),
+            "mma_wait": ([], reads),
+            "cp_async": (writes, []),
+            "cp_async_wait": ([], writes),
             "tma_store": (writes, []),
         }.get(op.name, (writes, reads))
         if op.name in MEMORY_OPS:
-            access = _Access(op, op.name not in ("load", "copy_async"))
+            access = _Access(op, op.name not in ("load", "cp_async"))
             return [*checked, access], [*left, access]
         return checked, left
 

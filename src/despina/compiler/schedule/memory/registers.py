@@ -11,7 +11,7 @@ from despina.ir import Block, Op, Value
 from despina.ir.rewrite import blocks_of, inputs_of
 from despina.ir.scheduled import LOOPS
 from despina.layout.bits import Shape, axis_bits, log2, without
-from despina.layout.fragments import WGMMA_MOST_COLUMNS
+from despina.layout.fragments import WGMMA_MAX_COLUMNS
 from despina.layout.registers import WARP_SIZE, Layout
 
 PRODUCER_THREADS = 128
@@ -31,7 +31,7 @@ _COPYING_PRODUCER = (88, 72, 56)
 
 
 class RegisterSplit(NamedTuple):
-    """Every thread starts with `launch` registers; `blocks` of them then fit an SM."""
+    """Every thread starts with `acc_init` registers; `blocks` of them then fit an SM."""
 
     launch: int
     producer: int
@@ -75,7 +75,7 @@ def _held_operands(block: Block, decoding: set[Op]) -> dict[Op, list[Value]]:
         if op.name == "async_dot":
             held[op] = [*running, op.operands[1]]
             running += [op.operands[1]] * (op.operands[1].op in decoding)
-        elif op.name == "settle":
+        elif op.name == "mma_wait":
             running = []
     return held
 
@@ -85,7 +85,7 @@ def _decoding(block: Block) -> set[Op]:
     steps: set[Op] = set()
     for op in block.ops:
         sources = [operand.op for operand in op.operands if operand.shape]
-        if is_local(op) and all(source in steps or (source and source.name == "read") for source in sources):
+        if is_local(op) and all(source in steps or (source and source.name == "shared_load") for source in sources):
             steps.add(op)
     return steps
 
@@ -97,7 +97,7 @@ def register_limit(threads: int, requested: int | None) -> int:
 def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
     """The width of one instruction. The assembler holds each to the launch's register limit, despite `setmaxnreg`."""
     own = 1 << len(without(axis_bits(shape, 1), accumulator.warps))
-    return min(own, WGMMA_MOST_COLUMNS, 2 << log2(max(8, registers - _BESIDE_WGMMA)))
+    return min(own, WGMMA_MAX_COLUMNS, 2 << log2(max(8, registers - _BESIDE_WGMMA)))
 
 
 def resident_blocks(tile_registers: int, warps: int, by_memory: int) -> int:

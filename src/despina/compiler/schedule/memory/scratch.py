@@ -21,7 +21,7 @@ from despina.layout.registers import VECTOR_BYTES, Layout
 _UNLIMITED = 1 << 30
 # The shared memory that one change of layout should stay within, as a rule and when thrifty.
 _BUDGETS = (32 * 1024, 4096)
-_PURPOSES = {"convert": "change of layout", "reduce": "reduction across warps", "scan": "scan across warps"}
+_PURPOSES = {"convert_layout": "change of layout", "reduce": "reduction across warps", "scan": "scan across warps"}
 
 
 class Run(NamedTuple):
@@ -31,7 +31,7 @@ class Run(NamedTuple):
     bits: Bits
 
 
-class Trip(NamedTuple):
+class SharedExchange(NamedTuple):
     """Tiles that cross shared memory together, each with its offset in the scratch buffer."""
 
     exchanges: tuple[Exchange, ...]
@@ -64,22 +64,22 @@ def attach_scratch(body: Block, layouts: Layouts, used: set[Value], context: Con
             size = stored.type.size * stored.dtype.bytes
         trips = []
         for tiles, source, result in _moves(op, layouts, used):
-            budget = _BUDGETS[context.choices.thrifty] if op.name == "convert" else _UNLIMITED
+            budget = _BUDGETS[context.choices.minimize_smem] if op.name == "convert_layout" else _UNLIMITED
             stmatrix = context.target.has("stmatrix") and all(source.lanes)
             exchanges = tuple(plan_exchange(source, result, tile.dtype.bytes, stmatrix, budget) for tile in tiles)
             offsets = []
             for exchange in exchanges:
                 offsets.append(size)
                 size += max(exchange.shared.size, VECTOR_BYTES)
-            trips.append(Trip(exchanges, tuple(offsets)))
+            trips.append(SharedExchange(exchanges, tuple(offsets)))
         if size:
             buffer = Buffer(describe(op, _PURPOSES.get(op.name, op.name)), size)
-            op.attrs = op.attrs | {"scratch": buffer, "trips": tuple(trips)}
+            op.attrs = op.attrs | {"scratch": buffer, "exchanges": tuple(trips)}
 
 
 def _moves(op: Op, layouts: Layouts, used: set[Value]) -> Iterator[tuple[Sequence[Value], Layout, Layout]]:
     layout = layouts.working(op)
-    if op.name == "convert" and not can_shuffle(layout, layouts[op.result]):
+    if op.name == "convert_layout" and not can_shuffle(layout, layouts[op.result]):
         yield op.results, layout, layouts[op.result]
     elif op.name == "reduce":
         bits = axis_bits(op.operands[0].shape, op.attrs["axis"])

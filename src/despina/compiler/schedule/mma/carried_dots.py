@@ -35,7 +35,7 @@ def carried_dots(body: Block, users: Users) -> CarriedDots:
     chains = [chain for position in range(len(body.yields)) if (chain := _chain(body, position, users))]
     staying = _staying(body, chains)
     held: dict[Op, Op] = {}
-    for release in (op for op in body.ops if op.name == "release"):
+    for release in (op for op in body.ops if op.name == "consumer_release"):
         held.update((release, op) for op in staying if release.operands[0] in op.operands[1:])
     return CarriedDots([chain for chain in chains if chain.closed or chain.links[-1] in staying], staying, held)
 
@@ -51,12 +51,12 @@ def _chain(body: Block, position: int, users: Users) -> Chain | None:
 
 def _staying(body: Block, chains: list[Chain]) -> list[Op]:
     # A refill must wait for the last iteration. Unless that can leave this one's dots running, it gains nothing.
-    refills = any(op.name == "copy_async" for op in body.walk())
+    refills = any(op.name == "cp_async" for op in body.walk())
     carried = {link for chain in chains if chain.closed or not refills for link in chain.links}
-    rewritten = {op.attrs["buffer"] for op in body.walk() if op.name == "stage"}
+    rewritten = {op.attrs["buffer"] for op in body.walk() if op.name == "shared_store"}
     # The next iteration cannot receive from a ring of one slot until this one has released it.
-    rings = (op.attrs["ring"] for op in body.ops if op.name == "release")
-    rewritten.update(buffer for ring in rings if ring.slots == 1 for buffer in ring.buffers)
+    pipelines = (op.attrs["pipeline"] for op in body.ops if op.name == "consumer_release")
+    rewritten.update(buffer for pipeline in pipelines if pipeline.slots == 1 for buffer in pipeline.buffers)
     staying: list[Op] = []
     for op in reversed(body.ops):
         if op.name == "async_dot" and op in carried and rewritten.isdisjoint(buffers_of(op)) and _a_survives(op, body):

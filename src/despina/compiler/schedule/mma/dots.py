@@ -7,16 +7,16 @@ from despina.compiler.schedule.context import Context
 from despina.core import dtypes
 from despina.ir import Block, Op, Value
 from despina.ir.rewrite import inputs_of, produced_by
-from despina.layout.fragments import DEPTH_BYTES, WARPGROUP_WARPS, WGMMA_ROWS
+from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS, WGMMA_ROWS
 from despina.layout.tensor_memory import TENSOR_COLUMNS, TENSOR_LANES, accumulator_columns
 
-LOADS = ("load", "load_window")
+LOADS = ("load", "descriptor_load")
 
 
 def uses_tensor_cores(dot: Op) -> bool:
     a = dot.operands[0]
     exact = a.dtype is dtypes.float64 or (a.dtype is dtypes.float32 and dot.attrs.get("precision") != "tf32")
-    return not exact and a.shape[-1] * a.dtype.bytes >= DEPTH_BYTES
+    return not exact and a.shape[-1] * a.dtype.bytes >= MMA_K_BYTES
 
 
 def is_asynchronous(op: Op, context: Context) -> bool:
@@ -40,7 +40,7 @@ def fragment_bytes(dot: Op) -> int:
     casts = (produced_by(rearranged_source(operand)[0], "cast") for operand in dot.operands[:2])
     sources = [cast.operands[0].dtype.bytes if cast else a.dtype.bytes for cast in casts]
     # An A that was narrowed is usually another dot's result, which is already in the right layout.
-    return a.dtype.bytes if sources[0] > a.dtype.bytes else max(min(sources), DEPTH_BYTES // a.shape[-1])
+    return a.dtype.bytes if sources[0] > a.dtype.bytes else max(min(sources), MMA_K_BYTES // a.shape[-1])
 
 
 def loaded_operands(dot: Op) -> list[Op]:

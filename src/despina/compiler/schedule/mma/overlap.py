@@ -47,7 +47,7 @@ class _Overlapper(Rewriter):
         # Whether the running groups are a finished loop's, which only scalar work may overlap.
         self.after_loop = False
 
-    def _settle(self, groups: Iterable[_Group]) -> None:
+    def _wait_for(self, groups: Iterable[_Group]) -> None:
         """Waits for these groups, and so for all before them."""
         count = max((self.running.index(group) + 1 for group in groups), default=0)
         if not count:
@@ -60,37 +60,37 @@ class _Overlapper(Rewriter):
         owned = [(group.stands_for, group.accumulator) for group in done if group.stands_for and group.accumulator]
         buffers = tuple(dict.fromkeys(buffer for group in done for buffer in buffers_of(group.source)))
         attrs = {"pending": len(self.running), "buffers": buffers}
-        settled = self.builder.create("settle", [accumulator for _, accumulator in owned], attrs)
-        self.mapping.update(zip((value for value, _ in owned), settled))
+        plain = self.builder.create("mma_wait", [accumulator for _, accumulator in owned], attrs)
+        self.mapping.update(zip((value for value, _ in owned), plain))
         for group in done:
             for slot, release in group.releases:
-                self.builder.create("release", (slot,), release)
+                self.builder.create("consumer_release", (slot,), release)
 
-    def _settle_values(self, values: Sequence[Value]) -> None:
-        self._settle([group for group in self.running if group.stands_for in values])
+    def _wait_for_values(self, values: Sequence[Value]) -> None:
+        self._wait_for([group for group in self.running if group.stands_for in values])
 
     def inline(self, block: Block, args: Sequence[Value]) -> tuple[Value, ...]:
         super().inline(block, args)
-        self._settle(self.running)
+        self._wait_for(self.running)
         self.after_loop = False
         return self.all_new(block.yields)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if self.after_loop and not is_scalar_work(op):
-            self._settle(self.running)
+            self._wait_for(self.running)
             self.after_loop = False
         if op.name == "async_dot":
             return self._issue(op)
-        if op.name == "release":
+        if op.name == "consumer_release":
             current = [group for group in self.running if not group.from_last_iteration]
             if readers := [group for group in current if op.operands[0] in group.source.operands[1:]]:
                 if op.attrs["after_read"]:
                     # The threads have read all that they will, so their fence can run beside the dot.
-                    self.builder.create("finish_reads")
+                    self.builder.create("fence_reads")
                 readers[-1].releases.append((self.new(op.operands[0]), op.attrs | {"after_read": False}))
                 return ()
-        self._settle(self._must_precede(op))
-        self._settle_values(inputs_of(op))
+        self._wait_for(self._must_precede(op))
+        self._wait_for_values(inputs_of(op))
         if op.name == "for" and (carried := carried_dots(op.regions[0], self.users)).chains:
             return self._loop(op, carried)
         # What holds no wgmma must not wait for those around it.
@@ -103,17 +103,17 @@ class _Overlapper(Rewriter):
         names = {op.name, *(inner.name for region in op.regions for inner in region.walk())}
         if not names.isdisjoint(("for", "while", "async_dot")):
             return self.running
-        if op.name == "stage":
+        if op.name == "shared_store":
             # In a long chain of dots, this lets all but the last give up their buffers.
             return [group for group in self.running[:-1] if not group.stands_for and group.source not in self.staying]
-        return [group for group in self.running if group.from_last_iteration and "copy_async" in names]
+        return [group for group in self.running if group.from_last_iteration and "cp_async" in names]
 
     def _issue(self, op: Op) -> Sequence[Value]:
         builder, total = self.builder, op.operands[0]
-        self._settle_values(op.operands[1:])
+        self._wait_for_values(op.operands[1:])
         if op in self.reopening or op in self.staying:
             # A loop keeps an accumulator in the same registers, so their last contents must be read out first.
-            self._settle([group for group in self.running if group.from_last_iteration and group.stands_for])
+            self._wait_for([group for group in self.running if group.from_last_iteration and group.stands_for])
         earlier = next((group for group in self.running if group.stands_for is total), None)
         attrs = op.attrs
         if op in self.closed:
@@ -121,8 +121,8 @@ class _Overlapper(Rewriter):
         elif earlier and earlier.accumulator and len(self.users[total]) == 1 and not earlier.from_last_iteration:
             accumulator, earlier.stands_for = earlier.accumulator, None
         else:
-            self._settle_values([total])
-            accumulator = builder.emit("launch", self.new(total))
+            self._wait_for_values([total])
+            accumulator = builder.emit("acc_init", self.new(total))
             attrs = attrs | {"fresh": True} if constant_of(total) == 0 else attrs
         builder.location = op.location
         (result,) = builder.create("async_dot", (accumulator, *self.all_new(op.operands[1:])), attrs)
@@ -134,7 +134,7 @@ class _Overlapper(Rewriter):
         start, stop, step, *initial = self.all_new(loop.operands)
         self.staying.update(staying)
         for chain in chains:
-            initial[chain.position] = builder.emit("launch", initial[chain.position])
+            initial[chain.position] = builder.emit("acc_init", initial[chain.position])
             (self.closed if chain.closed else self.reopening).update(chain.links)
         # Each slot that is still being read is carried into the next iteration, and released there.
         initial += [builder.const(-1, dtypes.int32)] * len(held)
@@ -148,7 +148,9 @@ class _Overlapper(Rewriter):
             self.mapping.update(zip(body.args, block.args))
             resume(staying, {c.links[-1]: body.args[1 + c.position] for c in chains if not c.closed}, block.args[1:])
             self.replay(body.ops)
-            self._settle([group for group in self.running if group.from_last_iteration or group.source not in staying])
+            self._wait_for(
+                [group for group in self.running if group.from_last_iteration or group.source not in staying]
+            )
             self.after_loop = False
             block.yields = self.all_new((*body.yields, *(release.operands[0] for release in held)))
         builder.location = loop.location

@@ -6,11 +6,11 @@ does. A turn covers issuing them. It declines if a barrier lies within a turn, w
 
 from __future__ import annotations
 
-from despina.compiler.schedule.memory.barriers import synchronises
+from despina.compiler.schedule.memory.barriers import synchronizes
 from despina.ir import Block, Op
 
 
-def take_turns(consumer: Block) -> bool:
+def add_ping_pong(consumer: Block) -> bool:
     return any([_mark_turn(op.regions[0].ops) for op in consumer.walk() if op.name == "for"])
 
 
@@ -19,10 +19,12 @@ def _mark_turn(ops: list[Op]) -> bool:
     if len(dots) != 2:
         return False
     first, last = dots
-    if any(op.regions or op.name == "settle" or synchronises(op) for op in ops[first:last]):
+    if any(op.regions or op.name == "mma_wait" or synchronizes(op) for op in ops[first:last]):
         return False
-    if not any(op.name == "settle" and op.operands == ops[first].results and op.attrs["pending"] for op in ops[last:]):
+    if not any(
+        op.name == "mma_wait" and op.operands == ops[first].results and op.attrs["pending"] for op in ops[last:]
+    ):
         return False
-    ops.insert(last + 1, Op("pass_turn", (), {}, (), (), ops[last].location))
-    ops.insert(first, Op("take_turn", (), {}, (), (), ops[first].location))
+    ops.insert(last + 1, Op("ping_pong_arrive", (), {}, (), (), ops[last].location))
+    ops.insert(first, Op("ping_pong_wait", (), {}, (), (), ops[first].location))
     return True

@@ -58,18 +58,23 @@ def _dependents(ops: Iterable[Op], source: Value) -> list[Op]:
 
 def _plan(body: Block, first: Op, second: Op) -> _Rotation | str:
     nested = (inner for op in body.ops for region in op.regions for inner in region.walk())
-    if any(op.name in ("stage", "for", "while") for op in body.walk()) or any(op.name == "async_dot" for op in nested):
+    if any(op.name in ("shared_store", "for", "while") for op in body.walk()) or any(
+        op.name == "async_dot" for op in nested
+    ):
         return "its loop stages an operand, or holds a loop or a conditional dot"
     users, (a, slot) = users_of(body), second.operands[1:3]
-    receive = produced_by(slot, "receive")
+    receive = produced_by(slot, "consumer_wait")
     delayed = [op for op in body.ops if op is receive or op in users[slot]]
     # A slot that also holds what the work between the dots reads, such as a bias, is received on time and held.
-    reads = [op for op in delayed[: delayed.index(second)] if op.name == "read"]
-    alone = all(op is second or op in reads or op.name in ("receive", "fence_copies", "release") for op in delayed)
+    reads = [op for op in delayed[: delayed.index(second)] if op.name == "shared_load"]
+    alone = all(
+        op is second or op in reads or op.name in ("consumer_wait", "fence_cp_async", "consumer_release")
+        for op in delayed
+    )
     if receive is None or receive not in body.ops or not alone:
         return "its B is not in a producer's ring, or another dot reads the same slot"
     delayed = delayed[delayed.index(second) :] if reads else delayed
-    if receive.attrs["ring"].slots == 1:
+    if receive.attrs["pipeline"].slots == 1:
         # The producer may have to refill the slot before it gets to the first dot's operands.
         return "its loop is not pipelined"
     if users[second.result] != [body] or a.op not in _dependents(body.ops, first.result):

@@ -18,7 +18,7 @@ from despina.ir import Block, Function, Op, Type, Value
 from despina.ir.rewrite import blocks_of, produced_by
 from despina.ir.scheduled import SharedOperand, TileBuffer
 from despina.layout.bits import Bits
-from despina.layout.fragments import DEPTH_BYTES
+from despina.layout.fragments import MMA_K_BYTES
 from despina.layout.shared import panelled, swizzle_bytes
 
 
@@ -33,13 +33,13 @@ def bind_shared_operands(function: Function, context: Context) -> None:
             block.ops = [placed for op in block.ops for placed in (*binder.before[op], op)]
 
 
-def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, depth_axis: int) -> SharedOperand | None:
+def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, k_axis: int) -> SharedOperand | None:
     """Only 16-bit operands may be contiguous along M or N."""
     layout, element_bytes = buffer.layout.moved(embedding), operand.dtype.bytes
-    for axis in (depth_axis, 1 - depth_axis)[: 2 if element_bytes == 2 else 1]:
-        swizzled = swizzle_bytes(operand.shape, axis, element_bytes) >= DEPTH_BYTES
+    for axis in (k_axis, 1 - k_axis)[: 2 if element_bytes == 2 else 1]:
+        swizzled = swizzle_bytes(operand.shape, axis, element_bytes) >= MMA_K_BYTES
         if swizzled and layout == panelled(operand.shape, axis, element_bytes):
-            return SharedOperand(buffer, layout, axis == depth_axis)
+            return SharedOperand(buffer, layout, axis == k_axis)
     return None
 
 
@@ -59,7 +59,7 @@ class _Binder:
         attrs, slots = dict(dot.attrs), []
         for name, operand in zip("ab", dot.operands):
             source, embedding = rearranged_source(operand)
-            if read := produced_by(source, "read"):
+            if read := produced_by(source, "shared_load"):
                 buffer, slot = read.attrs["buffer"], read.operands[0]
             else:
                 fresh = TileBuffer(describe(source.op or dot, "dot operand"), source.type, self._natural_axis(source))
@@ -72,16 +72,16 @@ class _Binder:
     def bind_asynchronous(self, dot: Op) -> None:
         a, b, total, *scales = dot.operands
         attrs, places = {}, []
-        for name, operand, depth_axis in (("a", a, 1), ("b", b, 0)):
+        for name, operand, k_axis in (("a", a, 1), ("b", b, 0)):
             source, embedding = rearranged_source(operand)
-            read = produced_by(source, "read")
-            if read and (shared := _addressable(read.attrs["buffer"], embedding, operand, depth_axis)):
+            read = produced_by(source, "shared_load")
+            if read and (shared := _addressable(read.attrs["buffer"], embedding, operand, k_axis)):
                 places.append(read.operands[0])
             elif name == "a" and self.takes_registers and not self._worth_staging(source, dot):
                 places.append(a)
                 continue
             else:
-                shared = self._stage(dot, operand, depth_axis)
+                shared = self._stage(dot, operand, k_axis)
                 places.append(self._slot_zero(dot))
             shared.buffer.feeds_tensor_cores = True
             attrs[name] = shared
@@ -96,15 +96,15 @@ class _Binder:
         self.before[dot].append(zero)
         return zero.result
 
-    def _stage(self, dot: Op, operand: Value, depth_axis: int) -> SharedOperand:
+    def _stage(self, dot: Op, operand: Value, k_axis: int) -> SharedOperand:
         source, embedding = rearranged_source(operand)
         what = "expanded operand" if "expanded" in dot.attrs and not produced_by(source, "load") else "dot operand"
         owner, axes = describe(source.op or dot, what), (self._natural_axis(source), *range(len(source.shape)))
         for buffer in (*self.staged.get(source, ()), *(TileBuffer(owner, source.type, axis) for axis in axes)):
-            if shared := _addressable(buffer, embedding, operand, depth_axis):
+            if shared := _addressable(buffer, embedding, operand, k_axis):
                 break
         else:
-            source, buffer = operand, TileBuffer(owner, operand.type, depth_axis)
+            source, buffer = operand, TileBuffer(owner, operand.type, k_axis)
             shared = SharedOperand(buffer, buffer.layout, True)
         self._write(dot, source, buffer)
         return shared
@@ -120,4 +120,4 @@ class _Binder:
             user = dot
             while self.home[user] is not self.home[source.op or source]:
                 user = self.owner[self.home[user]]
-            self.before[user].append(Op("stage", (source,), {"buffer": buffer}, (), (), dot.location))
+            self.before[user].append(Op("shared_store", (source,), {"buffer": buffer}, (), (), dot.location))

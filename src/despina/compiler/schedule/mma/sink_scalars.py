@@ -9,7 +9,7 @@ from despina.ir import Block, Effect, Op, Value, effects_of
 from despina.ir.rewrite import blocks_of, inputs_of
 
 
-def gather_scalars_after_loops(body: Block) -> None:
+def sink_scalars(body: Block) -> None:
     for block in list(blocks_of(body)):
         for loop in [op for op in block.ops if op.name == "for"]:
             if any(op.name == "async_dot" for op in loop.regions[0].ops):

@@ -40,8 +40,8 @@ def attach_tensor_memory(body: Block) -> Buffer | None:
         own = [_scales(dot, scale, side) for scale, side in zip(dot.operands[3:], "AB")]
         dot.attrs = dot.attrs | {"tensors": (accumulators.setdefault(root(dot.result), buffer), *own)}
     for op in ops:
-        if op.name in ("launch", "settle"):
-            values = op.results if op.name == "launch" else op.operands
+        if op.name in ("acc_init", "mma_wait"):
+            values = op.results if op.name == "acc_init" else op.operands
             op.attrs = op.attrs | {"tensors": tuple(accumulators[root(value)] for value in values)}
     return Buffer("tcgen05 barriers", CONTROL_BYTES, MBARRIER_BYTES) if accumulators else None
 

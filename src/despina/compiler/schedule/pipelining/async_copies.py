@@ -17,7 +17,7 @@ from despina.ir import Op, Value, constant_of
 from despina.ir.rewrite import Rewriter
 from despina.layout.bits import axis_bits, log2
 
-LEAST_COPY_BYTES = 4
+MIN_COPY_BYTES = 4
 
 
 def fills_with_zeros(load: Op) -> bool:
@@ -36,7 +36,7 @@ class Copy(NamedTuple):
     def obstacle(self) -> str:
         if not fills_with_zeros(self.load):
             return "`other` is not zero"
-        if self.pattern.width * self.pattern.element_bytes < LEAST_COPY_BYTES or not self.pattern.shape:
+        if self.pattern.width * self.pattern.element_bytes < MIN_COPY_BYTES or not self.pattern.shape:
             return "it is not known to move 4 aligned bytes at a time; make strides multiples of 16"
         return ""
 
@@ -46,7 +46,7 @@ class Copy(NamedTuple):
 
         def copy(inside: Value, count: Value) -> None:
             operands = rewriter.new(pointers), inside, slot, enabled, builder.cast(count, dtypes.int32)
-            builder.create("copy_async", operands, attrs | {"pattern": self.pattern})
+            builder.create("cp_async", operands, attrs | {"pattern": self.pattern})
 
         def unmasked() -> None:
             copy(builder.const(True, *mask.type), builder.const(extent, dtypes.int32))

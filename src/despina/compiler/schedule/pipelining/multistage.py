@@ -33,7 +33,7 @@ def prefetch_loads(function: Function, context: Context) -> Function:
     loops = [op for op in function.body.walk() if op.name == "for"]
     for loop in loops:
         if loop.attrs.get("num_stages", 1) > 1 and not any(
-            op.name in ("dot", "acquire") for op in loop.regions[0].walk()
+            op.name in ("dot", "producer_acquire") for op in loop.regions[0].walk()
         ):
             context.notes.add("declined", "num_stages has no effect on a loop without a dot", loop)
     return (
@@ -135,7 +135,7 @@ class _Prefetcher(Rewriter):
             for load, buffer in buffers.items():
                 builder.location = load.location
                 copies[load].create(ahead, slot, exists, {"buffer": buffer})
-            builder.create("commit_copies")
+            builder.create("cp_async_commit")
             return [exists, builder.emit("add", index, step), *ahead.all_new(body.yields[at] for at in positions)]
 
         state = [builder.const(True, dtypes.int1), start, *(initial[at] for at in positions)]
@@ -147,13 +147,13 @@ class _Prefetcher(Rewriter):
         with builder.region([value.type for value in operands[2:]]) as block:
             self.mapping.update(zip(body.args, block.args))
             current, previous, *state = block.args[len(body.args) :]
-            builder.create("await_copies", (), {"pending": stages - 2, "buffers": tuple(buffers.values())})
+            builder.create("cp_async_wait", (), {"pending": stages - 2, "buffers": tuple(buffers.values())})
             if first_dot is None:
                 state = fill(state, previous)
             for op in body.ops:
                 if op in buffers:
                     builder.location = op.location
-                    self.mapping[op.result] = builder.emit("read", current, buffer=buffers[op])
+                    self.mapping[op.result] = builder.emit("shared_load", current, buffer=buffers[op])
                 else:
                     self.replay([op])
                 if op is first_dot:
@@ -163,5 +163,5 @@ class _Prefetcher(Rewriter):
             block.yields = (*self.all_new(body.yields), following, current, *state)
         builder.location = loop.location
         results = builder.create("for", operands, loop.attrs, [block])
-        builder.create("await_copies", (), {"pending": 0, "buffers": tuple(buffers.values()), "drains": True})
+        builder.create("cp_async_wait", (), {"pending": 0, "buffers": tuple(buffers.values()), "drains": True})
         return results[: len(loop.results)]

@@ -10,11 +10,11 @@ from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.layouts.rematerialization import is_local, result_layout
 from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
-from despina.compiler.schedule.pipelining.tensor_maps import MOST_BOX_EXTENT, Transfer, Transfers
+from despina.compiler.schedule.pipelining.tensor_maps import MAX_BOX_EXTENT, Transfer, Transfers
 from despina.core.tensor_map import TensorMap
 from despina.ir import Block, Effect, Function, Op, Value, own_effects
 from despina.ir.rewrite import blocks_of, carried_of
-from despina.ir.scheduled import Boxes, Ring, TileBuffer
+from despina.ir.scheduled import Boxes, Pipeline, TileBuffer
 from despina.layout.bits import Shape, axis_bits
 from despina.layout.registers import Layout, leading
 from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
@@ -39,7 +39,7 @@ class Route(NamedTuple):
     transfer: Transfer | None
     boxes: Boxes | None
     copy: Copy | None = None
-    ring: Ring | None = None
+    pipeline: Pipeline | None = None
     group: tuple[Op, ...] = ()
 
 
@@ -68,7 +68,7 @@ class Router:
         self.ordering = [op for op in self.ops if own_effects(op) & Effect.ORDERS]
         self.maps: list[TensorMap] = []
         self.routes: dict[Op, Route] = {}
-        self.rings: dict[object, Ring] = {}
+        self.pipelines: dict[object, Pipeline] = {}
         # The operations that the producer must not run past, and those that it has to, to be of any use.
         self.fenced: set[Op] = set()
         self.pipelined = {op for loop in loops for op in loop.regions[0].walk()}
@@ -133,22 +133,24 @@ class Router:
     def _route_group(self, group: dict[Op, _Fetch], slots: int, place: object) -> None:
         axes = [fetch.axis for fetch in group.values()]
         key = place, slots, tuple(load.result.type for load in group), tuple(axes)
-        if key not in self.rings:
+        if key not in self.pipelines:
             what = f"ring of {slots} tiles" if slots > 1 else "dot operand"
             buffers = [TileBuffer(describe(op, what), op.result.type, axis, slots) for op, axis in zip(group, axes)]
-            self.rings[key] = Ring(describe(next(iter(group)), "mbarriers"), buffers)
-        ring = self.rings[key]
-        for (load, (_, transfer, copy)), buffer in zip(group.items(), ring.buffers):
+            self.pipelines[key] = Pipeline(describe(next(iter(group)), "mbarriers"), buffers)
+        pipeline = self.pipelines[key]
+        for (load, (_, transfer, copy)), buffer in zip(group.items(), pipeline.buffers):
             shape, axis, element_bytes = geometry = buffer.type.shape, buffer.contiguous_axis, buffer.type.dtype.bytes
-            extents = [min(extent, MOST_BOX_EXTENT) for extent in shape]
+            extents = [min(extent, MAX_BOX_EXTENT) for extent in shape]
             extents[axis] = panel_bytes(*geometry) // element_bytes
             boxes = transfer.boxes(tuple(extents), swizzle_bytes(*geometry), self.maps) if transfer else None
             self.guard.conditions |= transfer.conditions if transfer else set()
-            self.routes[load] = Route(buffer, transfer, boxes, copy, ring, tuple(group))
+            self.routes[load] = Route(buffer, transfer, boxes, copy, pipeline, tuple(group))
 
     def route_stores(self) -> None:
         accumulated = self._accumulated()
-        for store in (op for op in self.ops if op.name in ("store", "store_window") and stored_data(op) in accumulated):
+        for store in (
+            op for op in self.ops if op.name in ("store", "descriptor_store") and stored_data(op) in accumulated
+        ):
             if reason := self._route_store(store):
                 self.context.notes.add("declined", f"the store does not use TMA, because {reason}", store)
 

@@ -21,7 +21,7 @@ from despina.compiler.analysis.guards import Bound, Guard, Host
 from despina.compiler.analysis.masks import Test, bounds_of, evaluate, kept_count, unwrapped
 from despina.compiler.schedule.layouts.vectorization import mask_of, pattern_of
 from despina.compiler.schedule.pipelining.async_copies import fills_with_zeros
-from despina.compiler.transforms.descriptors import Window
+from despina.compiler.transforms.descriptors import DescriptorAccess
 from despina.core import dtypes
 from despina.core.tensor_map import TensorMap
 from despina.ir import Function, Op, Value
@@ -31,8 +31,8 @@ from despina.ir.table import pointee
 from despina.layout.bits import Shape
 from despina.layout.registers import VECTOR_BYTES
 
-MOST_BOX_EXTENT = 256
-_MOST_DIMENSIONS = 5
+MAX_BOX_EXTENT = 256
+_MAX_DIMENSIONS = 5
 _UNKNOWN_BASE = "its pointer does not come from one argument"
 _STRIDE_LIMIT = 1 << 40
 # A coordinate has 31 bits, and these two dimensions span all 64 of an address. TMA's address arithmetic wraps around.
@@ -76,11 +76,11 @@ class Transfers:
 
     def describe(self, access: Op) -> Transfer | str:
         """The transfer, or the reason that there is none."""
-        found = self._window(access) if access.name.endswith("window") else self._pointers(access)
+        found = self._window(access) if access.name.startswith("descriptor") else self._pointers(access)
         if isinstance(found, str):
             return found
         rows = [found.shape[axis] for axis in found.axes[1:] if axis is not None and found.shape[axis] > 1]
-        if len(found.axes) > _MOST_DIMENSIONS or (len(rows) > 1 and max(rows) > MOST_BOX_EXTENT):
+        if len(found.axes) > _MAX_DIMENSIONS or (len(rows) > 1 and max(rows) > MAX_BOX_EXTENT):
             return "its tile has too many axes, or too long a one"
         if found.shape[found.inner_axis] * found.element_bytes < VECTOR_BYTES:
             return "its rows are shorter than 16 bytes"
@@ -88,11 +88,11 @@ class Transfers:
 
     def _window(self, access: Op) -> Transfer | str:
         shape = access.attrs["shape"]
-        window = Window.of(access.operands, len(shape))
+        window = DescriptorAccess.of(access.operands, len(shape))
         element_bytes = pointee(window.base.dtype).bytes
         if access.attrs.get("nan_fill"):
             return "it is padded with NaN"
-        if access.name == "store_window" and self.facts.divisor(window.extents[-1]) * element_bytes < VECTOR_BYTES:
+        if access.name == "descriptor_store" and self.facts.divisor(window.extents[-1]) * element_bytes < VECTOR_BYTES:
             # TMA clips a store only at multiples of 16 bytes, and would write past the end of each row.
             return "its rows are not known to end on a multiple of 16 bytes"
         extents = [self.host.exact(extent) for extent in reversed(window.extents)]

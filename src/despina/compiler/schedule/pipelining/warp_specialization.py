@@ -19,7 +19,7 @@ from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous, u
 from despina.compiler.schedule.pipelining.routes import Declined, Router, stored_data
 from despina.compiler.schedule.pipelining.tensor_maps import Transfers
 from despina.compiler.transforms.dead_code import remove_dead_code
-from despina.compiler.transforms.descriptors import expand_windows
+from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.short_loops import trip_count
 from despina.core import dtypes
 from despina.core.tensor_map import TensorMap
@@ -28,27 +28,27 @@ from despina.ir.rewrite import Rewriter, blocks_of, inputs_of
 
 # With a producer warpgroup beside more warps than this, too few registers are left for an accumulator.
 _CONSUMER_WARPS = (4, 8)
-_PRODUCING = ("acquire", "tma_load", "copy_async", "publish", "rendezvous")
-_WHOLE_GROUP = ("copy_async", "rendezvous")
+_PRODUCING = ("producer_acquire", "tma_load", "cp_async", "producer_commit", "cta_barrier")
+_WHOLE_GROUP = ("cp_async", "cta_barrier")
 # A loop that is known to be this short ends before a producer has paid for its start.
-_FEWEST_TRIPS = 4
+_MIN_TRIPS = 4
 _REPEATABLE = ("for", "while", "if", "load", "const", "program_id", "num_programs")
 
 
-def specialise(function: Function, context: Context) -> tuple[Function, list[TensorMap]] | None:
-    """The kernel as a `roles` operation, with the tensor maps that it needs."""
-    wanted = context.choices.roles and context.guard.allowed and context.target.has("tma")
+def warp_specialize(function: Function, context: Context) -> tuple[Function, list[TensorMap]] | None:
+    """The kernel as a `warp_specialize` operation, with the tensor maps that it needs."""
+    wanted = context.choices.warp_specialize and context.guard.allowed and context.target.has("tma")
     if not wanted or not _pipelined_loops(function, context):
         return None
     guard = Guard(allowed=True, may_separate=context.guard.may_separate)
     try:
-        specialised = _specialised(function, context, guard)
+        specialized = _split_into_roles(function, context, guard)
     except Declined as declined:
         context.notes.add("declined", f"no producer warp is used: {declined.reason}", declined.op)
         return None
     context.guard.conditions |= guard.conditions
     context.guard.disjoint |= guard.disjoint
-    return specialised
+    return specialized
 
 
 def _pipelined_loops(function: Function, context: Context) -> list[Op]:
@@ -58,20 +58,20 @@ def _pipelined_loops(function: Function, context: Context) -> list[Op]:
         return is_asynchronous(dot, context) if faster else uses_tensor_cores(dot)
 
     loops = (op for op in function.body.walk() if op.name == "for" and context.choices.stages_of(op) > 1)
-    loops = (op for op in loops if (trip_count(op) or _FEWEST_TRIPS + 1) > _FEWEST_TRIPS)
+    loops = (op for op in loops if (trip_count(op) or _MIN_TRIPS + 1) > _MIN_TRIPS)
     return [op for op in loops if any(gains(dot) for dot in feeding_loads(op.regions[0]).values())]
 
 
-def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Function, list[TensorMap]]:
+def _split_into_roles(function: Function, context: Context, guard: Guard) -> tuple[Function, list[TensorMap]]:
     if context.warps not in _CONSUMER_WARPS or not context.target.has("setmaxnreg"):
         reason = "it needs num_warps of 4 or 8, and a target that can move registers between warps"
         raise Declined(reason, _pipelined_loops(function, context)[0])
     for op in function.body.walk():
         if op.name == "asm" and _reads_thread_ids(op):
             raise Declined("the kernel's assembly depends on which threads there are", op)
-    if windows := [op for op in function.body.walk() if op.name == "load_window"]:
+    if windows := [op for op in function.body.walk() if op.name == "descriptor_load"]:
         transfers = Transfers(function, Guard(allowed=True))
-        function = expand_windows(function, {op for op in windows if isinstance(transfers.describe(op), str)})
+        function = expand_descriptors(function, {op for op in windows if isinstance(transfers.describe(op), str)})
     loops = _pipelined_loops(function, context)
     router = Router(function, loops, context, guard)
     _check_producer(function, router)
@@ -92,7 +92,7 @@ def _specialised(function: Function, context: Context, guard: Guard) -> tuple[Fu
     remove_dead_code(regions[0], lambda op: op.name in _PRODUCING)
     builder.location = function.location
     copies = any(op.name in _WHOLE_GROUP for op in regions[0].walk())
-    builder.create("roles", (), {"rings": tuple(router.rings.values()), "copies": copies}, regions)
+    builder.create("warp_specialize", (), {"pipelines": tuple(router.pipelines.values()), "copies": copies}, regions)
     return builder.function, router.maps
 
 
@@ -128,7 +128,7 @@ class _Role(Rewriter):
         builder = self.builder
         with builder.region() as block:
             if persistent:
-                builder.create("each_program", regions=[self.region(function, persistent=False)])
+                builder.create("persistent_loop", regions=[self.region(function, persistent=False)])
             else:
                 self.inline(function.body, builder.function.body.args)
         return block
@@ -136,23 +136,23 @@ class _Role(Rewriter):
     def copy(self, op: Op) -> Sequence[Value]:
         if op not in self.fenced:
             return super().copy(op)
-        self.builder.create("rendezvous")
+        self.builder.create("cta_barrier")
         results = super().copy(op)
-        self.builder.create("rendezvous")
+        self.builder.create("cta_barrier")
         return results
 
     def slot(self, load: Op, waiting: str) -> Value:
         route = self.routes[load]
         if load is route.group[0]:
-            self.slots[load] = self.builder.emit(waiting, ring=route.ring)
+            self.slots[load] = self.builder.emit(waiting, pipeline=route.pipeline)
         return self.slots[route.group[0]]
 
 
 class _Producer(_Role):
     def rewrite(self, op: Op) -> Sequence[Value]:
-        if (route := self.routes.get(op)) and route.ring:
-            builder, slot, transfer = self.builder, self.slot(op, "acquire"), route.transfer
-            attrs = {"ring": route.ring, "buffer": route.buffer}
+        if (route := self.routes.get(op)) and route.pipeline:
+            builder, slot, transfer = self.builder, self.slot(op, "producer_acquire"), route.transfer
+            attrs = {"pipeline": route.pipeline, "buffer": route.buffer}
 
             def by_tma() -> None:
                 assert transfer is not None
@@ -167,7 +167,7 @@ class _Producer(_Role):
             else:
                 builder.either(transfer.applies.build(self), by_tma, by_copies)
             if op is route.group[-1]:
-                builder.create("publish", (slot,), {"ring": route.ring})
+                builder.create("producer_commit", (slot,), {"pipeline": route.pipeline})
         return self.copy(op)
 
 
@@ -176,30 +176,33 @@ class _Consumer(_Role):
         builder, route = self.builder, self.routes.get(op)
         if route is None:
             return self.copy(op)
-        if route.ring is None:
+        if route.pipeline is None:
             assert route.transfer is not None
             if self.router.overwrites_a_load(op):
                 # Each warp sends its rows off alone, and another may not have read them yet.
                 builder.create("barrier")
             operands = (self.new(stored_data(op)), *route.transfer.coordinates(self))
             return builder.create("tma_store", operands, {"buffer": route.buffer, "boxes": route.boxes})
-        slot = self.slot(op, "receive")
+        slot = self.slot(op, "consumer_wait")
         copied = [self.routes[load] for load in route.group if self.routes[load].copy]
         if copied and op is route.group[-1]:
             by_tma = builder.const(all(each.transfer for each in copied), dtypes.int1)
             for transfer in (each.transfer for each in copied if each.transfer):
                 by_tma = builder.emit("and", by_tma, transfer.applies.build(self))
-            builder.create("fence_copies", (slot, by_tma), {"copied": tuple(each.buffer for each in copied)})
-        return [builder.emit("read", slot, buffer=route.buffer)]
+            builder.create("fence_cp_async", (slot, by_tma), {"copied": tuple(each.buffer for each in copied)})
+        return [builder.emit("shared_load", slot, buffer=route.buffer)]
 
 
 def hold_slots_briefly(body: Block) -> None:
-    """Moves each `receive` down to the first use of its slot, and releases the slot after the last."""
+    """Moves each `consumer_wait` down to the first use of its slot, and releases the slot after the last."""
     for block in list(blocks_of(body)):
-        for receive in [op for op in block.ops if op.name == "receive"]:
+        for receive in [op for op in block.ops if op.name == "consumer_wait"]:
             uses = [op for op in block.ops if receive.result in inputs_of(op)] or [receive]
-            attrs = {"ring": receive.attrs["ring"], "after_read": any(_reads(op, receive.result) for op in uses)}
-            release = Op("release", receive.results, attrs, (), (), receive.location)
+            attrs = {
+                "pipeline": receive.attrs["pipeline"],
+                "after_read": any(_reads(op, receive.result) for op in uses),
+            }
+            release = Op("consumer_release", receive.results, attrs, (), (), receive.location)
             block.ops.insert(block.ops.index(uses[-1]) + 1, release)
             if uses[0] is not receive:
                 passed = block.ops[block.ops.index(receive) + 1 : block.ops.index(uses[0])]
@@ -210,7 +213,7 @@ def hold_slots_briefly(body: Block) -> None:
 def _reads(op: Op, slot: Value) -> bool:
     """Whether threads themselves read the slot, and not only the tensor cores."""
     within = (op, *(inner for region in op.regions for inner in region.walk()))
-    return any(inner.name in ("read", "fma_dot") and slot in inner.operands for inner in within)
+    return any(inner.name in ("shared_load", "fma_dot") and slot in inner.operands for inner in within)
 
 
 def _first_overwrite(receive: Op, ops: list[Op]) -> Op | None:
@@ -218,6 +221,6 @@ def _first_overwrite(receive: Op, ops: list[Op]) -> Op | None:
 
     A deeper ring belongs to a pipelined loop, whose stores are known to go elsewhere.
     """
-    if receive.attrs["ring"].slots > 1:
+    if receive.attrs["pipeline"].slots > 1:
         return None
     return next((op for op in ops if effects_of(op) & (Effect.WRITES | Effect.ORDERS)), None)

@@ -12,7 +12,7 @@ from despina.layout.registers import WARP_SIZE
 _FIRST_TURN_BARRIER = 2
 
 
-def roles(emitter: Emitter, op: Op) -> None:
+def warp_specialize(emitter: Emitter, op: Op) -> None:
     writer, planned, (producer, consumer) = emitter.writer, emitter.schedule.producer, op.regions
     assert planned is not None
     split, copies = planned.registers, op.attrs["copies"]
@@ -23,8 +23,8 @@ def roles(emitter: Emitter, op: Op) -> None:
     with writer.scope():
         for number in range(len(emitter.schedule.maps)):
             writer.statement("prefetch.tensormap", f"[{tma.map_address(emitter, number)}]")
-        for ring in op.attrs["rings"]:
-            tma.initialise(emitter, ring, WARPGROUP_WARPS if copies else 1)
+        for pipeline in op.attrs["pipelines"]:
+            tma.initialise(emitter, pipeline, WARPGROUP_WARPS if copies else 1)
         writer.statement("fence.mbarrier_init.release.cluster")
     writer.line(f"{ready}:")
     writer.statement("bar.sync", 0)
@@ -48,7 +48,7 @@ def roles(emitter: Emitter, op: Op) -> None:
     with writer.scope():
         if moves_registers:
             writer.statement("setmaxnreg.inc.sync.aligned.u32", split.consumer)
-        if op.attrs["turns"]:
+        if op.attrs["ping_pong"]:
             _signal_turn(emitter, "bar.arrive", other=True, guard=_in_group(emitter, 1))
         if emitter.schedule.tensor_control:
             # The last kernel may still need the tensor memory that this one would take.
@@ -57,7 +57,7 @@ def roles(emitter: Emitter, op: Op) -> None:
             _run_role(emitter, op, consumer, first_phase=0)
         # The next kernel waits only for this one, which therefore must not end before the last.
         emitter.await_previous_kernel()
-        if op.attrs["turns"]:
+        if op.attrs["ping_pong"]:
             _signal_turn(emitter, "bar.sync", other=False, guard=_in_group(emitter, 0))
         if any(inner.name == "tma_store" for inner in consumer.walk()):
             # Shared memory goes to the next block once this one exits.
@@ -67,8 +67,8 @@ def roles(emitter: Emitter, op: Op) -> None:
 
 def _run_role(emitter: Emitter, op: Op, body: Block, first_phase: int) -> None:
     writer = emitter.writer
-    for ring in op.attrs["rings"]:
-        emitter.cursors[ring] = writer.compute("r", "mov.b32", 0), writer.compute("r", "mov.b32", first_phase)
+    for pipeline in op.attrs["pipelines"]:
+        emitter.cursors[pipeline] = writer.compute("r", "mov.b32", 0), writer.compute("r", "mov.b32", first_phase)
     emitter.run(body)
 
 
@@ -86,15 +86,15 @@ def _signal_turn(emitter: Emitter, opcode: str, other: bool, guard: str | None =
     writer.statement(opcode, barrier, emitter.threads, guard=guard)
 
 
-def rendezvous(emitter: Emitter, op: Op) -> None:
+def cta_barrier(emitter: Emitter, op: Op) -> None:
     # TMA reads through the async proxy.
     emitter.writer.statement("fence.proxy.async")
     emitter.writer.statement("bar.sync", 0)
 
 
 LOWERINGS = {
-    "rendezvous": rendezvous,
-    "roles": roles,
-    "take_turn": lambda emitter, op: _signal_turn(emitter, "bar.sync", other=False),
-    "pass_turn": lambda emitter, op: _signal_turn(emitter, "bar.arrive", other=True),
+    "cta_barrier": cta_barrier,
+    "warp_specialize": warp_specialize,
+    "ping_pong_wait": lambda emitter, op: _signal_turn(emitter, "bar.sync", other=False),
+    "ping_pong_arrive": lambda emitter, op: _signal_turn(emitter, "bar.arrive", other=True),
 }
