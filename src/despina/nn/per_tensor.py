@@ -11,7 +11,7 @@ import torch.distributed as dist
 from despina import ops
 from despina.nn.kernels import casts
 from despina.nn.operands import Copies, Operand, Source
-from despina.ops.machine import Machine, launching_on, machine_of
+from despina.ops.device import DeviceInfo, device_info, launching_on
 from despina.ops.quantization import launches
 from despina.ops.quantization.formats import FP8_DTYPES, SMALLEST_NORMAL, Scheme, scheme_of
 from despina.ops.rowwise.activation import activated, activation_gradient
@@ -61,11 +61,11 @@ class PerTensor(NamedTuple):
     group: Any = None
 
     def __call__(self, source: Source, by_rows: bool, by_columns: bool, sums: bool = False) -> Copies:
-        machine = machine_of(source.matrix.device)
-        if machine is None or not source.matrix.numel():
+        gpu = device_info(source.matrix.device)
+        if gpu is None or not source.matrix.numel():
             return self._in_pytorch(source, by_rows, by_columns, sums)
         with launching_on(source.matrix.device):
-            return self._in_kernels(source, by_rows, by_columns, sums, machine)
+            return self._in_kernels(source, by_rows, by_columns, sums, gpu)
 
     def transpose_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         return PerTensor(self.element, proposed=scale, saturates=True)(Source(matrix), False, True).by_columns
@@ -74,7 +74,7 @@ class PerTensor(NamedTuple):
         if self.group is not None:
             dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
 
-    def _in_kernels(self, source: Source, by_rows: bool, by_columns: bool, sums: bool, machine: Machine) -> Copies:
+    def _in_kernels(self, source: Source, by_rows: bool, by_columns: bool, sums: bool, gpu: DeviceInfo) -> Copies:
         x, activation, gradient = source
         rows, is_gated = len(x), activation is not None and activation.is_gated
         shape = rows, x.shape[1] // (1 + is_gated)
@@ -103,7 +103,7 @@ class PerTensor(NamedTuple):
                 programs = count
             else:
                 casts.first_pass[(count,)](inputs, shape, outputs, self.proposed, amax, **options)
-                programs, outputs = min(count, _PROGRAMS_PER_SM * machine.sms), (upright, turned, None, width)
+                programs, outputs = min(count, _PROGRAMS_PER_SM * gpu.sms), (upright, turned, None, width)
             self._share(amax)
             casts.second_pass[(programs,)](
                 inputs, shape, outputs, self.proposed, amax, scale, self.record, count, **options

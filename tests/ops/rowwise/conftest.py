@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import despina
-from despina.ops import machine
+from despina.ops.device import DeviceInfo
 
 
 @pytest.fixture
 def one_sm(monkeypatch):
     """On a simulated card this small, a few rows take the tiles and loops of a large problem."""
-    monkeypatch.setattr(machine.Machine, "typical", lambda target: machine.Machine(target, 1))
+    monkeypatch.setattr(DeviceInfo, "typical", lambda target: DeviceInfo(target, 1))
     with despina.configure(target="sm_90"):
         torch.manual_seed(0)
         yield

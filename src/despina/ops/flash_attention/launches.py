@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 import despina.language as tl
+from despina.ops.device import DeviceInfo
 from despina.ops.flash_attention import tiles
 from despina.ops.flash_attention.kernels.append import append as append_kernel
 from despina.ops.flash_attention.kernels.backward import Statistics, key_gradients, query_gradients
@@ -16,7 +17,6 @@ from despina.ops.flash_attention.kernels.scores import Rule, Terms
 from despina.ops.flash_attention.kernels.sequences import Order, Side
 from despina.ops.flash_attention.kernels.tensors import Scores, Tokens, Vector, padded_size
 from despina.ops.flash_attention.problem import FP8, Gradients, Problem
-from despina.ops.machine import Machine
 from despina.runtime.helpers import next_power_of_2
 
 # What the programs in flight may read between them, for it to stay in any card's L2 cache.
@@ -49,17 +49,17 @@ def _order(problem: Problem, slots: int, heads: int, streamed_tokens: int, shari
     return Order(slots, heads, heads_in_all, section, tl.constexpr(False))
 
 
-def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, machine: Machine) -> None:
+def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceInfo) -> None:
     few = tiles.rows_for_a_key_head(problem) <= tiles.FEW_ROWS and problem.seed is None
     is_fp8_cache = problem.q.dtype not in FP8 and not problem.q.dtype == problem.k.dtype == problem.v.dtype
     if few or is_fp8_cache or problem.table is not None or problem.splits is not None:
-        _decode(problem, out, lse, machine)
+        _decode(problem, out, lse, gpu)
         return
     # Tensor cores take FP8 values only transposed. Widening them once also spares the weights a rounding to FP8.
     v = problem.v.half() if problem.v.dtype in FP8 else problem.v
-    plan, (queries, keys) = tiles.plans_for(problem, machine.target).forward, _sides(problem)
+    plan, (queries, keys) = tiles.plans_for(problem, gpu.target).forward, _sides(problem)
     order = _order(problem, queries.slots(plan.queries), problem.q.shape[2], keys.tokens, problem.group)
-    if walkers := tiles.walkers(problem, machine, plan, order.tiles):
+    if walkers := tiles.walkers(problem, gpu, plan, order.tiles):
         order = order._replace(section=max(1, round(walkers / order.slots)), walks=tl.constexpr(True))
     attend[(walkers or order.tiles,)](
         *(Tokens.of(_streamable(tensor)) for tensor in (problem.q, problem.k, v)),
@@ -79,14 +79,14 @@ def _pages(table: torch.Tensor | None, cache: torch.Tensor) -> Pages:
     return Pages(table, row, entry, cache.shape[0], tl.constexpr(max(1, cache.shape[1])))
 
 
-def _decode(problem: Problem, out: torch.Tensor, lse: torch.Tensor, machine: Machine) -> None:
-    plan, (queries, keys) = tiles.decode_tiles(problem, machine.target), _sides(problem)
+def _decode(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceInfo) -> None:
+    plan, (queries, keys) = tiles.decode_tiles(problem, gpu.target), _sides(problem)
     (batch, tokens, heads, size), group = out.shape, problem.group
     tokens_in_a_tile = max(1, plan.queries // group)
     head_tiles = problem.k.shape[2] * -(-group // plan.queries)
     slots = queries.slots(tokens_in_a_tile)
     busy_slots = slots if queries.offsets is None else max(problem.sequences, tokens // tokens_in_a_tile)
-    least_splits, splits = tiles.splits_for(problem, machine, plan, batch * busy_slots * head_tiles)
+    least_splits, splits = tiles.splits_for(problem, gpu, plan, batch * busy_slots * head_tiles)
     parts, part_lse = out, lse
     if splits > 1:
         parts, part_lse = (x.new_empty((splits * batch, *x.shape[1:]), dtype=torch.float32) for x in (out, lse))
@@ -120,9 +120,9 @@ def backward(
     out: torch.Tensor,
     lse: torch.Tensor,
     gradients: Gradients,
-    machine: Machine,
+    gpu: DeviceInfo,
 ) -> None:
-    _, by_query, by_key = tiles.plans_for(problem, machine.target)
+    _, by_query, by_key = tiles.plans_for(problem, gpu.target)
     (batch, _, heads, _), (queries, keys) = problem.q.shape, _sides(problem)
     q, k, v, upstream = (Tokens.of(_streamable(x)) for x in (problem.q, problem.k, problem.v, out_gradient))
     shared = Rule.of(problem), Terms.of(problem), queries, keys
@@ -160,7 +160,7 @@ def backward(
         gradients.sinks.copy_(sink_parts.sum((0, 2)))
 
     slots = keys.slots(by_key.keys)
-    parts = tiles.parts_of_a_group(problem, machine, batch * problem.k.shape[2] * slots)
+    parts = tiles.parts_of_a_group(problem, gpu, batch * problem.k.shape[2] * slots)
     sums: Sequence[torch.Tensor] = gradients[1:3]
     if parts > 1:
         sums = [x.new_empty((*x.shape[:2], x.shape[2] * parts, x.shape[3]), dtype=torch.float32) for x in sums]

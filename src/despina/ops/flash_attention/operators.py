@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from despina.ops.checks import OperandError
+from despina.ops.custom_op import CustomOp, custom_op
+from despina.ops.device import device_info, launching_on
 from despina.ops.flash_attention import launches, portable
 from despina.ops.flash_attention.problem import FP8, SCHEMA, TENSORS, Gradients, Problem
-from despina.ops.machine import launching_on, machine_of, runs_directly
 
 _FORWARD_SCHEMA = f"({SCHEMA}) -> (Tensor, Tensor)"
 _BACKWARD_SCHEMA = (
@@ -22,24 +23,22 @@ _BACKWARD_SCHEMA = (
 def _forward(*fields: Any) -> tuple[torch.Tensor, torch.Tensor]:
     problem = Problem(*fields)
     out, lse = problem.empty_results()
-    machine = machine_of(out.device)
+    gpu = device_info(out.device)
     if lse.numel() == 0 or problem.sequences == 0:
         return out.zero_(), lse.fill_(-math.inf)
-    if machine is None:
+    if gpu is None:
         portable.forward(problem, out, lse)
     else:
         with launching_on(out.device):
-            launches.forward(problem, out, lse, machine)
+            launches.forward(problem, out, lse, gpu)
     return out, lse
 
 
-_attention = torch.library.custom_op("despina::attention", _forward, mutates_args=(), schema=_FORWARD_SCHEMA)
-_paged_attention = torch.library.custom_op(
-    "despina::paged_attention", _forward, mutates_args=(), schema=_FORWARD_SCHEMA
-)
+_attention = CustomOp("attention", _forward, schema=_FORWARD_SCHEMA)
+_paged_attention = CustomOp("paged_attention", _forward, schema=_FORWARD_SCHEMA)
 
 
-@torch.library.custom_op("despina::attention_backward", mutates_args=(), schema=_BACKWARD_SCHEMA)
+@custom_op("attention_backward", schema=_BACKWARD_SCHEMA)
 def attention_backward(
     out_gradient: torch.Tensor,
     lse_gradient: torch.Tensor | None,
@@ -51,14 +50,14 @@ def attention_backward(
     problem = Problem(*fields)
     if problem.q.dtype in FP8:
         raise OperandError("attention on FP8 inputs has no backward pass; detach `bias` and `sinks`, or dequantise")
-    gradients, machine = Gradients.empty(problem, of_bias), machine_of(out.device)
+    gradients, gpu = Gradients.empty(problem, of_bias), device_info(out.device)
     if lse.numel() == 0 or problem.sequences == 0:
         return tuple(gradient.zero_() for gradient in gradients)
-    if machine is None:
+    if gpu is None:
         portable.backward(problem, out_gradient, lse_gradient, out, lse, gradients)
     else:
         with launching_on(out.device):
-            launches.backward(problem, out_gradient, lse_gradient, out, lse, gradients, machine)
+            launches.backward(problem, out_gradient, lse_gradient, out, lse, gradients, gpu)
     return tuple(gradients)
 
 
@@ -74,23 +73,18 @@ def _append(
     v_scale: torch.Tensor | None,
 ) -> None:
     if k.shape[:3].numel() and k_cache.shape[:2].numel():
-        append = portable.append if machine_of(k.device) is None else launches.append
+        append = portable.append if device_info(k.device) is None else launches.append
         with launching_on(k.device):
             append(((k, k_cache, k_scale), (v, v_cache, v_scale)), block_table, lengths, slots)
 
 
-_append_to_cache = torch.library.custom_op("despina::append_to_cache", _append, mutates_args=("k_cache", "v_cache"))
+append_to_cache = CustomOp("append_to_cache", _append, mutates_args=("k_cache", "v_cache"))
 
 
 def attend(problem: Problem, paged: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The two operators differ only in that the paged one has no gradient."""
     operator = _paged_attention if paged else _attention
-    return (_forward if runs_directly(*problem[:TENSORS]) else operator)(*problem)
-
-
-def append_to_cache(*tensors: torch.Tensor | None) -> None:
-    operator: Any = _append if runs_directly(*tensors) else _append_to_cache
-    operator(*tensors)
+    return operator(*problem)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from despina.core.targets import Target
+from despina.ops.device import DeviceInfo
 from despina.ops.flash_attention.kernels.tensors import padded_size
 from despina.ops.flash_attention.problem import Problem
-from despina.ops.machine import Machine
 from despina.runtime.helpers import next_power_of_2
 
 MOST_SPLITS = 256
@@ -119,7 +119,7 @@ def decode_tiles(problem: Problem, target: Target) -> Tiles:
     return Tiles(min(FEW_ROWS, max(16, next_power_of_2(rows))), 64 if width <= 128 else 32, 4)
 
 
-def splits_for(problem: Problem, machine: Machine, tiles: Tiles, programs: int) -> tuple[int, int]:
+def splits_for(problem: Problem, gpu: DeviceInfo, tiles: Tiles, programs: int) -> tuple[int, int]:
     """How many splits every sequence uses, and how many a long one may.
 
     The first fills the card once. The second keeps a long sequence from running on alone after the rest of its batch.
@@ -128,13 +128,13 @@ def splits_for(problem: Problem, machine: Machine, tiles: Tiles, programs: int) 
     if problem.splits is not None:
         given = min(problem.splits, MOST_SPLITS, -(-max(1, problem.key_capacity) // tiles.keys))
         return given, given
-    keys, resident = _keys_in_reach(problem), machine.sms * _PROGRAMS_ON_AN_SM
+    keys, resident = _keys_in_reach(problem), gpu.sms * _PROGRAMS_ON_AN_SM
     least = max(1, min(resident // programs, keys // tiles.keys, MOST_SPLITS)) if keys >= _LEAST_KEYS_TO_SPLIT else 1
-    enough_alone = -(-machine.sms * problem.sequences // programs)
+    enough_alone = -(-gpu.sms * problem.sequences // programs)
     return least, max(least, min(keys // LONG_RUN, enough_alone, -(-_MOST_WAVES * resident // programs), MOST_SPLITS))
 
 
-def walkers(problem: Problem, machine: Machine, tiles: Tiles, count: int) -> int:
+def walkers(problem: Problem, gpu: DeviceInfo, tiles: Tiles, count: int) -> int:
     """How many programs should walk over `count` tiles of the forward pass, or 0 for one program to each.
 
     A walking program's producer fetches its next tile during the end of the last. The compiler arranges that itself
@@ -142,16 +142,16 @@ def walkers(problem: Problem, machine: Machine, tiles: Tiles, count: int) -> int
     """
     known = all(x is None for x in (problem.query_offsets, problem.query_lengths, problem.key_lengths))
     unequal = problem.left is not None or problem.right is not None
-    resident = machine.sms * (8 // tiles.warps)
+    resident = gpu.sms * (8 // tiles.warps)
     # The widest heads leave no registers for it.
     fits = tiles.stages is not None and _width(problem) <= 128
     pays = _sees_few_keys(problem) and count >= _LEAST_TILES_TO_WALK * resident
     return resident if known and unequal and fits and pays else 0
 
 
-def parts_of_a_group(problem: Problem, machine: Machine, programs: int) -> int:
+def parts_of_a_group(problem: Problem, gpu: DeviceInfo, programs: int) -> int:
     """How many programs share the query heads of a key head in the backward pass, where there would be too few."""
     divisors = [parts for parts in range(1, problem.group + 1) if problem.group % parts == 0]
     # A causal mask makes the first tile of keys twice the average, and it must not outlast the others.
-    enough = machine.sms * (1 if problem.right is None else 1.9)
+    enough = gpu.sms * (1 if problem.right is None else 1.9)
     return next((parts for parts in divisors if programs * parts >= enough), problem.group)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from despina.ops.custom_op import custom_op
+from despina.ops.device import device_info, launching_on
 from despina.ops.fused_moe import kernels
 from despina.ops.gemm.launch import table_for
-from despina.ops.machine import launching_on, machine_of
 from despina.runtime.helpers import next_power_of_2
 
 _LARGEST_CHUNK = 8192
@@ -34,11 +35,11 @@ def _results(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, order, indices.new_zeros(experts + 1, dtype=torch.int32)
 
 
-@torch.library.custom_op("despina::sort_by_expert", mutates_args=())
+@custom_op("sort_by_expert")
 def sort_by_expert(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each sorted row's token and assignment, or -1 after the last, and the experts' offsets."""
     tokens, order, offsets = _results(indices, experts)
-    if machine_of(indices.device) is None:
+    if device_info(indices.device) is None:
         flat = indices.flatten()
         real = ((flat >= 0) & (flat < experts)).nonzero()[:, 0]
         chosen = real[flat[real].argsort(stable=True)]

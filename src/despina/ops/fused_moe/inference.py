@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from despina.ops.custom_op import CustomOp
+from despina.ops.device import device_info, launching_on
 from despina.ops.fused_moe import dispatch, kernels
 from despina.ops.gemm.launch import Launch
 from despina.ops.gemm.request import Request
-from despina.ops.machine import launching_on, machine_of
 from despina.ops.quantization.tensor import unflatten_operand
 from despina.ops.rowwise.activation import as_activation
 from despina.runtime.helpers import cdiv
@@ -34,15 +35,15 @@ def compute(
 ) -> Tensor:
     """`x` is [tokens, hidden], and there is at least one assignment and one expert."""
     gate_up, down = unflatten_operand(gate_up_parts, gate_up_text), unflatten_operand(down_parts, down_text)
-    machine, (experts, width, inner), count = machine_of(x.device), down.shape, indices.numel()
-    assert machine is not None
+    gpu, (experts, width, inner), count = device_info(x.device), down.shape, indices.numel()
+    assert gpu is not None
     indices, tokens = indices.contiguous(), indices.new_empty(count, dtype=torch.int32)
     hidden, results, out = x.new_empty(count, inner), x.new_empty(count, width), x.new_empty(x.shape[0], width)
     # The sort writes the table of tiles itself, so the offsets are never read, and any tensor can stand for them.
     first = Request(x, gate_up.mT, x.dtype, gate_up_bias, tokens, gather=tokens, activation=as_activation(activation))
-    up = Launch(first, machine, hidden)
+    up = Launch(first, gpu, hidden)
     same_tiles = (("block_m", up.plan.block_m),)
-    back = Launch(Request(hidden, down.mT, x.dtype, down_bias, tokens, constraints=same_tiles), machine, results)
+    back = Launch(Request(hidden, down.mT, x.dtype, down_bias, tokens, constraints=same_tiles), gpu, results)
     with launching_on(x.device):
         positions, table = dispatch.tabulate(indices, experts, up.plan.block_m, tokens)
         up.run(table)
@@ -54,7 +55,7 @@ def compute(
     return out
 
 
-operator = torch.library.custom_op("despina::experts", compute, mutates_args=())
+operator = CustomOp("experts", compute)
 
 
 @operator.register_fake

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from despina.ops.checks import INDICES, OperandError, check_shape, check_tensor, common_device
+from despina.ops.device import has_kernels
 from despina.ops.fused_moe import inference
 from despina.ops.fused_moe.dispatch import sort_by_expert
 from despina.ops.fused_moe.routing import route
 from despina.ops.gemm import linear
 from despina.ops.gemm.request import Matrix, check_matrix
-from despina.ops.machine import has_kernels, runs_directly
 from despina.ops.quantization import quantize
 from despina.ops.quantization.formats import SCALED, as_scheme
 from despina.ops.quantization.tensor import flatten_operand
@@ -75,9 +75,8 @@ def experts(
         out = _composed(rows, *choices, gate_up, down, activation, gate_up_bias, down_bias, activation_format)
         out = (out if residual is None else out + residual).to(x.dtype)
     else:
-        compute = inference.compute if runs_directly(*tensors) else inference.operator
         operands = first, first_text, second, second_text
-        out = compute(rows, *choices, *operands, gate_up_bias, down_bias, residual, activation.text)
+        out = inference.operator(rows, *choices, *operands, gate_up_bias, down_bias, residual, activation.text)
     return out.reshape(*x.shape[:-1], width)
 
 

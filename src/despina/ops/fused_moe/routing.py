@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from despina.ops.checks import OperandError, check_tensor
+from despina.ops.custom_op import CustomOp, custom_op
+from despina.ops.device import device_info, launching_on
 from despina.ops.fused_moe import kernels
-from despina.ops.machine import launching_on, machine_of, runs_directly
 from despina.runtime.helpers import cdiv, next_power_of_2
 
 # A program of one warp takes at least this many logits.
@@ -27,7 +28,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool = True) -> tuple[Tensor,
         raise OperandError("`logits` has no axes, and must be [..., experts]")
     if not isinstance(top_k, int) or not 1 <= top_k <= logits.shape[-1]:
         raise OperandError(f"`top_k` is {top_k!r}, and must be from 1 to the {logits.shape[-1]} experts of `logits`")
-    return (_route if runs_directly(logits) else _operator)(logits, top_k, renormalize)
+    return _operator(logits, top_k, renormalize)
 
 
 def _results(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -46,7 +47,7 @@ def _launch(kernel: Any, logits: Tensor, arrays: tuple[Tensor, ...], renormalize
 
 def _route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     indices, weights = _results(logits, top_k, renormalize)
-    if machine_of(logits.device) is None:
+    if device_info(logits.device) is None:
         scores, order = logits.float().sort(dim=-1, descending=True, stable=True)
         indices.copy_(order[..., :top_k])
         weights.copy_((scores[..., :top_k] if renormalize else scores).softmax(-1)[..., :top_k])
@@ -55,10 +56,10 @@ def _route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tenso
     return indices, weights
 
 
-@torch.library.custom_op("despina::route_backward", mutates_args=())
+@custom_op("route_backward")
 def _backward(logits: Tensor, indices: Tensor, weights: Tensor, gradient: Tensor, renormalize: bool) -> Tensor:
     out = logits.new_empty(logits.shape)
-    if machine_of(logits.device) is None:
+    if device_info(logits.device) is None:
         zeros, places = logits.new_zeros(logits.shape, dtype=torch.float32), indices.long()
         weighted = zeros.scatter(-1, places, weights * gradient)
         shares = zeros.scatter(-1, places, weights) if renormalize else logits.float().softmax(-1)
@@ -77,7 +78,7 @@ def _differentiate(ctx: Any, _: Tensor | None, gradient: Tensor) -> tuple[Tensor
     return _backward(*ctx.saved_tensors, gradient, ctx.renormalize), None, None
 
 
-_operator = torch.library.custom_op("despina::route", _route, mutates_args=())
+_operator = CustomOp("route", _route)
 _operator.register_fake(_results)
 _operator.register_autograd(_differentiate, setup_context=_remember)
 _backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))

@@ -10,9 +10,9 @@ import torch
 
 import despina.language as tl
 from despina.core.targets import Target
+from despina.ops.device import KERNEL_DTYPES
 from despina.ops.gemm.kernels.arguments import Arithmetic, Array, Ending, Operand, Storage, Work
 from despina.ops.gemm.request import Matrix, Request
-from despina.ops.machine import KERNEL_DTYPES
 from despina.ops.quantization import layouts
 from despina.ops.quantization.kernels.tiles import Plain
 from despina.ops.quantization.tensor import QuantizedTensor

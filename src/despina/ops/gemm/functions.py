@@ -10,11 +10,11 @@ import torch
 from despina.core.targets import Target
 from despina.language.source import KernelFunction
 from despina.ops.checks import OperandError, check_tensor, common_device
+from despina.ops.device import DeviceInfo, device_info, has_kernels
 from despina.ops.gemm import operator
 from despina.ops.gemm.launch import Launch
 from despina.ops.gemm.plans import Plan, checked_constraints
 from despina.ops.gemm.request import Matrix, Request, check, check_matrix, default_dtype
-from despina.ops.machine import Machine, has_kernels, machine_of
 from despina.ops.quantization import QuantizedTensor, quantize
 from despina.ops.quantization.formats import Scheme, scheme_of
 from despina.ops.rowwise.activation import Activation, as_activation
@@ -106,10 +106,10 @@ def plan(
     """
     request = _request(("a", "b"), a, b, bias=bias, **options)
     if target is None and a.device.type != "meta":
-        machine = machine_of(a.device)
+        gpu = device_info(a.device)
     else:
-        machine = (resolved := resolve_target(target)) and Machine.typical(resolved)
-    if machine is None:
+        gpu = (resolved := resolve_target(target)) and DeviceInfo.typical(resolved)
+    if gpu is None:
         raise OperandError('there is no GPU to plan for; name one, as in `target="sm_90"`')
     if sms is not None and (not isinstance(sms, int) or sms < 1):
         raise OperandError(f"`sms` is {sms!r}, and must be a positive integer")
@@ -122,7 +122,7 @@ def plan(
             request._replace(out_scheme=scheme),
             QuantizedTensor.empty(out.shape, scheme, out.dtype, out.device),
         )
-    return Launch(request, machine._replace(sms=sms or machine.sms), out).plan
+    return Launch(request, gpu._replace(sms=sms or gpu.sms), out).plan
 
 
 def _request(

@@ -11,6 +11,7 @@ import torch
 
 import despina.language as tl
 from despina.compiler.lowered import LoweredKernel
+from despina.ops.device import KERNEL_DTYPES, DeviceInfo, launching_on
 from despina.ops.gemm import describing
 from despina.ops.gemm.kernels import tiles
 from despina.ops.gemm.kernels.arguments import Ending, Finish, Operand, Tiling, Work
@@ -19,7 +20,6 @@ from despina.ops.gemm.kernels.product import multiply
 from despina.ops.gemm.planner import make_plan
 from despina.ops.gemm.plans import Choice, Plan, Problem
 from despina.ops.gemm.request import Matrix, Request
-from despina.ops.machine import KERNEL_DTYPES, Machine, launching_on
 from despina.ops.quantization.formats import FOUR_BIT
 from despina.ops.quantization.tensor import QuantizedTensor
 from despina.runtime.ahead import lower_launch
@@ -47,16 +47,16 @@ def _has_work(request: Request) -> bool:
     return bool(math.prod(request.out_shape) and request.rows and (request.ragged_m is None or request.b.shape[0]))
 
 
-def compute(request: Request, machine: Machine) -> torch.Tensor:
+def compute(request: Request, gpu: DeviceInfo) -> torch.Tensor:
     if _has_gaps(request):
         out = unwritten_rows(request)
     else:
         out = torch.empty(request.out_shape, dtype=request.out_dtype, device=request.a.device)
-    _write(request, machine, out)
+    _write(request, gpu, out)
     return out
 
 
-def compute_quantized(request: Request, machine: Machine, scale: torch.Tensor | None) -> QuantizedTensor:
+def compute_quantized(request: Request, gpu: DeviceInfo, scale: torch.Tensor | None) -> QuantizedTensor:
     assert request.out_scheme is not None
     out = QuantizedTensor.empty(request.out_shape, request.out_scheme, request.out_dtype, request.a.device)
     if scale is not None and out.scale is not None:
@@ -64,13 +64,13 @@ def compute_quantized(request: Request, machine: Machine, scale: torch.Tensor | 
     for part in (out.data, out.block_scales) if _has_gaps(request) else ():
         if part is not None:
             part.zero_()
-    _write(request, machine, out)
+    _write(request, gpu, out)
     return out
 
 
-def _write(request: Request, machine: Machine, out: Matrix) -> None:
+def _write(request: Request, gpu: DeviceInfo, out: Matrix) -> None:
     if _has_work(request):
-        launch = Launch(request, machine, out)
+        launch = Launch(request, gpu, out)
         with launching_on(out.device):
             launch.run(_tabulated(request, launch.plan.block_m))
 
@@ -107,7 +107,7 @@ def _outline(operands: tuple[Operand, Operand], ending: Ending) -> Hashable:
 class Launch:
     """A product that is planned, and ready to write `out`."""
 
-    def __init__(self, request: Request, machine: Machine, out: Matrix) -> None:
+    def __init__(self, request: Request, gpu: DeviceInfo, out: Matrix) -> None:
         self.request, self.device = request, out.device
         self.a, self.b, self.work, batch = describing.describe(request)
         self.ending = describing.ending_of(request, out, batch)
@@ -116,7 +116,7 @@ class Launch:
         self.needs_second_pass = halves and not pairs_halves
         ragged = "m" if request.ragged_m is not None else "k" if request.ragged_k is not None else ""
         self.problem = Problem(
-            machine,
+            gpu,
             *self.work[:4],
             ragged,
             request.b.shape[0] if ragged == "m" else self.work.matrices,
@@ -125,7 +125,7 @@ class Launch:
             _bits(request.a),
             _bits(request.b),
             _bits(out) * out.shape[-1] / max(1, self.work.n),
-            describing.arithmetic_of(request, self.a, self.b, machine.target),
+            describing.arithmetic_of(request, self.a, self.b, gpu.target),
             pairs_halves,
             request.gather is not None,
             describing.least_part_n(request),
@@ -158,7 +158,7 @@ class Launch:
             work = work._replace(row_tiles=torch.empty(0, dtype=torch.int32, device="meta"))
         arguments = self._arguments(choice, work, self._partials(choice, "meta"))
         return lower_launch(
-            multiply, arguments, self.problem.machine.target, strict, num_warps=choice.warps, num_stages=stages
+            multiply, arguments, self.problem.gpu.target, strict, num_warps=choice.warps, num_stages=stages
         )
 
     def run(self, row_tiles: torch.Tensor | None) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from despina.ops.custom_op import custom_op, runs_directly
+from despina.ops.device import device_info
 from despina.ops.gemm import in_pytorch, launch
 from despina.ops.gemm.request import Request
-from despina.ops.machine import machine_of, runs_directly
 from despina.ops.quantization.formats import Scheme, as_scheme
 from despina.ops.quantization.operators import Returned, empty_parts, returned
 from despina.ops.quantization.tensor import QuantizedTensor, flatten_operand, unflatten_operand
@@ -25,8 +26,8 @@ _jitted: Callable[[Any], JITFunction[Any]] = functools.cache(JITFunction)
 
 
 def compute(request: Request) -> Tensor:
-    machine = machine_of(request.a.device)
-    return in_pytorch.compute(request) if machine is None else launch.compute(request, machine)
+    gpu = device_info(request.a.device)
+    return in_pytorch.compute(request) if gpu is None else launch.compute(request, gpu)
 
 
 def run(request: Request) -> Tensor:
@@ -43,9 +44,9 @@ def run_quantized(request: Request, scheme: Scheme, scale: Tensor | None) -> Qua
 
 
 def _compute_quantized(request: Request, scheme: str, scale: Tensor | None) -> QuantizedTensor:
-    machine = machine_of(request.a.device)
-    assert machine is not None
-    return launch.compute_quantized(request._replace(out_scheme=as_scheme(scheme)), machine, scale)
+    gpu = device_info(request.a.device)
+    assert gpu is not None
+    return launch.compute_quantized(request._replace(out_scheme=as_scheme(scheme)), gpu, scale)
 
 
 def _runs_directly(request: Request, *others: Tensor | None) -> bool:
@@ -101,7 +102,7 @@ _ARGUMENTS = (
 )
 
 
-@torch.library.custom_op("despina::matmul", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor")
+@custom_op("matmul", schema=f"({_ARGUMENTS}) -> Tensor")
 def matmul(*arguments: Any) -> Tensor:
     return compute(request_of(*arguments))
 
@@ -112,9 +113,8 @@ def _(*arguments: Any) -> Tensor:
     return arguments[0].new_empty(request.out_shape, dtype=request.out_dtype)
 
 
-@torch.library.custom_op(
-    "despina::matmul_quantized",
-    mutates_args=(),
+@custom_op(
+    "matmul_quantized",
     schema=f"(str scheme, Tensor? scale, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 def matmul_quantized(scheme: str, scale: Tensor | None, *arguments: Any) -> Returned:

@@ -60,7 +60,7 @@ def _budget(target: Target, blocks: int) -> int:
 
 def _deepest(problem: Problem, choice: Choice, stages: int | None, allocator: Allocator) -> tuple[int, LoweredKernel]:
     """The most stages that fit a block's share of an SM, unless their number is given."""
-    budget = _budget(problem.machine.target, choice.blocks_per_sm)
+    budget = _budget(problem.gpu.target, choice.blocks_per_sm)
     shallow = allocator(choice, _FEWEST_STAGES, False)
     rings = [entry for entry in shallow.ledger if entry.stages > 1]
     per_stage = sum(entry.size // entry.stages for entry in rings)
@@ -96,15 +96,15 @@ def _fits(lowered: LoweredKernel, budget: int) -> bool:
 def _plan(
     problem: Problem, choice: Choice, stages: int, lowered: LoweredKernel, fixed: Mapping[str, int], passed: list[str]
 ) -> Plan:
-    machine, tiles = problem.machine, choice.most_tiles(problem)
-    resident = machine.sms * max(1, lowered.blocks_per_sm)
+    gpu, tiles = problem.gpu, choice.most_tiles(problem)
+    resident = gpu.sms * max(1, lowered.blocks_per_sm)
     persistent = bool(fixed.get("persistent", tiles > resident))
     reasons = [
         f"{problem.a.format} x {problem.b.format}: "
         + _METHODS[problem.arithmetic.method].format(
             dtype="FP8" if problem.arithmetic.dtype.is_fp8() else problem.arithmetic.dtype.name.upper()
         ),
-        f"{'at most ' * (problem.ragged == 'm')}{tiles} tiles for {machine.sms} SMs, which hold {resident} at once",
+        f"{'at most ' * (problem.ragged == 'm')}{tiles} tiles for {gpu.sms} SMs, which hold {resident} at once",
     ]
     if fixed:
         reasons.append("kept as asked: " + ", ".join(f"{name}={value}" for name, value in fixed.items()))
@@ -117,7 +117,7 @@ def _plan(
         stages,
         persistent,
         min(tiles, resident) if persistent else tiles,
-        machine.target.name,
+        gpu.target.name,
         lowered.shared_bytes,
         lowered.tensor_columns,
         lowered.ledger,

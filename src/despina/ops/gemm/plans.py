@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from despina.compiler.lowered import LedgerEntry, Note
 from despina.ops.checks import OperandError, check_choice
+from despina.ops.device import DeviceInfo
 from despina.ops.gemm.kernels.arguments import Arithmetic, Storage, Tiling
 from despina.ops.gemm.request import Constraints
-from despina.ops.machine import Machine
 
 
 class Problem(NamedTuple):
@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     `a_bits` and `b_bits` are stored for each element. With `halves`, a tile takes columns from both halves.
     """
 
-    machine: Machine
+    gpu: DeviceInfo
     matrices: int
     m: int
     n: int

@@ -100,7 +100,7 @@ def _least_rows(target: Target) -> int:
 
 
 def _is_sensible(problem: Problem, choice: Choice) -> bool:
-    target, (left, right) = problem.machine.target, _left_and_right(choice)
+    target, (left, right) = problem.gpu.target, _left_and_right(choice)
     least_rows, method = _least_rows(target), problem.arithmetic.method
     decodes_a, decodes_b = _is_decoded(problem.a, problem), _is_decoded(problem.b, problem)
     # Only wgmma's left operand can come from registers, and warpgroups that share its rows would each decode them.
@@ -110,7 +110,7 @@ def _is_sensible(problem: Problem, choice: Choice) -> bool:
         return False
     # Where many small groups stream their weights, two blocks that each take long steps wait the least.
     streams = problem.ragged == "m" and decodes_b and choice.block_m <= 32
-    if streams and target.has("wgmma") and _tiles(problem, choice) > 4 * problem.machine.sms:
+    if streams and target.has("wgmma") and _tiles(problem, choice) > 4 * problem.gpu.sms:
         return choice.warps == 4 and _decoded_registers(problem, choice) == 64 and choice.parts == 1 + problem.halves
     # Two parts let a step's sum take half the registers. Three give tiles that divide among the SMs differently.
     has_use = {1: True, 2: problem.halves or method == "promoted", 3: method == "decoded" and not decodes_b}
@@ -128,14 +128,12 @@ def _is_sensible(problem: Problem, choice: Choice) -> bool:
 
 def _spread(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> Iterator[Choice]:
     """A tiling with each useful split of K and number of blocks on an SM."""
-    sms, tiles = problem.machine.sms, _tiles(problem, choice)
+    sms, tiles = problem.gpu.sms, _tiles(problem, choice)
     threads = 32 * choice.warps
     by_registers = _SM_REGISTERS // (
         threads * (_registers(problem, choice) + 56) + _GROUP_THREADS * (24 + 32 * problem.gathers)
     )
-    most = min(
-        12 // choice.warps, by_registers, problem.machine.target.shared_limit // (3 * _stage_bytes(problem, choice))
-    )
+    most = min(12 // choice.warps, by_registers, problem.gpu.target.shared_limit // (3 * _stage_bytes(problem, choice)))
     splits = [
         split
         for split in _SPLITS
@@ -149,7 +147,7 @@ def _spread(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> Itera
 
 def most_stages(problem: Problem, choice: Choice) -> int:
     """No more than there are steps. A narrow weight streams fastest with only enough of it in flight."""
-    tiles = math.ceil(choice.most_tiles(problem) / (problem.machine.sms * choice.blocks_per_sm))
+    tiles = math.ceil(choice.most_tiles(problem) / (problem.gpu.sms * choice.blocks_per_sm))
     most = min(_MOST_STAGES, tiles * math.ceil(problem.k / (choice.block_k * choice.split_k)))
     if _is_decoded(problem.b, problem) and choice.block_m <= 16:
         return min(most, max(4, int(_STREAMED_BYTES / (choice.blocks_per_sm * _stage_bytes(problem, choice)))))
@@ -178,7 +176,7 @@ def _longest(costs: Costs, *times: float) -> float:
 
 def _tensor_cycles(problem: Problem, choice: Choice) -> float:
     """For one step. An instruction takes 64 rows and 32 bytes of K, and reads shared memory at 128 bytes a cycle."""
-    target, (left, right) = problem.machine.target, _left_and_right(choice)
+    target, (left, right) = problem.gpu.target, _left_and_right(choice)
     instructions = choice.parts * max(1, left / 64) * choice.block_k * _operand_bytes(problem) / 32
     if not target.has("wgmma"):
         return instructions * max(right / (4 if target.has("tcgen05") else 1), 16)
@@ -201,7 +199,7 @@ def _thread_cycles(problem: Problem, choice: Choice, costs: Costs) -> float:
 
 
 def cycles(problem: Problem, choice: Choice, costs: Costs = _COSTS) -> float:
-    sms, tiles = problem.machine.sms, _tiles(problem, choice) * choice.split_k
+    sms, tiles = problem.gpu.sms, _tiles(problem, choice) * choice.split_k
     own_tiles = math.ceil(tiles / sms)
     together = min(own_tiles, choice.blocks_per_sm)
     depth = problem.k / (problem.groups if problem.ragged == "k" else 1)
@@ -215,7 +213,7 @@ def cycles(problem: Problem, choice: Choice, costs: Costs = _COSTS) -> float:
         + costs.gather_row * choice.block_m * problem.gathers * choice.block_k / 64
     )
     stage = _stage_bytes(problem, choice)
-    stages = problem.machine.target.shared_limit / choice.blocks_per_sm / stage
+    stages = problem.gpu.target.shared_limit / choice.blocks_per_sm / stage
     alone = _longest(costs, in_turn, fetch, costs.shallow_ring / max(0.5, stages - 1.5))
     shared = _longest(costs, tensor + threads, stage / costs.cache_bytes_per_cycle)
     stored = choice.block_m * choice.block_n / 1024 * (32 if choice.split_k > 1 else problem.out_bits) / 16
@@ -226,7 +224,7 @@ def cycles(problem: Problem, choice: Choice, costs: Costs = _COSTS) -> float:
     weights = _busy_groups(problem) if problem.ragged == "m" else problem.matrices
     outputs = problem.matrices * problem.m * problem.n
     bits = (problem.matrices * problem.m * problem.a_bits + weights * problem.n * problem.b_bits) * depth
-    memory = (bits + outputs * problem.out_bits) / 8 / (problem.machine.bandwidth * costs.memory_bytes_per_cycle)
+    memory = (bits + outputs * problem.out_bits) / 8 / (problem.gpu.bandwidth * costs.memory_bytes_per_cycle)
     total = _longest(costs, busiest, memory)
     if choice.parts == 3:
         total *= costs.three_parts

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import despina.language as tl
-from despina.ops.machine import launching_on
+from despina.ops.device import launching_on
 from despina.ops.quantization import tiling
 from despina.ops.quantization.encoding import Parts
 from despina.ops.quantization.formats import Scheme, scale_shape

@@ -17,7 +17,7 @@ import torch
 from torch.nn import functional
 
 from despina.ops.checks import OperandError
-from despina.ops.machine import has_kernels, machine_of
+from despina.ops.device import device_info, has_kernels
 
 LAYOUTS = ("plain", "fragments", "swizzled")
 BAND_ROWS = 16
@@ -57,8 +57,8 @@ def preferred_layout(format: str, shape: tuple[int, ...], block: tuple[int, int]
 
 @torch.compiler.assume_constant_result
 def _reads_swizzled_scales(device: torch.device) -> bool:
-    machine = machine_of(device)
-    return machine is not None and machine.target.has("tcgen05")
+    gpu = device_info(device)
+    return gpu is not None and gpu.target.has("tcgen05")
 
 
 def _obstacle(layout: str, format: str, shape: Sequence[int], block: tuple[int, int]) -> str:

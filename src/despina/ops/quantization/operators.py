@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
-from despina.ops.machine import machine_of, runs_directly
+from despina.ops.custom_op import custom_op
+from despina.ops.device import device_info
 from despina.ops.quantization import decoding, encoding, launches
 from despina.ops.quantization.encoding import Parts
 from despina.ops.quantization.formats import Scheme, as_scheme
 
 # A custom operator cannot return None, so an empty tensor stands for a part that a format does not have.
 Returned = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
-
-
-class _Operator:
-    """A custom operator that goes round the dispatcher when nothing is watching."""
-
-    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.function = function
-        self.registered = torch.library.custom_op(f"despina::{name}", function, **options)
-        self.register_fake = self.registered.register_fake
-
-    @classmethod
-    def named(cls, name: str, **options: Any) -> Callable[[Callable[..., Any]], _Operator]:
-        return lambda function: cls(name, function, options)
-
-    def __call__(self, *arguments: Any) -> Any:
-        is_direct = runs_directly(*[argument for argument in arguments if isinstance(argument, torch.Tensor)])
-        return (self.function if is_direct else self.registered)(*arguments)
 
 
 def empty_parts(scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Parts:
@@ -53,7 +36,7 @@ def _quantized(
     seed: torch.Tensor | None,
     amax: torch.Tensor | None,
 ) -> Parts:
-    if tensor.numel() and machine_of(tensor.device) is None:
+    if tensor.numel() and device_info(tensor.device) is None:
         return encoding.encode(tensor, scheme, scale, seed, amax)
     parts = empty_parts(scheme, tensor.shape, tensor.dtype, tensor.device)
     if tensor.numel():
@@ -63,7 +46,7 @@ def _quantized(
     return parts
 
 
-@_Operator.named("quantize", mutates_args=("amax",))
+@custom_op("quantize", mutates_args=("amax",))
 def quantize(
     tensor: torch.Tensor, scheme: str, scale: torch.Tensor | None, seed: torch.Tensor | None, amax: torch.Tensor | None
 ) -> Returned:
@@ -84,7 +67,7 @@ def _empty_sums(tensor: torch.Tensor, wanted: bool) -> torch.Tensor:
     return tensor.new_empty((*tensor.shape[:-2], tensor.shape[-1]) if wanted else (0,), dtype=torch.float32)
 
 
-@_Operator.named(
+@custom_op(
     "quantize_both",
     mutates_args=("amax",),
     schema="(Tensor tensor, str scheme, str turned_scheme, Tensor? scale, Tensor? turned_scale, Tensor? seed, "
@@ -103,7 +86,7 @@ def quantize_both(
     """The parts of the tensor, those of its transpose, and the sums. Without `turned_scale`, `scale` serves both."""
     schemes, sums = (as_scheme(scheme), as_scheme(turned_scheme)), _empty_sums(tensor, column_sums)
     turned_scale = scale if turned_scale is None else turned_scale
-    if tensor.numel() and machine_of(tensor.device) is not None:
+    if tensor.numel() and device_info(tensor.device) is not None:
         upright, turned = _empty_both(tensor, schemes)
         requests = (
             launches.Request(schemes[0], upright, scale, amax),
@@ -124,9 +107,9 @@ def _(tensor: torch.Tensor, scheme: str, turned_scheme: str, *others: object) ->
     return *returned(upright), *returned(turned), _empty_sums(tensor, bool(others[-1]))
 
 
-@_Operator.named("amax", mutates_args=())
+@custom_op("amax")
 def amax(tensor: torch.Tensor, hadamard: bool) -> torch.Tensor:
-    if tensor.numel() and machine_of(tensor.device) is None:
+    if tensor.numel() and device_info(tensor.device) is None:
         return encoding.largest_finite(encoding.transformed(tensor, hadamard), "tensor")
     found = tensor.new_zeros((), dtype=torch.float32)
     if tensor.numel():
@@ -139,7 +122,7 @@ def _(tensor: torch.Tensor, hadamard: bool) -> torch.Tensor:
     return tensor.new_empty((), dtype=torch.float32)
 
 
-@_Operator.named("dequantize", mutates_args=())
+@custom_op("dequantize")
 def dequantize(
     data: torch.Tensor,
     block_scales: torch.Tensor | None,
@@ -152,7 +135,7 @@ def dequantize(
 ) -> torch.Tensor:
     out = data.new_empty((*data.shape[:-1], columns), dtype=dtype)
     if out.numel():
-        fill = decoding.decode if machine_of(out.device) is None else launches.dequantize
+        fill = decoding.decode if device_info(out.device) is None else launches.dequantize
         fill((data, block_scales, scale, zero_points), format, (block[0], block[1]), out)
     return out
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from despina.ops.checks import FLOATS, OperandError, check_choice, check_shape, check_tensor, common_device
-from despina.ops.machine import Machine, launching_on, machine_of
+from despina.ops.device import DeviceInfo, device_info, launching_on
 from despina.ops.quantization.launches import add_rows
 from despina.ops.rowwise.activation import Activation, activated, activation_gradient, as_activation
 from despina.ops.rowwise.kernels import activating as kernels
@@ -98,7 +98,7 @@ def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
     return x.float() if bias is None else x.float() + bias
 
 
-def _tile(machine: Machine, output: Output, rows: int, width: int, whole_rows: bool, sums: bool) -> Tile:
+def _tile(gpu: DeviceInfo, output: Output, rows: int, width: int, whole_rows: bool, sums: bool) -> Tile:
     columns = max(_NARROWEST_STRIP, power_of_two(width))
     if output.turned is not None:
         return Tile.of(4096, max(rows, 32), 64, per_thread=64)
@@ -110,7 +110,7 @@ def _tile(machine: Machine, output: Output, rows: int, width: int, whole_rows: b
         columns = min(columns, _WIDEST_STRIP)
         while columns > _NARROWEST_STRIP and -width % columns > width // 16:
             columns //= 2
-    if rows * width < machine.sms * 4096:
+    if rows * width < gpu.sms * 4096:
         # Small tiles reach more SMs.
         return Tile.of(1024, rows, columns, per_thread=8)
     # An amax costs each tile an atomic and an exchange between its warps.
@@ -129,11 +129,11 @@ def _forward_results(x: Tensor, bias: Tensor | None, activation: str) -> tuple[B
 
 
 def _forward(output: Output, x: Tensor, bias: Tensor | None, activation: str) -> None:
-    if (machine := machine_of(x.device)) is None or not x.numel():
+    if (gpu := device_info(x.device)) is None or not x.numel():
         return output.write(activated(_biased(x, bias), activation))
     rows, width = x.numel() // x.shape[-1], output.shape[-1]
     whole_rows = output.needs_rows and width <= WIDEST_TILE
-    tile = _tile(machine, output, rows, width, whole_rows, sums=False)
+    tile = _tile(gpu, output, rows, width, whole_rows, sums=False)
     grid = (cdiv(rows, tile.rows) * cdiv(width, tile.columns),)
     operands = strided(x), strided(bias), rows, width
     with launching_on(x.device):
@@ -149,13 +149,13 @@ def _backward_results(
 
 def _backward(output: Output, of_bias: Tensor, gradient: Tensor, x: Tensor, *operands: Any) -> None:
     bias, activation, bias_dtype = operands
-    if (machine := machine_of(x.device)) is None or not x.numel():
+    if (gpu := device_info(x.device)) is None or not x.numel():
         values = activation_gradient(gradient.float(), _biased(x, bias), activation)
         if bias_dtype:
             of_bias.copy_(values.sum_to_size(of_bias.shape))
         return output.write(values)
     rows, width = x.numel() // x.shape[-1], gradient.shape[-1]
-    tile = _tile(machine, output, rows, width, whole_rows=False, sums=bias_dtype is not None)
+    tile = _tile(gpu, output, rows, width, whole_rows=False, sums=bias_dtype is not None)
     bands = cdiv(rows, tile.rows)
     sums = x.new_empty(bands, x.shape[-1], dtype=torch.float32) if bias_dtype else None
     operands = strided(gradient), strided(x), strided(bias), sums, rows, width

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from despina.ops.machine import Machine
+from despina.ops.device import DeviceInfo
 from despina.ops.quantization.launches import add_rows
 from despina.ops.rowwise.kernels import norms as kernels
 from despina.ops.rowwise.output import Output
@@ -20,7 +20,7 @@ _LEAST_STEPS = 4
 
 
 def forward(
-    machine: Machine,
+    gpu: DeviceInfo,
     output: Output,
     terms: tuple[Tensor, Tensor | None, Tensor],
     weight: Tensor | None,
@@ -31,7 +31,7 @@ def forward(
 ) -> None:
     x, residual, total = terms
     rows, width = x.numel() // x.shape[-1], x.shape[-1]
-    whole, few_rows = width <= WIDEST_TILE, rows * width <= machine.sms * 8192
+    whole, few_rows = width <= WIDEST_TILE, rows * width <= gpu.sms * 8192
     columns = max(power_of_two(width), output.scheme.block_columns if output.scheme else 1) if whole else _STRIP
     tile = Tile.of(1024 if few_rows else 4096, rows, columns, per_thread=8 if few_rows else 32)
     operands = strided(x), strided(residual), None if residual is None else total
@@ -48,7 +48,7 @@ def forward(
 
 
 def backward(
-    machine: Machine,
+    gpu: DeviceInfo,
     results: tuple[Tensor, Tensor, Tensor],
     saved: tuple[Tensor, Tensor, Tensor | None, Tensor],
     weight: Tensor | None,
@@ -60,7 +60,7 @@ def backward(
     whole = width <= _WIDEST_BACKWARD
     tile = Tile.of(4096, rows, power_of_two(width) if whole else _STRIP, per_thread=16)
     tiles, strips = cdiv(rows, tile.rows), cdiv(width, tile.columns)
-    programs = max(1, min(cdiv(tiles, _LEAST_STEPS), machine.sms * _BACKWARD_WARPS_PER_SM // (tile.warps * strips)))
+    programs = max(1, min(cdiv(tiles, _LEAST_STEPS), gpu.sms * _BACKWARD_WARPS_PER_SM // (tile.warps * strips)))
     sums = [total.new_empty(programs, width, dtype=torch.float32) if len(vector) else None for vector in vectors]
     statistics = None if mean is None else mean.contiguous(), rstd.contiguous()
     projections = None if whole else total.new_empty(rows, 2, dtype=torch.float32)

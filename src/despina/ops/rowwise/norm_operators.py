@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from despina.ops.machine import launching_on, machine_of
+from despina.ops.custom_op import custom_op
+from despina.ops.device import device_info, launching_on
 from despina.ops.rowwise import norm_launches
 from despina.ops.rowwise.output import Blank, FusingOperator, Output
 
@@ -31,10 +32,10 @@ def _forward_results(
 
 def _forward(output: Output, total: Tensor, mean: Tensor, rstd: Tensor, *operands: Any) -> None:
     x, weight, bias, residual, eps, subtract_mean, zero_centered, _ = operands
-    if (machine := machine_of(x.device)) is not None and x.numel():
+    if (gpu := device_info(x.device)) is not None and x.numel():
         statistics = mean if subtract_mean else None, rstd
         with launching_on(x.device):
-            norm_launches.forward(machine, output, (x, residual, total), weight, bias, statistics, eps, zero_centered)
+            norm_launches.forward(gpu, output, (x, residual, total), weight, bias, statistics, eps, zero_centered)
         return
     values = (x if residual is None else torch.add(x, residual, out=total)).float()
     if subtract_mean:
@@ -76,7 +77,7 @@ def _backward_results(
     return total.new_empty(total.shape), of_weight, of_bias
 
 
-@torch.library.custom_op("despina::norm_backward", mutates_args=())
+@custom_op("norm_backward")
 def norm_backward(
     gradient: Tensor,
     total: Tensor,
@@ -90,10 +91,10 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     operands = gradient, total, weight, mean, rstd, grad_total, zero_centered
     of_total, of_weight, of_bias = _backward_results(*operands, weight_dtype, bias_dtype)
-    if (machine := machine_of(total.device)) is not None and total.numel():
+    if (gpu := device_info(total.device)) is not None and total.numel():
         results = of_total, of_weight, of_bias
         with launching_on(total.device):
-            norm_launches.backward(machine, results, (gradient, total, mean, rstd), weight, grad_total, zero_centered)
+            norm_launches.backward(gpu, results, (gradient, total, mean, rstd), weight, grad_total, zero_centered)
         return results
     gradient, rstd = gradient.float(), rstd[..., None]
     normalized = (total.float() if mean is None else total.float() - mean[..., None]) * rstd

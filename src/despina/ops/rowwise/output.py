@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from despina.ops.checks import OperandError
-from despina.ops.machine import KERNEL_DTYPES, runs_directly
+from despina.ops.custom_op import CustomOp
+from despina.ops.device import KERNEL_DTYPES
 from despina.ops.quantization import functions, operators
 from despina.ops.quantization.formats import Scheme, as_scheme, scheme_of
 from despina.ops.quantization.kernels.tiles import Plain
@@ -107,8 +108,8 @@ class FusingOperator:
         request = "str scheme, Tensor? scale, Tensor(a!)? amax, bool with_transpose"
         dense = f"({schema}) -> ({', '.join(['Tensor'] * (1 + others))})"
         fused = f"({request}, {schema}) -> ({', '.join(['Tensor'] * (4 + others))})"
-        self.dense = torch.library.custom_op(f"despina::{name}", self._dense, mutates_args=(), schema=dense)
-        self.fused = torch.library.custom_op(f"despina::{name}_fused", self._fused, mutates_args=["amax"], schema=fused)
+        self.dense = CustomOp(name, self._dense, schema=dense)
+        self.fused = CustomOp(f"{name}_fused", self._fused, mutates_args=["amax"], schema=fused)
         self.dense.register_fake(functools.partial(self._dense, fake=True))
         self.fused.register_fake(functools.partial(self._fused, fake=True))
 
@@ -142,7 +143,7 @@ class FusingOperator:
         detached = tuple([value.detach() if isinstance(value, Tensor) else value for value in operands])
         if out_format is None:
             _check_amax_alone(operands, options)
-            data, _, _, _, *others = self._fusing("", None, amax, False, *detached)
+            data, _, _, _, *others = self.fused("", None, amax, False, *detached)
             return data, *others
         options = {"block": (1, 128), **options} if out_format == "fp8_block" else options
         return self._quantized(detached, blank, like, out_format, options, seam)
@@ -163,7 +164,7 @@ class FusingOperator:
             if both:
                 return functions.quantize_both(dense, format, **options), *others
             return functions.quantize(dense, format, layout="plain", **options), *others
-        data, block_scales, scale, turned, *others = self._fusing(
+        data, block_scales, scale, turned, *others = self.fused(
             scheme.text, scale, options.get("amax"), both, *operands
         )
         result = QuantizedTensor.from_parts((data, block_scales, scale, None), scheme, *blank)
@@ -173,19 +174,12 @@ class FusingOperator:
         return result, *others
 
     def _densely(self, operands: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        results = (self._dense if _is_plain(operands) else self.dense)(*operands)
+        results = self.dense(*operands)
         return (results,) if isinstance(results, Tensor) else results
-
-    def _fusing(self, *arguments: Any) -> tuple[Tensor, ...]:
-        return (self._fused if _is_plain(arguments) else self.fused)(*arguments)
 
 
 def _is_default(name: str, value: Any) -> bool:
     return value is None or (isinstance(value, bool) and value == (name == "symmetric"))
-
-
-def _is_plain(arguments: tuple[Any, ...]) -> bool:
-    return runs_directly(*[value for value in arguments if isinstance(value, Tensor)])
 
 
 def needs_gradient(*operands: Any) -> bool:

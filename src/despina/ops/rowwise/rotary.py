@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from despina.ops.checks import INDICES, OperandError, check_choice, check_shape, check_tensor, common_device
-from despina.ops.machine import launching_on, machine_of, runs_directly
+from despina.ops.custom_op import CustomOp
+from despina.ops.device import device_info, launching_on
 from despina.ops.rowwise.kernels import rotary as kernels
 from despina.ops.rowwise.rows import cdiv, power_of_two
 
@@ -54,8 +55,7 @@ def rope(
     _check_tables(cos, sin, batch, tokens, positions is not None)
     common_device(q=q, k=k, cos=cos, sin=sin, positions=positions)
     rotary_dim = _rotated_width(rotary_dim, cos.shape[-1], head_size)
-    rotate = _rope if runs_directly(q, k, cos, sin, positions) else _operator
-    new_q, new_k = rotate(q, k, cos, sin, positions, interleaved, rotary_dim, layout, False)
+    new_q, new_k = _operator(q, k, cos, sin, positions, interleaved, rotary_dim, layout, False)
     return new_q if k is None else (new_q, new_k)
 
 
@@ -118,7 +118,7 @@ def _rope(
     batch, tokens = jobs[0][0].shape[:2]
     cos, sin = ((table[:, 0, 0] if table.ndim == 4 else table).expand(batch, -1, -1) for table in (cos, sin))
     positions = None if positions is None else positions.expand(batch, tokens)
-    rotate = _rotate_in_pytorch if machine_of(q.device) is None else _launch
+    rotate = _rotate_in_pytorch if device_info(q.device) is None else _launch
     rotate(jobs, cos, sin, positions, interleaved, rotary_dim, backward)
     return results
 
@@ -204,6 +204,6 @@ def _differentiate(ctx: Any, of_q: Tensor, of_k: Tensor) -> tuple[Tensor | None,
     return of_q, of_k if ctx.has_k else None, *[None] * 7
 
 
-_operator = torch.library.custom_op("despina::rope", _rope, mutates_args=())
+_operator = CustomOp("rope", _rope)
 _operator.register_fake(_results)
 _operator.register_autograd(_differentiate, setup_context=_remember)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from despina.ops.checks import FLOATS, INDICES, OperandError, check_shape, check_tensor, common_device
-from despina.ops.machine import Machine, launching_on, machine_of, runs_directly
+from despina.ops.custom_op import CustomOp
+from despina.ops.device import DeviceInfo, device_info, launching_on
 from despina.ops.rowwise.kernels import sampling as kernels
 from despina.ops.rowwise.rows import Tile, as_rows, cdiv, check_rows, power_of_two, strided
 
@@ -62,7 +63,7 @@ def sample(
     elif seeds is None:
         seeds = torch.full((), number - 2**64 if number >= 2**63 else number, dtype=torch.int64, device=logits.device)
     tensors = logits.detach(), seeds, temperatures, top_ks, top_ps
-    return (_sample if runs_directly(*tensors) else _operator)(*tensors, temperature, int(top_k), top_p)
+    return _operator(*tensors, temperature, int(top_k), top_p)
 
 
 def _setting(
@@ -108,10 +109,10 @@ def _sample(
         None if seeds is None else number if each is None else each.expand(tokens.shape).reshape(-1)
         for each, number in zip((temperatures, top_ks, top_ps), numbers)
     ]
-    if (machine := machine_of(logits.device)) is None:
+    if (gpu := device_info(logits.device)) is None:
         return tokens.copy_(_sample_in_pytorch(as_rows(logits), seeds, *settings).view(tokens.shape))
     with launching_on(logits.device):
-        _launch(machine, as_rows(logits), tokens, seeds, *settings)
+        _launch(gpu, as_rows(logits), tokens, seeds, *settings)
     return tokens
 
 
@@ -119,12 +120,12 @@ def _result(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
 
 
-_operator = torch.library.custom_op("despina::sample", _sample, mutates_args=())
+_operator = CustomOp("sample", _sample)
 _operator.register_fake(_result)
 
 
 def _launch(
-    machine: Machine,
+    gpu: DeviceInfo,
     logits: Tensor,
     tokens: Tensor,
     seeds: Tensor | None,
@@ -144,7 +145,7 @@ def _launch(
         (given, given.stride(0)) if isinstance(given, Tensor) else given for given in (temperature, top_k, top_p)
     )
     shared = strided(logits), peaks, masses, temperature, vocabulary
-    spread_out = logits.numel() < machine.sms * 4096
+    spread_out = logits.numel() < gpu.sms * 4096
     elements = max(1024 if spread_out else 4096, kernels.VECTOR.value * group)
     tile = Tile.of(elements, groups, group, per_thread=8 if spread_out else 32)
     programs = rows * cdiv(vocabulary, tile.rows * group)

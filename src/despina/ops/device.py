@@ -30,10 +30,9 @@ _TYPICAL = {
     121: (48, 273),
 }
 KERNEL_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
-class Machine(NamedTuple):
+class DeviceInfo(NamedTuple):
     """What kernels are compiled for, how many SMs run them, and the peak GB/s of their memory."""
 
     target: Target
@@ -41,35 +40,35 @@ class Machine(NamedTuple):
     bandwidth: float = _TYPICAL[90][1]
 
     @classmethod
-    def typical(cls, target: Target) -> Machine:
+    def typical(cls, target: Target) -> DeviceInfo:
         return cls(target, *_TYPICAL.get(target.sm, _TYPICAL[120]))
 
 
-def machine_of(device: torch.device) -> Machine | None:
+def device_info(device: torch.device) -> DeviceInfo | None:
     """None means the plain PyTorch path, which CPU tensors take unless a target is set."""
     if device.type not in ("cpu", "cuda"):
         raise OperandError(f"Despina's operators run on CUDA and CPU tensors, not on {device}")
     if device.type == "cpu":
-        return _machine(CPU, settings.generation)
-    return _machine(torch.cuda.current_device() if device.index is None else device.index, settings.generation)
+        return _device_info(CPU, settings.generation)
+    return _device_info(torch.cuda.current_device() if device.index is None else device.index, settings.generation)
 
 
 @functools.lru_cache(maxsize=64)
-def _machine(index: int, generation: int) -> Machine | None:
+def _device_info(index: int, generation: int) -> DeviceInfo | None:
     target = place_on(index, settings.current()).target
     if target is None:
         return None
     if index == CPU:
-        return Machine.typical(target)
+        return DeviceInfo.typical(target)
     # The driver of a card that shares the host's memory may not know its speed.
-    bandwidth = get_dram_gbps(index) or Machine.typical(target).bandwidth
-    return Machine(target, torch.cuda.get_device_properties(index).multi_processor_count, bandwidth)
+    bandwidth = get_dram_gbps(index) or DeviceInfo.typical(target).bandwidth
+    return DeviceInfo(target, torch.cuda.get_device_properties(index).multi_processor_count, bandwidth)
 
 
 @torch.compiler.assume_constant_result
 def has_kernels(device: torch.device) -> bool:
-    """Unlike `machine_of`, this can be asked while `torch.compile` traces."""
-    return device.type in ("cpu", "cuda") and machine_of(device) is not None
+    """Unlike `device_info`, this can be asked while `torch.compile` traces."""
+    return device.type in ("cpu", "cuda") and device_info(device) is not None
 
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -77,19 +76,3 @@ def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]
     if device.type == "cuda" and device.index not in (None, torch.cuda.current_device()):
         return torch.cuda.device(device)
     return contextlib.nullcontext()
-
-
-def runs_directly(*tensors: torch.Tensor | None) -> bool:
-    """Whether nothing traces or differentiates a call, which can then save the dispatcher's time."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-    ):
-        return False
-    differentiates = torch.is_grad_enabled()
-    return all(
-        type(tensor) in _ORDINARY and not tensor.is_meta and not (differentiates and tensor.requires_grad)
-        for tensor in tensors
-        if tensor is not None
-    )
