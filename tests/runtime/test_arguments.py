@@ -11,6 +11,7 @@ import torch
 
 import despina
 import despina.language as tl
+from despina.interp import DeviceAssertionError
 from despina.runtime.errors import ArgumentError, GlobalChangedError, UnknownOptionError
 
 FACTOR = tl.constexpr(2)
@@ -57,6 +58,8 @@ def ignore(out, value):
         (torch.zeros(8, dtype=torch.bfloat16), ("*bf16", True)),
         (torch.zeros(8)[1:], ("*fp32", False)),
         (torch.float8_e5m2, ("*fp8e5", True)),
+        (torch.float8_e8m0fnu, ("*u8", True)),
+        (torch.zeros(4, dtype=torch.float8_e8m0fnu)[1:], ("*u8", False)),
         (despina.reinterpret(torch.zeros(8, dtype=torch.int16), tl.uint16), ("*u16", True)),
     ],
     ids=lambda value: type(value).__name__,
@@ -215,6 +218,30 @@ def test_a_descriptor_fills_beyond_its_edges(backend):
     x, out = torch.ones(5, 12, device=backend.device), torch.full((8, 16), -1.0, device=backend.device)
     kernel[(1,)](*(despina.TensorDescriptor.from_tensor(tensor, [8, 16]) for tensor in (x, out)))
     assert out[:3, :12].eq(1).all() and out.sum() == 36
+
+
+@pytest.mark.parametrize("grid", [(2, 3, 1, 1), [2, 3, 1, 5, 7], lambda meta: (2, 3, 1, 1)])
+def test_only_three_entries_of_a_grid_count(backend, grid):
+    @despina.jit
+    def count(out):
+        tl.atomic_add(out + tl.program_id(0) * 3 + tl.program_id(1), 1)
+
+    out = torch.zeros(6, dtype=torch.int32, device=backend.device)
+    for _ in range(3):
+        count[grid](out)
+    assert out.tolist() == [3] * 6
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_assertions_are_checked_when_everything_is_interpreted(target):
+    @despina.jit
+    def check(x):
+        assert tl.load(x) > 0, "must be positive"
+
+    with despina.configure(target=target):
+        check[(1,)](-np.ones(1))
+        with despina.configure(interpret=True), pytest.raises(DeviceAssertionError, match="must be positive"):
+            check[(1,)](-np.ones(1))
 
 
 def test_a_changed_global_is_an_error_and_an_equal_one_is_not(monkeypatch):

@@ -113,6 +113,21 @@ def test_pruning():
     assert len(kernel.warmup(x, x, 40, grid=grid)) == 2
 
 
+@pytest.mark.parametrize(("top_k", "kept"), [(0.5, 2), (0.01, 1), (1.0, 4), (np.int64(3), 3), (9, 4)])
+def test_top_k_counts_what_early_pruning_left(top_k, kept):
+    configs = [Config({"BLOCK": 1 << power}) for power in range(6)]
+    pruning = {"early_config_prune": lambda configs, *args, **kwargs: configs[:4], "perf_model": lambda **all: 1}
+    kernel = tuned(configs=configs, prune_configs_by=pruning | {"top_k": top_k})
+    assert len(kernel.warmup(np.zeros(8), np.zeros(8), 8, grid=grid)) == kept
+
+
+@pytest.mark.parametrize("top_k", [0, -1, -0.5, 1.5, "2"])
+def test_a_top_k_that_keeps_nothing_is_refused(top_k):
+    kernel = tuned(prune_configs_by={"perf_model": lambda **all: 1, "top_k": top_k})
+    with pytest.raises(AutotunerError, match="top_k"):
+        kernel[grid](np.zeros(8), np.zeros(8), 8)
+
+
 def test_hooks_surround_each_trial():
     log = []
     configs = [Config({"BLOCK": size}, pre_hook=lambda arguments: log.append(arguments["BLOCK"])) for size in (8, 16)]

@@ -14,7 +14,7 @@ from despina.core.errors import TargetError
 from despina.interp import DeviceAssertionError
 from despina.runtime.arguments.signature import GPUTarget
 from despina.runtime.errors import ArgumentError
-from despina.runtime.gpu import assembler
+from despina.runtime.gpu import assembler, cuda
 from despina.runtime.hooks import hooks
 
 needs_ptxas = pytest.mark.skipif(not assembler.candidates(settings.current()), reason="needs ptxas")
@@ -66,7 +66,9 @@ def test_preload_compiles_the_variant_that_a_hook_recorded(fill, backend, monkey
     compiled = kernel.warmup(*arguments, grid=(1,), num_warps=2)
     kernel.warmup(*arguments, fill, grid=(1,))
     kernel.device_caches.clear()
-    with despina.configure(interpret=backend.device == "cpu"):
+    with monkeypatch.context() as patch:
+        if backend.device == "cpu":
+            patch.setattr(cuda, "device_count", lambda: 0)
         preloaded = kernel.preload(recorded[0])
     assert preloaded.hash == compiled.hash and kernel[(1,)](*arguments, num_warps=2) is preloaded
     with pytest.raises(ArgumentError, match="cannot hold the constant"):

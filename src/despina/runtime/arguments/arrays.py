@@ -28,6 +28,9 @@ _FOREIGN_DTYPES = {
     "float8_e5m2": dtypes.float8e5,
     "float8_e4m3fnuz": dtypes.float8e4b8,
     "float8_e5m2fnuz": dtypes.float8e5b16,
+    # The language has no type for E8M0 scales or for pairs of FP4 values. `tl.dot_scaled` takes their bytes.
+    "float8_e8m0fnu": dtypes.uint8,
+    "float4_e2m1fn_x2": dtypes.uint8,
 }
 _INTERFACE_KINDS = {"i": "int", "u": "uint", "f": "float"}
 

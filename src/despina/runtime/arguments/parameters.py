@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import operator
@@ -19,7 +20,7 @@ from despina.runtime.errors import GENERATED, ArgumentError
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
-_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_MAX_GRID = (2**31 - 1, 65535, 65535)
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 _FLOAT_CODES = {dtypes.float32: "f", dtypes.float64: "d"}
 
@@ -29,16 +30,17 @@ Encoder = Callable[[TensorMap, int, Sequence[int], Sequence[int]], bytes]
 
 
 def checked_grid(grid: Any) -> Grid:
+    """A kernel has no program id beyond the third, so further entries are ignored, as Triton ignores them."""
     try:
-        sizes = tuple(map(operator.index, grid))
+        sizes = tuple(map(operator.index, itertools.islice(grid, len(_MAX_GRID))))
     except TypeError:
         sizes = ()
-    if not 1 <= len(sizes) <= len(_LARGEST_GRID):
+    if not sizes:
         raise ArgumentError(f"a grid is a tuple of one to three integers, such as (programs,), not {grid!r}")
     x, y, z = (*sizes, 1, 1)[:3]
-    if min(sizes) < 0 or (all(sizes) and any(map(operator.gt, sizes, _LARGEST_GRID))):
+    if min(sizes) < 0 or (all(sizes) and any(map(operator.gt, sizes, _MAX_GRID))):
         raise ArgumentError(
-            f"the grid {sizes} is outside the GPU's limits, from 0 to {_LARGEST_GRID}\n"
+            f"the grid {sizes} is outside the GPU's limits, from 0 to {_MAX_GRID}\n"
             "  Fix: put the longest axis first, or have each program loop over several tiles"
         )
     return x, y, z

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import math
+import numbers
 import os
 import threading
 import time
@@ -129,11 +130,7 @@ class Autotuner(KernelInterface[Any]):
             if not configs:
                 raise AutotunerError(f"`early_config_prune` of `{self.base_fn.__name__}` must keep a configuration")
         if model := self.perf_model:
-            count = self.configs_top_k
-            if isinstance(count, float) and count <= 1.0:
-                count = max(1, int(len(self.configs) * count))
-            if not isinstance(count, int):
-                raise AutotunerError(f"top_k must be a number of configurations or a share up to 1.0, not {count!r}")
+            count = _count_of(self.configs_top_k, len(configs))
             if len(configs) > count:
                 configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:count]
         return configs
@@ -263,6 +260,15 @@ class Autotuner(KernelInterface[Any]):
 
 
 _dtype_text = functools.cache(str)
+
+
+def _count_of(top_k: Any, candidates: int) -> int:
+    """How many configurations `top_k` keeps, of the `candidates` that early pruning left."""
+    if isinstance(top_k, numbers.Integral) and int(top_k) >= 1:
+        return int(top_k)
+    if isinstance(top_k, float) and 0 <= top_k <= 1:
+        return max(1, int(candidates * top_k))
+    raise AutotunerError(f"top_k must be a number of configurations from 1, or a share up to 1.0, not {top_k!r}")
 
 
 def autotune(
