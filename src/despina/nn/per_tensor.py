@@ -12,8 +12,8 @@ from despina import ops
 from despina.nn.kernels import casts
 from despina.nn.operands import Copies, Operand, Source
 from despina.ops.device import DeviceInfo, device_info, launching_on
-from despina.ops.quantization import launches
-from despina.ops.quantization.formats import FP8_DTYPES, SMALLEST_NORMAL, Scheme, scheme_of
+from despina.ops.quantization import launch
+from despina.ops.quantization.formats import FP8_DTYPES, MIN_NORMAL, Scheme, scheme_of
 from despina.ops.rowwise.activation import activated, activation_gradient
 
 _PROGRAMS_PER_SM = 4
@@ -110,7 +110,7 @@ class PerTensor(NamedTuple):
             )
         total = None
         if partial_sums is not None:
-            launches.add_rows(partial_sums, total := partial_sums.new_empty(width))
+            launch.add_rows(partial_sums, total := partial_sums.new_empty(width))
         return Copies(as_fp8(upright, scale, x.dtype), as_fp8(turned, scale, x.dtype), total)
 
     def _in_pytorch(self, source: Source, by_rows: bool, by_columns: bool, sums: bool) -> Copies:
@@ -128,7 +128,7 @@ class PerTensor(NamedTuple):
                 self.record.copy_(self.record.maximum(amax))
             scale = ops.quantize(amax[None], "fp8", element=self.element, power_of_two=self.power_of_two).scale
             if self.proposed is not None:
-                reaches = (self.proposed >= SMALLEST_NORMAL) & (amax <= self.proposed * casts.reach_of(self.element))
+                reaches = (self.proposed >= MIN_NORMAL) & (amax <= self.proposed * casts.reach_of(self.element))
                 scale = torch.where(reaches, self.proposed, scale)
         data = ops.quantize(values, "fp8", element=self.element, scale=scale, layout="plain").data
         return Copies(

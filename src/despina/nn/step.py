@@ -21,7 +21,7 @@ from despina.nn.recipe import (
 )
 from despina.nn.scales import ScaleState
 from despina.ops import OperandError
-from despina.ops.quantization.formats import SMALLEST_NORMAL
+from despina.ops.quantization.formats import MIN_NORMAL
 
 
 class Step(NamedTuple):
@@ -149,5 +149,5 @@ def _new_step(region: Region, state: ScaleState, learns: bool, device: torch.dev
                 "batches under `autocast(calibrating=True, recipe=...)`, or load a state_dict saved after that"
             )
         state.calibrated = state.calibrated.to(device)
-        scales = (state.calibrated * (2.0**recipe.margin / recipe.fp8_format.value.max_fwd)).clamp(min=SMALLEST_NORMAL)
+        scales = (state.calibrated * (2.0**recipe.margin / recipe.fp8_format.value.max_fwd)).clamp(min=MIN_NORMAL)
     return Step(region, state, learns, scales)

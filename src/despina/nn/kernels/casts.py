@@ -4,18 +4,18 @@ from typing import Any
 
 import despina.language as tl
 from despina.language.source import constexpr_function
-from despina.ops.quantization.formats import ELEMENTS, SMALLEST_NORMAL
+from despina.ops.quantization.formats import ELEMENTS, MIN_NORMAL
 from despina.ops.quantization.kernels import codecs, tiles
 from despina.ops.rowwise.kernels import activations
 from despina.runtime.jit import jit
 
-_SMALLEST_NORMAL = tl.constexpr(SMALLEST_NORMAL)
+_MIN_NORMAL = tl.constexpr(MIN_NORMAL)
 
 
 @constexpr_function
 def reach_of(element: str) -> float:
     """Up to here, saturating to the largest value is no worse than rounding is elsewhere."""
-    return ELEMENTS[element].largest * (1 + 1 / 32)
+    return ELEMENTS[element].max_value * (1 + 1 / 32)
 
 
 @jit
@@ -103,7 +103,7 @@ def second_pass(
         _cast_tile(tl.program_id(0), inputs, shape, outputs, scale, HOW, TILE)
     else:
         tried = tl.load(proposed)
-        if (tried >= _SMALLEST_NORMAL) & (found <= tried * reach_of(HOW.scheme.element)):
+        if (tried >= _MIN_NORMAL) & (found <= tried * reach_of(HOW.scheme.element)):
             scale = tried
         else:
             for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), num_stages=1):

@@ -14,8 +14,8 @@ from despina.ops.custom_op import custom_op, runs_directly
 from despina.ops.device import device_info
 from despina.ops.gemm import in_pytorch, launch
 from despina.ops.gemm.request import Request
+from despina.ops.quantization.custom_ops import Returned, empty_parts, returned
 from despina.ops.quantization.formats import Scheme, as_scheme
-from despina.ops.quantization.operators import Returned, empty_parts, returned
 from despina.ops.quantization.tensor import QuantizedTensor, flatten_operand, unflatten_operand
 from despina.ops.rowwise.activation import as_activation
 from despina.runtime.jit import JITFunction

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from despina.ops.checks import OperandError, check_choice
+from despina.runtime.helpers import cdiv
 
 FORMATS = ("fp8", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "int4")
 FOUR_BIT = ("mxfp4", "nvfp4", "int4")
@@ -18,8 +19,8 @@ SCALED = ("fp8", "nvfp4")
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 # The least divisor. Its reciprocal is finite.
-SMALLEST_NORMAL = 2.0**-126
-SMALLEST_E4M3 = 2.0**-9
+MIN_NORMAL = 2.0**-126
+MIN_E4M3 = 2.0**-9
 HADAMARD_WIDTH = 16
 HADAMARD_SIGNS = "+++-+------+-+--"
 # Odd multipliers that spread each bit of a word over the higher ones, as in MurmurHash3.
@@ -37,10 +38,10 @@ _BLOCKS = {
 
 
 class Element(NamedTuple):
-    """Neighbouring values are 2**-mantissa_bits of their binade apart, or of `smallest_normal` if that is more."""
+    """Neighbouring values are 2**-mantissa_bits of their binade apart, or of `min_normal` if that is more."""
 
-    largest: float
-    smallest_normal: float
+    max_value: float
+    min_normal: float
     mantissa_bits: int
 
 
@@ -50,6 +51,10 @@ ELEMENTS = {
     "e2m1": Element(6.0, 1.0, 1),
     "int4": Element(15.0, 16.0, 4),
 }
+
+
+# A tensor's data, block scales, scale and zero points. A format lacks some of the last three.
+Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 
 
 class Part(NamedTuple):
@@ -89,29 +94,32 @@ class Scheme(NamedTuple):
         return self.block_rows if self.format == "fp8_block" else 1, self.block_columns
 
     @property
-    def largest(self) -> float:
+    def max_value(self) -> float:
         """The magnitude that the outer `scale` maps a tensor's amax to."""
-        return ELEMENTS[self.element].largest * (ELEMENTS["e4m3"].largest if self.format == "nvfp4" else 1)
+        return ELEMENTS[self.element].max_value * (ELEMENTS["e4m3"].max_value if self.format == "nvfp4" else 1)
 
     @property
-    def least_scale(self) -> float:
+    def min_scale(self) -> float:
         """The least outer `scale` that is chosen. Times any block scale it is still a normal number."""
-        return SMALLEST_NORMAL / SMALLEST_E4M3 if self.format == "nvfp4" else SMALLEST_NORMAL
+        return MIN_NORMAL / MIN_E4M3 if self.format == "nvfp4" else MIN_NORMAL
 
     def parts(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Part, Part | None, Part | None, Part | None]:
         """The data, block scales, scale and zero points of a tensor in the plain layout."""
         *rows, columns = shape
         if self.is_four_bit:
-            data = Part((*rows, (columns + 1) // 2), torch.uint8)
+            data = Part((*rows, cdiv(columns, 2)), torch.uint8)
         else:
             data = Part(tuple(shape), FP8_DTYPES[self.element])
         scale = Part(scale_shape(shape, self.per), torch.float32) if self.is_scaled else None
         if self.format == "fp8":
             return data, None, scale, None
         height, width = self.stored_block
-        blocks = (*rows[:-1], *[(row + height - 1) // height for row in rows[-1:]], (columns + width - 1) // width)
-        scales = {"fp8_block": torch.float32, "nvfp4": torch.float8_e4m3fn, "int4": dtype}.get(self.format, torch.uint8)
-        return data, Part(blocks, scales), scale, None if self.symmetric else Part(blocks, torch.uint8)
+        block_rows = (*rows[:-1], cdiv(rows[-1], height)) if rows else ()
+        blocks = (*block_rows, cdiv(columns, width))
+        scale_dtypes = {"fp8_block": torch.float32, "nvfp4": torch.float8_e4m3fn, "int4": dtype}
+        block_scales = Part(blocks, scale_dtypes.get(self.format, torch.uint8))
+        zero_points = None if self.symmetric else Part(blocks, torch.uint8)
+        return data, block_scales, scale, zero_points
 
 
 def scale_shape(shape: Sequence[int], per: str) -> tuple[int, ...]:
@@ -161,7 +169,7 @@ def _checked_block(format: str, block: int | Sequence[int] | None, columns: int 
     if format != "int4":
         check_choice("block", (rows, width), _BLOCKS[format])
     elif rows == 1 and columns is not None and (width == -1 or (width % 16 and width == columns)):
-        width = max(16, (operator.index(columns) + 15) // 16 * 16)
+        width = max(16, cdiv(operator.index(columns), 16) * 16)
     elif rows != 1 or width <= 0 or width % 16:
         raise OperandError(f"`block` is {block!r}; an int4 group is a multiple of 16 columns, or -1 for a whole row")
     return rows, width

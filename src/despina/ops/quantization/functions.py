@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 import torch
 
 from despina.ops.checks import INDICES, OperandError, check_choice, check_tensor, common_device
-from despina.ops.quantization import layouts, operators
-from despina.ops.quantization.formats import SMALLEST_NORMAL, Scheme, scheme_of
+from despina.ops.quantization import custom_ops, layouts
+from despina.ops.quantization.formats import MIN_NORMAL, Scheme, scheme_of
 from despina.ops.quantization.tensor import QuantizedTensor, checked_scale
 
 Scale: TypeAlias = torch.Tensor | float
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_MAX_FLOAT32 = torch.finfo(torch.float32).max
+_COARSE_TO_FINE = ("tensor", "matrix", "row")
 
 
 def quantize(
@@ -43,7 +44,7 @@ def quantize(
     scheme = scheme_of(format, element=element, per=per, block=block, columns=tensor.shape[-1], **options)
     scheme, scale = with_scale(scheme, scale, tensor)
     seed = checked_state(tensor, stochastic_seed, amax)
-    parts = operators.quantize(tensor.detach(), scheme.text, scale, seed, amax)
+    parts = custom_ops.quantize(tensor.detach(), scheme.text, scale, seed, amax)
     return QuantizedTensor.from_parts(parts, scheme, tensor.shape, tensor.dtype).in_layout(layout)
 
 
@@ -69,33 +70,32 @@ def quantize_both(
     """
     _check_input(tensor, 2)
     options: dict[str, Any] = {"element": element, "per": per, "power_of_two": power_of_two, "symmetric": symmetric}
-    upright = scheme_of(format, block=block, columns=tensor.shape[-1], **options)
-    turned = scheme_of(format, block=block, columns=tensor.shape[-2], hadamard=hadamard, **options)
+    rowwise_scheme = scheme_of(format, block=block, columns=tensor.shape[-1], **options)
+    columnwise_scheme = scheme_of(format, block=block, columns=tensor.shape[-2], hadamard=hadamard, **options)
     if isinstance(scale, tuple):
         if len(scale) != 2 or scale[0] is None or scale[1] is None:
             raise OperandError("`scale` must be one scale, or a pair of them: the tensor's and its transpose's")
-        (upright, first), (turned, second) = (
-            with_scale(upright, scale[0], tensor),
-            with_scale(turned, scale[1], tensor.mT),
-        )
+        rowwise_scheme, first = with_scale(rowwise_scheme, scale[0], tensor)
+        columnwise_scheme, second = with_scale(columnwise_scheme, scale[1], tensor.mT)
     else:
-        (upright, first), second = with_scale(upright, scale, tensor), None
+        rowwise_scheme, first = with_scale(rowwise_scheme, scale, tensor)
+        second = None
         if first is not None and first.ndim > 1 and first.shape[-2] != 1:
             raise OperandError("a `scale` for each row does not suit the transpose; give a pair of scales")
-        turned = with_scale(turned, first, tensor.mT)[0]
+        columnwise_scheme = with_scale(columnwise_scheme, first, tensor.mT)[0]
     seed = checked_state(tensor, stochastic_seed, amax)
-    results = operators.quantize_both(
-        tensor.detach(), upright.text, turned.text, first, second, seed, amax, column_sums
+    results = custom_ops.quantize_both(
+        tensor.detach(), rowwise_scheme.text, columnwise_scheme.text, first, second, seed, amax, column_sums
     )
-    by_rows = QuantizedTensor.from_parts(results[:4], upright, tensor.shape, tensor.dtype)
-    by_columns = QuantizedTensor.from_parts(results[4:8], turned, tensor.mT.shape, tensor.dtype)
-    return (by_rows, by_columns, results[8]) if column_sums else (by_rows, by_columns)
+    rowwise = QuantizedTensor.from_parts(results[:4], rowwise_scheme, tensor.shape, tensor.dtype)
+    columnwise = QuantizedTensor.from_parts(results[4:8], columnwise_scheme, tensor.mT.shape, tensor.dtype)
+    return (rowwise, columnwise, results[8]) if column_sums else (rowwise, columnwise)
 
 
 def amax(tensor: torch.Tensor, *, hadamard: bool = False) -> torch.Tensor:
     """The largest finite magnitude as an FP32 scalar, or 0 if there is none. `hadamard` is as in `quantize`."""
     _check_input(tensor, 1)
-    return operators.amax(tensor.detach(), hadamard)
+    return custom_ops.amax(tensor.detach(), hadamard)
 
 
 def _check_input(tensor: torch.Tensor, axes: int) -> None:
@@ -113,15 +113,15 @@ def with_scale(scheme: Scheme, scale: Scale | None, tensor: torch.Tensor) -> tup
     if not scheme.is_scaled:
         raise OperandError(f"{scheme.format!r} computes a scale for each block, and takes no `scale`; leave it out")
     if isinstance(scale, (int, float)):
-        if not SMALLEST_NORMAL <= scale <= _LARGEST_FLOAT32:
+        if not MIN_NORMAL <= scale <= _MAX_FLOAT32:
             raise OperandError(
-                f"`scale` is {scale}, and must be positive and finite in FP32: it is amax / {scheme.largest:g}"
+                f"`scale` is {scale}, and must be positive and finite in FP32: it is amax / {scheme.max_value:g}"
             )
         scale = torch.full((), scale, dtype=torch.float32, device=tensor.device)
     checked, per = checked_scale(scale, tensor.shape)
     common_device(tensor=tensor, scale=checked)
-    per = "row" if "row" in (per, scheme.per) else "matrix" if "matrix" in (per, scheme.per) else "tensor"
-    return Scheme(scheme.format, scheme.element, per, *scheme[3:]), checked.detach()
+    finer = per if _COARSE_TO_FINE.index(per) > _COARSE_TO_FINE.index(scheme.per) else scheme.per
+    return Scheme(scheme.format, scheme.element, finer, *scheme[3:]), checked.detach()
 
 
 def checked_state(
@@ -129,9 +129,9 @@ def checked_state(
 ) -> torch.Tensor | None:
     """Returns the seed as a tensor."""
     if isinstance(seed, int):
-        signed = seed if seed < 1 << 63 else seed - (1 << 64)
         if not -(1 << 63) <= seed < 1 << 64:
             raise OperandError(f"`stochastic_seed` is {seed}, and must fit in 64 bits")
+        signed = seed if seed < 1 << 63 else seed - (1 << 64)
         seed = torch.full((), signed, dtype=torch.int64, device=tensor.device)
     given: Any
     for name, given, dtypes in (("stochastic_seed", seed, INDICES), ("amax", amax, (torch.float32,))):

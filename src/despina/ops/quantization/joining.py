@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from despina.ops.checks import OperandError, common_device
-from despina.ops.quantization.formats import scale_shape
+from despina.ops.quantization.formats import Parts, scale_shape
 from despina.ops.quantization.tensor import QuantizedTensor, bytewise, checked_scale
 
 
@@ -67,21 +67,15 @@ def _alike(tensors: Sequence[QuantizedTensor], shared: Callable[[tuple[int, ...]
 def _joined(
     like: QuantizedTensor, plain: list[QuantizedTensor], join: Callable[[list[torch.Tensor]], torch.Tensor], per: str
 ) -> QuantizedTensor:
-    columns = [
-        (
-            t.data,
-            t.block_scales,
-            None if t.scale is None else t.scale.expand(scale_shape(t.stored_shape, per)),
-            t.zero_points,
-        )
-        for t in plain
-    ]
+    def parts_of(tensor: QuantizedTensor) -> Parts:
+        scale = None if tensor.scale is None else tensor.scale.expand(scale_shape(tensor.stored_shape, per))
+        return tensor.data, tensor.block_scales, scale, tensor.zero_points
+
     data, block_scales, scale, zero_points = [
-        None if same[0] is None else bytewise(join, same) for same in zip(*columns)
+        None if same[0] is None else bytewise(join, same) for same in zip(*map(parts_of, plain))
     ]
     assert data is not None
     shape = (*data.shape[:-1], like.stored_shape[-1])
     parts = data, block_scales, scale, zero_points
-    return QuantizedTensor(like.format, shape, like.dtype, *parts, like.block, "plain", like.transposed).in_layout(
-        like.chosen_layout
-    )
+    joined = QuantizedTensor(like.format, shape, like.dtype, *parts, like.block, "plain", like.transposed)
+    return joined.in_layout(like.chosen_layout)

@@ -1,4 +1,7 @@
-"""The orders in which a quantised weight is kept for the tensor cores. They are made at load, and never stored.
+"""The orders in which a quantised weight is kept for the tensor cores.
+
+They are made at load, and a `state_dict` holds the plain one. But a pickled or flattened tensor keeps its layout, so an
+order that changes needs a new name.
 
 **"fragments"** is for 4-bit weights that are decoded in registers. It cuts a matrix into bands of 16 rows and units of
 64 columns, padded with zeros. Lane 4g + t of a warp finds in 16 bytes of a unit all that it gives the tensor cores: for
@@ -18,6 +21,7 @@ from torch.nn import functional
 
 from despina.ops.checks import OperandError
 from despina.ops.device import device_info, has_kernels
+from despina.runtime.helpers import cdiv
 
 LAYOUTS = ("plain", "fragments", "swizzled")
 BAND_ROWS = 16
@@ -34,7 +38,7 @@ _PAIR = 0x00010001
 # An NVFP4 scale b is kept as the BF16 b * 2**118, less its three leading exponent bits, which are all ones.
 _NVFP4_GAIN = 2.0**118
 _NVFP4_REST = 2.0**8
-_LARGEST_E8M0 = 254
+_MAX_E8M0 = 254
 
 
 class Arrays(NamedTuple):
@@ -89,7 +93,8 @@ def arranged(plain: Arrays, layout: str, format: str, shape: tuple[int, ...], bl
         scales, scale = _rebased(scales)
     else:
         assert scale is not None
-        data, scales, scale = _without_signs_or_zeros(data, scales.float()), _shortened(scales), scale * _NVFP4_REST
+        data = _without_signs_or_zeros(data, scales.float())
+        scales, scale = _shortened(scales), scale * _NVFP4_REST
     # [..., band, g, h, pair of blocks, block] to [..., band, pair of blocks, g, h, block]
     cells = _padded(scales, BAND_ROWS, _BLOCKS_FOR_ALIGNMENT).unflatten(-1, (-1, 2)).unflatten(-3, (-1, 8, 2))
     return Arrays(_to_words(data, _E2M1_BITS), _words(cells.movedim(-2, -4).flatten(-4)), None, scale)
@@ -100,10 +105,10 @@ def restored(arrays: Arrays, layout: str, format: str, shape: tuple[int, ...], b
         return arrays
     data, scales, zero_points, scale = arrays
     assert scales is not None
-    rows, blocks = shape[-2], -(-shape[-1] // block[1])
+    rows, blocks = shape[-2], cdiv(shape[-1], block[1])
     if layout == "swizzled":
         return Arrays(data, _cut(_unswizzle(scales.view(torch.uint8)), rows, blocks).view(scales.dtype), None, scale)
-    data = _cut(_from_words(data, _INT4_BITS if format == "int4" else _E2M1_BITS), rows, (shape[-1] + 1) // 2)
+    data = _cut(_from_words(data, _INT4_BITS if format == "int4" else _E2M1_BITS), rows, cdiv(shape[-1], 2))
     if format == "int4":
         if zero_points is not None:
             zero_points = _cut(_from_row_pairs(zero_points), rows, blocks).to(torch.uint8)
@@ -112,8 +117,8 @@ def restored(arrays: Arrays, layout: str, format: str, shape: tuple[int, ...], b
     cells = _bytes(scales).unflatten(-1, (-1, 8, 2, 2)).movedim(-4, -2)
     scales = _cut(cells.flatten(-2).flatten(-4, -2), rows, blocks)
     if format == "mxfp4":
-        top = torch.where(scale.isnan(), _LARGEST_E8M0, (scale.view(torch.int32) >> 23) + 1)
-        return Arrays(data, (scales + top - _LARGEST_E8M0).to(torch.uint8), None, None)
+        top = torch.where(scale.isnan(), _MAX_E8M0, (scale.view(torch.int32) >> 23) + 1)
+        return Arrays(data, (scales + top - _MAX_E8M0).to(torch.uint8), None, None)
     values = ((scales.to(torch.int16) << 4) | 0x7000).view(torch.bfloat16).float() / _NVFP4_GAIN
     return Arrays(data, values.to(torch.float8_e4m3fn), None, scale / _NVFP4_REST)
 
@@ -176,9 +181,9 @@ def _from_words(data: torch.Tensor, places: Sequence[Sequence[int]]) -> torch.Te
 def _rebased(scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Decoding needs 2**126 times each scale, which a BF16 holds once the row's largest has been taken out."""
     top = functional.pad(scales, (0, 1), value=2).amax(-1, keepdim=True).to(torch.int32)
-    is_nan, top = top > _LARGEST_E8M0, top.clamp(max=_LARGEST_E8M0)
+    is_nan, top = top > _MAX_E8M0, top.clamp(max=_MAX_E8M0)
     factors = ((top - 1) << 23).view(torch.float32).masked_fill(is_nan, torch.nan)
-    return scales + (_LARGEST_E8M0 - top).to(torch.uint8), factors
+    return scales + (_MAX_E8M0 - top).to(torch.uint8), factors
 
 
 def _shortened(scales: torch.Tensor) -> torch.Tensor:
@@ -190,10 +195,13 @@ def _shortened(scales: torch.Tensor) -> torch.Tensor:
 
 def _without_signs_or_zeros(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """A shortened scale has no sign and no zero, so its codes take them over."""
-    spread = [
-        flag.to(torch.uint8).repeat_interleave(8, -1)[..., : data.shape[-1]] for flag in (scales == 0, scales < 0)
-    ]
-    return (data & (0xFF - 0x77 * spread[0])) ^ (0x88 * spread[1])
+
+    def for_each_byte(flags: torch.Tensor) -> torch.Tensor:
+        return flags.to(torch.uint8).repeat_interleave(8, -1)[..., : data.shape[-1]]
+
+    magnitude_bits, sign_bits = 0x77, 0x88
+    cleared = data & ~(magnitude_bits * for_each_byte(scales == 0))
+    return cleared ^ (sign_bits * for_each_byte(scales < 0))
 
 
 def _to_row_pairs(values: torch.Tensor) -> torch.Tensor:

@@ -11,14 +11,24 @@ import torch
 from torch.utils import _pytree as pytree
 
 from despina.ops.checks import FLOATS, OperandError, check_choice, check_shape, check_tensor, common_device
-from despina.ops.quantization import layouts, operators
-from despina.ops.quantization.encoding import Parts
-from despina.ops.quantization.formats import FOUR_BIT, FP8_DTYPES, SCALED, Scheme, as_scheme, scale_shape, scheme_of
+from despina.ops.quantization import custom_ops, layouts
+from despina.ops.quantization.formats import (
+    FOUR_BIT,
+    FP8_DTYPES,
+    SCALED,
+    Parts,
+    Scheme,
+    as_scheme,
+    scale_shape,
+    scheme_of,
+)
+from despina.runtime.helpers import cdiv
 
 _PARTS = ("data", "block_scales", "scale", "zero_points")
 _DTYPES = {str(dtype): dtype for dtype in FLOATS}
 
 
+# Users' pickles hold this module's name, the class's and those of its fields, so none of these may change.
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
     """An element's value is (code - zero point) * block scale * scale, without the factors that are None.
@@ -118,7 +128,7 @@ class QuantizedTensor:
     def empty(shape: Sequence[int], scheme: Scheme | str, dtype: torch.dtype, device: torch.device) -> QuantizedTensor:
         """Arrays in the plain layout, for a kernel to fill."""
         scheme = as_scheme(scheme)
-        return QuantizedTensor.from_parts(operators.empty_parts(scheme, shape, dtype, device), scheme, shape, dtype)
+        return QuantizedTensor.from_parts(custom_ops.empty_parts(scheme, shape, dtype, device), scheme, shape, dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -192,7 +202,7 @@ class QuantizedTensor:
         dtype = self.dtype if dtype is None else dtype
         check_choice("dtype", dtype, (*FLOATS, torch.float64))
         parts, wide = self.in_layout("plain").parts, dtype == torch.float64
-        values = operators.dequantize(
+        values = custom_ops.dequantize(
             *parts, self.format, self.block, self.stored_shape[-1], torch.float32 if wide else dtype
         )
         values = values.double() if wide else values
@@ -205,11 +215,11 @@ class QuantizedTensor:
         if self.ndim < (3 if self.transposed else 2):
             raise OperandError("this would index the axis that the blocks run along; dequantise the tensor first")
         plain, height = self.in_layout("plain"), self.block[0] if self.ndim == 2 else 1
-        parts = [_indexed(plain.data, index)]
+        parts: list[Any] = [_indexed(plain.data, index)]
         blocks = index if height == 1 else _block_rows(index, self.stored_shape[0], height)
-        parts += [
-            part if part is None or not part.ndim else _indexed(part, blocks) for part in plain.spread_parts()[1:]
-        ]
+        for part in plain.spread_parts()[1:]:
+            has_rows = part is not None and part.ndim > 0
+            parts.append(_indexed(part, blocks) if has_rows else part)
         chosen = self._with(parts, (*parts[0].shape[:-1], self.stored_shape[-1]), "plain", self.transposed)
         return chosen.in_layout(self.chosen_layout) if chosen.ndim > 1 else chosen
 
@@ -288,7 +298,7 @@ def _block_rows(index: Any, rows: int, height: int) -> slice:
     start, stop, step = index.indices(rows) if isinstance(index, slice) else (0, 0, 0)
     if step != 1 or start % height:
         raise OperandError(f"{height} rows share each scale, so take a slice that starts at a multiple of {height}")
-    return slice(start // height, -(-stop // height) if stop > start else 0)
+    return slice(start // height, cdiv(stop, height) if stop > start else 0)
 
 
 def _shape_of(data: torch.Tensor, format: str, padding: int) -> tuple[int, ...]:

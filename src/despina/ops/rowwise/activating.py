@@ -9,7 +9,7 @@ from torch import Tensor
 
 from despina.ops.checks import FLOATS, OperandError, check_choice, check_shape, check_tensor, common_device
 from despina.ops.device import DeviceInfo, device_info, launching_on
-from despina.ops.quantization.launches import add_rows
+from despina.ops.quantization.launch import add_rows
 from despina.ops.rowwise.activation import Activation, activated, activation_gradient, as_activation
 from despina.ops.rowwise.kernels import activating as kernels
 from despina.ops.rowwise.output import Blank, FusingOperator, Output

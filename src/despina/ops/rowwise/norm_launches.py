@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from despina.ops.device import DeviceInfo
-from despina.ops.quantization.launches import add_rows
+from despina.ops.quantization.launch import add_rows
 from despina.ops.rowwise.kernels import norms as kernels
 from despina.ops.rowwise.output import Output
 from despina.ops.rowwise.rows import WIDEST_TILE, Tile, cdiv, power_of_two, registers_for, strided

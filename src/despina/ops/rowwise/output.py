@@ -15,7 +15,7 @@ from torch import Tensor
 from despina.ops.checks import OperandError
 from despina.ops.custom_op import CustomOp
 from despina.ops.device import KERNEL_DTYPES
-from despina.ops.quantization import functions, operators
+from despina.ops.quantization import custom_ops, functions
 from despina.ops.quantization.formats import Scheme, as_scheme, scheme_of
 from despina.ops.quantization.kernels.tiles import Plain
 from despina.ops.quantization.tensor import QuantizedTensor
@@ -47,7 +47,7 @@ class Output:
             self.data = torch.empty(self.shape, dtype=self.dtype, device=device)
             self.block_scales = self.scale = None
         else:
-            self.data, self.block_scales, self.scale, _ = operators.empty_parts(self.scheme, *blank, device)
+            self.data, self.block_scales, self.scale, _ = custom_ops.empty_parts(self.scheme, *blank, device)
         self.turned = self.data.new_empty(self.shape[::-1]) if with_transpose else None
 
     @property
@@ -60,9 +60,9 @@ class Output:
         if self.scheme is None:
             self.data.copy_(values)
             if self.amax is not None and values.numel():
-                self.amax.copy_(self.amax.maximum(operators.amax(self.data, False)))
+                self.amax.copy_(self.amax.maximum(custom_ops.amax(self.data, False)))
             return
-        parts = operators.quantize(values.to(self.dtype), self.scheme.text, self.given_scale, None, self.amax)
+        parts = custom_ops.quantize(values.to(self.dtype), self.scheme.text, self.given_scale, None, self.amax)
         self.data, self.block_scales, self.scale, _ = parts
         if self.turned is not None:
             self.turned.view(torch.uint8).copy_(self.data.view(torch.uint8).T)
@@ -126,7 +126,7 @@ class FusingOperator:
 
     def _fused(self, *arguments: Any, fake: bool = False) -> tuple[Tensor, ...]:
         output, others = self._run(arguments[:4], arguments[4:], fake)
-        return *operators.returned((output.data, output.block_scales, output.scale, output.turned)), *others
+        return *custom_ops.returned((output.data, output.block_scales, output.scale, output.turned)), *others
 
     def __call__(
         self, operands: tuple[Any, ...], blank: Blank, out_format: str | None, options: dict[str, Any], seam: int = 0

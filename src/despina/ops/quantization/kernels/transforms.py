@@ -1,7 +1,5 @@
 """What makes 4-bit training unbiased: the noise of stochastic rounding, and the Hadamard transform."""
 
-from typing import Any
-
 import despina
 import despina.language as tl
 from despina.ops.quantization import formats
@@ -12,19 +10,19 @@ _NEGATED = tl.constexpr(sum(1 << place for place, sign in enumerate(formats.HADA
 
 
 @despina.jit
-def _multiplied(word: Any) -> Any:
+def _multiplied(word: tl.tensor) -> tl.tensor:
     word *= _FIRST_MIXER
     return (word ^ word >> 16) * _SECOND_MIXER
 
 
 @despina.jit
-def _mixed(word: Any) -> Any:
+def _mixed(word: tl.tensor) -> tl.tensor:
     word = _multiplied(word ^ word >> 16)
     return word ^ word >> 16
 
 
 @despina.jit
-def rounding_noise(seed: Any, rows: Any, columns: Any) -> Any:
+def rounding_noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Multiples of 2**-16 in [0, 1), [R, C], for an integer seed and the indices of R rows and C columns.
 
     A hash of the position costs a fraction of Philox, and does not depend on which elements a thread holds.
@@ -38,7 +36,7 @@ def rounding_noise(seed: Any, rows: Any, columns: Any) -> Any:
 
 
 @despina.jit
-def hadamard(x: Any, first_column: Any, columns: Any) -> Any:
+def hadamard(x: tl.tensor, first_column: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Multiplies each 16 columns of an FP32 tile by diag(signs) H / 4. The last of a row stay, if they are fewer."""
     R: tl.constexpr = x.shape[0]
     GROUPS: tl.constexpr = x.shape[1] // _WIDTH

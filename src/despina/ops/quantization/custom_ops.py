@@ -8,9 +8,8 @@ import torch
 
 from despina.ops.custom_op import custom_op
 from despina.ops.device import device_info
-from despina.ops.quantization import decoding, encoding, launches
-from despina.ops.quantization.encoding import Parts
-from despina.ops.quantization.formats import Scheme, as_scheme
+from despina.ops.quantization import launch, reference
+from despina.ops.quantization.formats import Parts, Scheme, as_scheme
 
 # A custom operator cannot return None, so an empty tensor stands for a part that a format does not have.
 Returned = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
@@ -37,10 +36,10 @@ def _quantized(
     amax: torch.Tensor | None,
 ) -> Parts:
     if tensor.numel() and device_info(tensor.device) is None:
-        return encoding.encode(tensor, scheme, scale, seed, amax)
+        return reference.quantize(tensor, scheme, scale, seed, amax)
     parts = empty_parts(scheme, tensor.shape, tensor.dtype, tensor.device)
     if tensor.numel():
-        launches.quantize(tensor, launches.Request(scheme, parts, scale, amax), seed=seed)
+        launch.quantize(tensor, launch.Request(scheme, parts, scale, amax), seed=seed)
     elif parts[2] is not None:
         parts[2][...] = 1 if scale is None else scale
     return parts
@@ -70,50 +69,50 @@ def _empty_sums(tensor: torch.Tensor, wanted: bool) -> torch.Tensor:
 @custom_op(
     "quantize_both",
     mutates_args=("amax",),
-    schema="(Tensor tensor, str scheme, str turned_scheme, Tensor? scale, Tensor? turned_scale, Tensor? seed, "
+    schema="(Tensor tensor, str scheme, str columnwise_scheme, Tensor? scale, Tensor? columnwise_scale, Tensor? seed, "
     f"Tensor(a!)? amax, bool column_sums) -> ({', '.join(['Tensor'] * 9)})",
 )
 def quantize_both(
     tensor: torch.Tensor,
     scheme: str,
-    turned_scheme: str,
+    columnwise_scheme: str,
     scale: torch.Tensor | None,
-    turned_scale: torch.Tensor | None,
+    columnwise_scale: torch.Tensor | None,
     seed: torch.Tensor | None,
     amax: torch.Tensor | None,
     column_sums: bool,
 ) -> tuple[torch.Tensor, ...]:
-    """The parts of the tensor, those of its transpose, and the sums. Without `turned_scale`, `scale` serves both."""
-    schemes, sums = (as_scheme(scheme), as_scheme(turned_scheme)), _empty_sums(tensor, column_sums)
-    turned_scale = scale if turned_scale is None else turned_scale
+    """The parts of the tensor, those of its transpose, and the sums. A `scale` alone serves both."""
+    schemes, sums = (as_scheme(scheme), as_scheme(columnwise_scheme)), _empty_sums(tensor, column_sums)
+    columnwise_scale = scale if columnwise_scale is None else columnwise_scale
     if tensor.numel() and device_info(tensor.device) is not None:
-        upright, turned = _empty_both(tensor, schemes)
+        rowwise, columnwise = _empty_both(tensor, schemes)
         requests = (
-            launches.Request(schemes[0], upright, scale, amax),
-            launches.Request(schemes[1], turned, turned_scale),
+            launch.Request(schemes[0], rowwise, scale, amax),
+            launch.Request(schemes[1], columnwise, columnwise_scale),
         )
-        launches.quantize(tensor, *requests, seed, sums if column_sums else None)
+        launch.quantize(tensor, *requests, seed, sums if column_sums else None)
     else:
-        upright = _quantized(tensor, schemes[0], scale, seed, amax)
-        turned = _quantized(tensor.mT, schemes[1], turned_scale, seed, None)
+        rowwise = _quantized(tensor, schemes[0], scale, seed, amax)
+        columnwise = _quantized(tensor.mT, schemes[1], columnwise_scale, seed, None)
         if column_sums:
             torch.sum(tensor, -2, dtype=torch.float32, out=sums)
-    return *returned(upright), *returned(turned), sums
+    return *returned(rowwise), *returned(columnwise), sums
 
 
 @quantize_both.register_fake
-def _(tensor: torch.Tensor, scheme: str, turned_scheme: str, *others: object) -> tuple[torch.Tensor, ...]:
-    upright, turned = _empty_both(tensor, (as_scheme(scheme), as_scheme(turned_scheme)))
-    return *returned(upright), *returned(turned), _empty_sums(tensor, bool(others[-1]))
+def _(tensor: torch.Tensor, scheme: str, columnwise_scheme: str, *others: object) -> tuple[torch.Tensor, ...]:
+    rowwise, columnwise = _empty_both(tensor, (as_scheme(scheme), as_scheme(columnwise_scheme)))
+    return *returned(rowwise), *returned(columnwise), _empty_sums(tensor, bool(others[-1]))
 
 
 @custom_op("amax")
 def amax(tensor: torch.Tensor, hadamard: bool) -> torch.Tensor:
     if tensor.numel() and device_info(tensor.device) is None:
-        return encoding.largest_finite(encoding.transformed(tensor, hadamard), "tensor")
+        return reference.largest_finite(reference.transformed(tensor, hadamard), "tensor")
     found = tensor.new_zeros((), dtype=torch.float32)
     if tensor.numel():
-        launches.record_amax(tensor, as_scheme("fp8")._replace(hadamard=hadamard), found)
+        launch.record_amax(tensor, as_scheme("fp8")._replace(hadamard=hadamard), found)
     return found
 
 
@@ -135,7 +134,7 @@ def dequantize(
 ) -> torch.Tensor:
     out = data.new_empty((*data.shape[:-1], columns), dtype=dtype)
     if out.numel():
-        fill = decoding.decode if device_info(out.device) is None else launches.dequantize
+        fill = reference.dequantize if device_info(out.device) is None else launch.dequantize
         fill((data, block_scales, scale, zero_points), format, (block[0], block[1]), out)
     return out
 
