@@ -7,6 +7,7 @@ import pytest
 
 import despina
 import despina.language as tl
+from despina.compiler.ptx.version import required_version
 from despina.core.targets import CAPABILITIES, TARGETS, target_of_card
 from despina.explain.occupancy import RESIDENCY
 from despina.runtime.gpu import assembler, cuda
@@ -41,8 +42,9 @@ def assemble(ptxas, tmp_path):
     """Gives the finished ptxas, for a kernel of one statement under the header that the compiler writes."""
 
     def run(target, statement="ret", directives=".maxntid 128"):
+        version = required_version(statement, target, 0, has_inline_ptx=True)
         (source := tmp_path / "probe.ptx").write_text(
-            f".version {target.ptx_version}\n.target {target.arch}\n.address_size 64\n"
+            f".version {version}\n.target {target.arch}\n.address_size 64\n"
             f".visible .entry probe() {directives} {{\n"
             f".reg .b32 r<8>; .reg .f32 f<4>; .reg .b64 d<2>; .reg .b16 h<2>; .reg .b8 b0;\n{statement};\nret;\n}}\n"
         )

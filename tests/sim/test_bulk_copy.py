@@ -5,8 +5,9 @@ import pytest
 from ml_dtypes import bfloat16
 
 from despina import sim
+from despina.core.tensor_map import without_large_tensor_bit
 
-from .harness import aligned, noise, run, tensor_map, wait, without
+from .harness import aligned, kernel, launch, noise, run, tensor_map, wait, without
 
 SIGNAL = "[base+8192]"
 LOAD = "shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -255,6 +256,23 @@ def test_addresses_wrap_to_below_the_base():
     encoded = sim.encode_tensor_map(array.ctypes.data + 256, 4, [64, *[2**31] * 2], [16, 2**33], [64, 1, 1], 0)
     # (2**31 - 1) * 2**33 is 2**64 - 2**33, and the other coordinate gives back all but 128 bytes of that.
     np.testing.assert_array_equal(load_by_map(encoded, [2**31 - 1, 2**29 - 8, 0], array), array[32:96])
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("words", [64, 2**15 - 4, 2**15])
+def test_blackwell_needs_128_kib_behind_a_map_that_declares_as_much(target, words):
+    array = aligned(np.zeros(words, np.uint32))
+    encoded = sim.encode_tensor_map(array.ctypes.data, 4, [64, 2**29], [16], [64, 1], 0)
+    assert int.from_bytes(encoded, "little") >> 85 & 1
+    load = f"{expect(256)} cp.async.bulk.tensor.2d.{LOAD} [base], {box_at([0, 0])}, {SIGNAL}; {wait('base+8192', 0)}"
+    ptx = kernel(load, [encoded], target=target)
+    options = {"threads": 1, "shared": 8200, "arrays": [array]}
+    assert launch(ptx, [without_large_tensor_bit(encoded)], **options).count("cp.async.bulk") == 1
+    if target == "sm_90a" or words == 2**15:
+        launch(ptx, [encoded], **options)
+    else:
+        with pytest.raises(sim.BadAddress, match="bit 85"):
+            launch(ptx, [encoded], **options)
 
 
 @pytest.mark.parametrize("swizzle", [0, 64])

@@ -28,7 +28,10 @@ CAPABILITIES = {
 
 
 class Target(NamedTuple):
-    """`arch` is the assembler's name for it; `shared_limit` is the opt-in shared memory of one block."""
+    """`arch` is the assembler's name for it; `shared_limit` is the opt-in shared memory of one block.
+
+    `ptx_version` is the lowest that its kernels declare: that of CUDA 12.0, or the first that has `arch`.
+    """
 
     sm: int
     arch: str
@@ -65,9 +68,9 @@ TARGETS = {
         Target(80, "sm_80", "8.0", 163 * KIB, _AMPERE),
         Target(86, "sm_86", "8.0", 99 * KIB, _AMPERE),
         Target(87, "sm_87", "8.0", 163 * KIB, _AMPERE),
-        Target(89, "sm_89", "8.4", 99 * KIB, _ADA),
-        Target(90, "sm_90a", "8.4", 227 * KIB, _HOPPER),
-        Target(100, "sm_100a", "8.7", 227 * KIB, _BLACKWELL),
+        Target(89, "sm_89", "8.0", 99 * KIB, _ADA),
+        Target(90, "sm_90a", "8.0", 227 * KIB, _HOPPER),
+        Target(100, "sm_100a", "8.6", 227 * KIB, _BLACKWELL),
         Target(103, "sm_103a", "8.8", 227 * KIB, _BLACKWELL),
         Target(110, "sm_110a", "9.0", 227 * KIB, _BLACKWELL),
         Target(120, "sm_120a", "8.7", 99 * KIB, _WORKSTATION),
@@ -92,5 +95,5 @@ def target_of_card(card: str, major: int, minor: int, shared_limit: int) -> Targ
             f"{card} is an SM{sm} GPU, and Despina needs SM80 (Ampere) or newer. "
             "Use a newer card, or pass CPU tensors to run the kernel on the interpreter."
         )
-    portable = Target(sm, "sm_90", "8.4", 0, _PORTABLE) if sm >= 90 else TARGETS["sm_80"]._replace(sm=sm)
+    portable = Target(sm, "sm_90", "8.0", 0, _PORTABLE) if sm >= 90 else TARGETS["sm_80"]._replace(sm=sm)
     return TARGETS.get(f"sm_{sm}", portable)._replace(shared_limit=shared_limit)

@@ -10,13 +10,14 @@ from despina.core.errors import KernelError
 from despina.core.options import CompileOptions
 from despina.interp import reports, tiles
 from despina.interp.accesses import Access
-from despina.interp.dataflow import ACCESSES, AddressFlow, deciding_carries
+from despina.interp.dataflow import AddressFlow, deciding_carries
 from despina.interp.elementwise import ELEMENTWISE, Compute
 from despina.interp.formats import Array, storage
 from despina.interp.frame import Frame, Pause, Step
 from despina.interp.inline_ptx import InlinePtx
 from despina.interp.overflow import watched_step
-from despina.ir import Block, Effect, Function, Op, constant_of, effects_of
+from despina.ir import OPS, Block, Effect, Function, Op, constant_of, effects_of
+from despina.ir.pointers import ACCESSES, PointerOrigins
 
 PURE = ELEMENTWISE | tiles.TILES
 # A loop that shows no sign of waiting may still be, so it lets other programs run this often.
@@ -60,6 +61,7 @@ class Translator:
     def __init__(self, function: Function, options: CompileOptions) -> None:
         self.options = options
         self.flow = AddressFlow(function)
+        self.origins = PointerOrigins(function)
 
     def block(self, block: Block) -> list[Step]:
         return [self.step(op) for op in block.ops]
@@ -78,7 +80,7 @@ class Translator:
         return step
 
     def access(self, op: Op) -> Step:
-        return getattr(Access(op, self.flow.origins(op.operands[0])), op.name)
+        return getattr(Access(op, self.origins.of(op.operands[0])), op.name)
 
     def branch(self, op: Op) -> Step:
         sides = [(self.block(region), region.yields) for region in op.regions]
@@ -188,7 +190,7 @@ class Translator:
 STATEFUL: dict[str, Callable[[Translator, Op], Step]] = {
     "program_id": Translator.grid_query,
     "num_programs": Translator.grid_query,
-    **dict.fromkeys(ACCESSES, Translator.access),
+    **dict.fromkeys(ACCESSES & OPS.keys(), Translator.access),
     "reduce": Translator.combination,
     "scan": Translator.combination,
     "asm": lambda translator, op: InlinePtx(op, translator.options.num_warps).step,

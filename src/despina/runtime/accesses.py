@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from despina.interp.dataflow import ACCESSES, AddressFlow
 from despina.ir import Effect, Function, Op, effects_of
+from despina.ir.pointers import ACCESSES, PointerOrigins
 
 
 class Accesses(NamedTuple):
@@ -16,7 +16,7 @@ class Accesses(NamedTuple):
 
 
 def accesses_of(function: Function) -> Accesses:
-    flow = AddressFlow(function)
+    pointer_origins = PointerOrigins(function)
     read: set[int | None] = set()
     written: set[int | None] = set()
     for op in function.body.walk():
@@ -28,7 +28,7 @@ def accesses_of(function: Function) -> Accesses:
         else:
             continue
         for pointer in pointers:
-            origins = flow.origins(pointer) or (None,)
+            origins = pointer_origins.of(pointer) or (None,)
             read.update(origins if reads else ())
             written.update(origins if writes else ())
     return Accesses(frozenset(read), frozenset(written))

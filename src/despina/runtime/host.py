@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from despina.compiler.lowered import LoweredKernel
 from despina.core import dtypes
 from despina.core.dtypes import DType
-from despina.core.tensor_map import TensorMap
+from despina.core.tensor_map import TensorMap, without_large_tensor_bit
 from despina.runtime.accesses import Accesses
 from despina.runtime.arguments.arrays import CPU, Span, allocation_span, any_overlap, is_read_only
 from despina.runtime.arguments.binding import Binding
@@ -155,6 +155,6 @@ class Simulation:
 def _encode(tensor_map: TensorMap, base: int, dims: Sequence[int], strides: Sequence[int]) -> bytes:
     from despina import sim
 
-    return sim.encode_tensor_map(
-        base, tensor_map.element_bytes, dims, strides, tensor_map.box, tensor_map.swizzle_bytes
-    )
+    box, swizzle_bytes = tensor_map.box, tensor_map.swizzle_bytes
+    encoded = sim.encode_tensor_map(base, tensor_map.element_bytes, dims, strides, box, swizzle_bytes)
+    return without_large_tensor_bit(encoded)

@@ -73,9 +73,9 @@ class GlobalMemory:
         for chosen, view, indices in self._locate(site, addresses, threads, rows.itemsize):
             view[indices] = rows[chosen]
 
-    def contains(self, address: int) -> bool:
+    def contains(self, address: int, nbytes: int = 1) -> bool:
         stretch = bisect_right(self._starts, address) - 1
-        return stretch >= 0 and address < self._ends[stretch]
+        return stretch >= 0 and address + nbytes <= self._ends[stretch]
 
     def string(self, site: Site, address: int, threads: Array) -> str:
         """The text at `address`, up to a zero byte or the end of its region."""

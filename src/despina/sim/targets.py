@@ -47,6 +47,10 @@ _RULES = [
 """Patterns for the start of an opcode."""
 
 
+def is_blackwell(target: str) -> bool:
+    return _Need(100).is_met_by(target)
+
+
 @cache
 def require_on_target(opcode: str, operand_count: int, target: str) -> None:
     needs = [need for pattern, need in _RULES if re.match(pattern, opcode)]

@@ -1,4 +1,7 @@
-"""Tensor maps. The driver's encoding is private, so these 128 bytes are the simulator's own."""
+"""Tensor maps. The driver's encoding is private, so these 128 bytes are the simulator's own.
+
+Only bit 85 is where the driver has it, since programs clear it themselves.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ from despina.sim.scalars import Array
 
 TENSOR_MAP_BYTES = 128
 _MAGIC = b"TILEDMAP"
-_LAYOUT = struct.Struct("<8sQ5Q4Q5H5B25x")
+_LAYOUT = struct.Struct("<8sQQ5Q4Q5H5B17x")
+LARGE_TENSOR_BYTES = 128 * 1024
+"""A map that declares this much gets bit 85, with which Blackwell takes that much after the base to be mapped."""
+_LARGE_TENSOR_FLAG = 1 << (85 - 64)
 _KINDS = {"uint": (1, 2, 4, 8), "int": (4, 8), "float": (2, 4, 8), "bfloat": (2,), "padded_fp4": (1,)}
 _PREFIXES = ("u", "s", "f", "bf", "u")
 
@@ -33,6 +39,8 @@ class TensorMap:
     nan_fill: bool
     padded: bool
     """Sizes count four-bit elements. Each 16 take 8 bytes of global memory, and the first 8 of 16 in shared memory."""
+    large: bool
+    """Whether bit 85 is set."""
 
     @property
     def piece_bytes(self) -> int:
@@ -101,15 +109,20 @@ def encode_tensor_map(
             raise InvalidLaunch(f"Invalid tensor map: {problem}.")
     padding = [0] * (5 - rank)
     details = (rank, element_bytes, list(_KINDS).index(kind), swizzle_bytes, bool(nan_fill))
-    return _LAYOUT.pack(_MAGIC, address, *dims, *padding, *strides_bytes, *padding, *box, *padding, *details)
+    span = element_bytes + sum((size - 1) * stride for size, stride in zip(dims, (element_bytes, *strides_bytes)))
+    flags = _LARGE_TENSOR_FLAG if span >> (kind == "padded_fp4") >= LARGE_TENSOR_BYTES else 0
+    return _LAYOUT.pack(_MAGIC, flags, address, *dims, *padding, *strides_bytes, *padding, *box, *padding, *details)
 
 
 @lru_cache(maxsize=64)
 def decode_tensor_map(encoded: bytes) -> TensorMap | None:
-    magic, address, *numbers, rank, element_bytes, kind, swizzle_bytes, nan_fill = _LAYOUT.unpack(encoded)
+    magic, flags, address, *numbers, rank, element_bytes, kind, swizzle_bytes, nan_fill = _LAYOUT.unpack(encoded)
     if magic != _MAGIC:
         return None
     dims, strides, box = (tuple(each[:rank]) for each in (numbers, [element_bytes, *numbers[5:]], numbers[9:]))
     element_type = f"{_PREFIXES[kind]}{8 * element_bytes}"
     padded = list(_KINDS)[kind] == "padded_fp4"
-    return TensorMap(address, element_bytes, element_type, dims, strides, box, swizzle_bytes, bool(nan_fill), padded)
+    large = bool(flags & _LARGE_TENSOR_FLAG)
+    return TensorMap(
+        address, element_bytes, element_type, dims, strides, box, swizzle_bytes, bool(nan_fill), padded, large
+    )

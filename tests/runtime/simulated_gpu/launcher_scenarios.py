@@ -189,6 +189,16 @@ def test_tensor_maps_are_remembered_and_a_failed_guard_falls_back(driver, kernel
     assert driver.launches[3].parameters[2] == sim.encode_tensor_map(x.data_ptr(), 2, (64, 48), (128,), (64, 8), 128)
 
 
+def test_a_floating_map_loses_the_bit_that_faults_on_blackwell(driver, kernel, lowering, x):
+    from despina import sim
+
+    lowering.update(tensor_maps=(TensorMap("p0", ("64", str(2**29)), ("16",), (64, 1), 2, 128),))
+    kernel[(1,)](x, 32)
+    from_driver = sim.encode_tensor_map(x.data_ptr(), 2, (64, 2**29), (16,), (64, 1), 128)
+    launched = driver.launches[0].parameters[2]
+    assert int.from_bytes(from_driver, "little") - int.from_bytes(launched, "little") == 1 << 85
+
+
 def test_descriptors_follow_their_tensor_and_their_block_shape(driver, kernel, on_gpu):
     tensor = on_gpu(np.zeros((24, 32), np.float32))
     descriptor = despina.TensorDescriptor.from_tensor(tensor, [8, 8])

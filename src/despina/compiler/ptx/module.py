@@ -22,6 +22,7 @@ from despina.compiler.ptx import (
 )
 from despina.compiler.ptx.elements import truncate
 from despina.compiler.ptx.emitter import SHARED_SYMBOL, Emitter, Lowering
+from despina.compiler.ptx.version import required_version
 from despina.compiler.ptx.writer import braces
 from despina.compiler.schedule.memory.registers import PRODUCER_THREADS
 from despina.compiler.schedule.plan import Schedule
@@ -75,12 +76,15 @@ def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
     writer.statement("ret")
 
     name, threads = _entry_name(function.name), emitter.threads + (PRODUCER_THREADS if schedule.producer else 0)
-    lines = [f".version {target.ptx_version}", f".target {target.arch}", ".address_size 64", *_variables(emitter)]
+    body = "\n".join(writer.body())
+    has_inline_ptx = any(op.name == "asm" for op in function.body.walk())
+    version = required_version(body, target, _parameter_bytes(schedule), has_inline_ptx)
+    lines = [f".version {version}", f".target {target.arch}", ".address_size 64", *_variables(emitter)]
     lines += [f".visible .entry {name}(", ",\n".join(_parameters(emitter)), ")", f".reqntid {threads}"]
     lines += [f".maxnreg {emitter.maxnreg}", "{"] if emitter.maxnreg else ["{"]
     if emitter.strings:
         lines.append(f".local .align 8 .b8 {reports.PRINT_ARGUMENTS}[{reports.PRINT_ARGUMENT_BYTES}];")
-    lines += [*writer.body(), "}", *(f'.file {number} "{_quotable(file)}"' for file, number in emitter.files.items())]
+    lines += [body, "}", *(f'.file {number} "{_quotable(file)}"' for file, number in emitter.files.items())]
     return Module(name, "\n".join(lines) + "\n", threads, tuple(emitter.assertions))
 
 
@@ -104,6 +108,11 @@ def _parameters(emitter: Emitter) -> Iterator[str]:
         yield f".param .u64 {reports.STATUS_PARAMETER}"
     if schedule.producer and schedule.producer.persistent:
         yield from (f".param .u32 {control.grid_parameter(axis)}" for axis in range(3))
+
+
+def _parameter_bytes(schedule: Schedule) -> int:
+    """An upper bound, which allows for the hidden parameters and for padding."""
+    return 8 * len(schedule.function.body.args) + _TENSOR_MAP_BYTES * (len(schedule.maps) + 1)
 
 
 def _quotable(path: str) -> str:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from despina.core.tensor_map import TensorMap
+from despina.core.tensor_map import TensorMap, without_large_tensor_bit
 from despina.runtime.arguments.parameters import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from despina.runtime.gpu import cuda
 
@@ -16,10 +16,6 @@ _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _ZERO_FILL = 0, 2, 0
 _FIRST_VERSION = 12000
-
-# Drivers up to CUDA 13.1 set bit 85 of every map, but Blackwell can fault with it on a tensor under 128 KiB. Hopper
-# ignores the bit.
-_LAST_FAULTY_DRIVER, _SMALL_TENSOR_BYTES, _LARGE_TENSOR_BIT = 13010, 128 * 1024, 85
 
 _Wide, _Narrow = ctypes.c_uint64 * 5, ctypes.c_uint32 * 5
 _UNIT_STEPS = _Narrow(1, 1, 1, 1, 1)
@@ -52,7 +48,4 @@ def encode(tensor_map: TensorMap, base: int, dims: Sequence[int], strides: Seque
     )
     if status:
         raise cuda.driver_error(f"encoding {tensor_map} at {base:#x} with {list(dims)} and {list(strides)}", status)
-    reach = sum((extent - 1) * stride for extent, stride in zip(dims, (tensor_map.element_bytes, *strides)))
-    if reach + 1 < _SMALL_TENSOR_BYTES and cuda.driver_version() <= _LAST_FAULTY_DRIVER:
-        room[skip + _LARGE_TENSOR_BIT // 8] &= ~(1 << _LARGE_TENSOR_BIT % 8)
-    return bytes(room)[skip : skip + TENSOR_MAP_BYTES]
+    return without_large_tensor_bit(bytes(room)[skip : skip + TENSOR_MAP_BYTES])

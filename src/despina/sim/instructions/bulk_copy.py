@@ -26,7 +26,8 @@ from despina.sim.scalars import S32, SCALARS, U32, Array, Mask
 from despina.sim.shared_memory import Lease
 from despina.sim.signals import Step
 from despina.sim.site import name_thread
-from despina.sim.tensor_map import TENSOR_MAP_BYTES, TensorMap, decode_tensor_map, swizzle
+from despina.sim.targets import is_blackwell
+from despina.sim.tensor_map import LARGE_TENSOR_BYTES, TENSOR_MAP_BYTES, TensorMap, decode_tensor_map, swizzle
 
 _REDUCTIONS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")
 _WAIT_FOR_READ = "commit the store and wait for it (cp.async.bulk.wait_group.read), with a barrier after that"
@@ -117,6 +118,7 @@ def _tiled(operands: Operands, shared: Address, text: str, rank: int, stores: bo
     def plan(block: Block, alone: Array) -> _Transfer:
         site, thread = block.site, int(alone.argmax())
         tensor = _read_tensor_map(block, place, alone, rank)
+        _check_large_tensor_bit(block, tensor, thread)
         corner = [int(block.values[slot].view(np.int32)[thread]) for slot in coordinates]
         start = shared.evaluate(block, alone)
         check_alignment(site, "shared", start, np.array([thread]), 128)
@@ -164,6 +166,21 @@ def _read_tensor_map(block: Block, place: Address, alone: Array, rank: int) -> T
     else:
         return tensor
     raise site.error(UndefinedBehavior, problem, remedy, threads[0])
+
+
+def _check_large_tensor_bit(block: Block, tensor: TensorMap, thread: int) -> None:
+    target = block.site.kernel.target
+    if (
+        tensor.large
+        and target
+        and is_blackwell(target)
+        and not block.memory.contains(tensor.address, LARGE_TENSOR_BYTES)
+    ):
+        problem = (
+            f"Bad address: bit 85 of the tensor map is set, so {target} may touch the 128 KiB after its base"
+            f" {tensor.address:#x}, and they are not all inside an argument."
+        )
+        raise block.site.error(BadAddress, problem, "clear bit 85 of the map after encoding it", thread)
 
 
 def _each_thread(block: Block, mask: Mask) -> Iterator[tuple[Array, Array]]:
