@@ -9,6 +9,8 @@ class CompileOptions(NamedTuple):
     num_stages: int | None = None
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
+    # The `input_precision` of an FP32 dot that names none. Empty leaves it to `allow_tf32`.
+    fp32_default: str = ""
     # Keeps `tl.device_assert` and `assert`.
     debug: bool = False
     launch_pdl: bool = False

@@ -6,6 +6,7 @@ They are read whenever a kernel is compiled or run on the CPU, and never by a re
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -29,13 +30,26 @@ class Settings(NamedTuple):
     debug: bool
     always_compile: bool
     fp_fusion: bool
+    fp32_default: str
     print_autotuning: bool
     cache_autotuning: bool
 
 
+class _Layer(NamedTuple):
+    """One call of `configure`."""
+
+    owner: configure
+    thread: int
+    changes: dict[str, Any]
+
+
+_lock = threading.Lock()
+_layers: list[_Layer] = []
 _overrides: dict[str, Any] = {}
 # Launchers key their tables on this, so a change retires them all without a look at the environment.
 generation = 0
+# When this changes, kernels go through the front end again, and are compiled again if their IR differs.
+epoch = 0
 
 
 def flag(variable: str, default: bool = False) -> bool:
@@ -57,6 +71,7 @@ def current() -> Settings:
         debug=flag("TRITON_DEBUG"),
         always_compile=flag("TRITON_ALWAYS_COMPILE"),
         fp_fusion=flag("TRITON_DEFAULT_FP_FUSION", True),
+        fp32_default=read("TRITON_F32_DEFAULT", ""),
         print_autotuning=flag("TRITON_PRINT_AUTOTUNING"),
         cache_autotuning=flag("TRITON_CACHE_AUTOTUNING"),
     )._replace(**_overrides)
@@ -69,29 +84,45 @@ def refresh() -> None:
 
 
 class configure:
-    """Override settings in this process: for good, or in a `with` statement until its end.
+    """Override settings for every thread of this process: for good, or in a `with` statement until its end.
 
-    with despina.configure(target="sm_90", disable=["tma"]):
-        kernel[grid](...)
+        with despina.configure(target="sm_90", disable=["tma"]):
+            kernel[grid](...)
+
+    Other threads must see them, because PyTorch runs backward passes on threads of its own. With no arguments, this has
+    every kernel look again at the environment, and at whatever else its compilation read.
     """
 
     def __init__(self, **changes: Any) -> None:
+        global epoch
         if unknown := changes.keys() - set(Settings._fields):
             raise TypeError(f"unknown setting {', '.join(sorted(unknown))}; choose from {', '.join(Settings._fields)}")
-        conversions: dict[str, Any] = {"target": _target, "disable": _capabilities}
+        conversions: dict[str, Any] = {"target": _target, "disable": _capabilities, "fp32_default": str}
         conversions |= dict.fromkeys(("cache_dir", "dump_dir", "ptxas"), os.fspath)
         converted = {name: conversions.get(name, bool)(value) for name, value in changes.items()}
-        self._previous = dict(_overrides)
-        _overrides.update(converted)
-        refresh()
+        if not changes:
+            epoch += 1
+        with _lock:
+            _layers.append(_Layer(self, threading.get_ident(), converted))
+            _apply_layers()
 
     def __enter__(self) -> Settings:
         return current()
 
     def __exit__(self, *exception: object) -> None:
-        _overrides.clear()
-        _overrides.update(self._previous)
-        refresh()
+        """Undoes what this thread has set since. Another thread's `with` may have begun later and still be open."""
+        with _lock:
+            start = next((at for at, layer in enumerate(_layers) if layer.owner is self), None)
+            if start is not None:
+                thread = _layers[start].thread
+                _layers[start:] = [layer for layer in _layers[start:] if layer.thread != thread]
+                _apply_layers()
+
+
+def _apply_layers() -> None:
+    global _overrides
+    _overrides = {name: value for layer in _layers for name, value in layer.changes.items()}
+    refresh()
 
 
 def _target(name: str | Target | None) -> Target | None:

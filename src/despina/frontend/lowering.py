@@ -55,8 +55,6 @@ def build_ir(
     except Exception as error:
         # Python code ran at compile time and failed: a constant expression, or a call with the wrong arguments.
         failure = CompilationError(f"{type(error).__name__}: {error}")
-    # The fault may be a name that is defined later, as in a notebook, and the key must then include it.
-    kernel.hash = None
     failure.location = failure.location or lowering.builder.location
     failure.__context__ = None
     raise failure.with_traceback(None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 from despina.core import dtypes
@@ -51,7 +50,7 @@ def _precision(input_precision: str | None, allow_tf32: bool | None) -> str | No
         "a dot takes only one of `input_precision` and `allow_tf32`",
         "leave out `allow_tf32`",
     )
-    default = os.environ.get("TRITON_F32_DEFAULT") or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
+    default = current().options.fp32_default or ("tf32" if allow_tf32 is None or allow_tf32 else "ieee")
     return one_of(str(input_precision or default).lower(), _PRECISIONS, "`input_precision`")
 
 

@@ -69,7 +69,7 @@ def lower_launch(
     variant = Variant(
         kernel, arguments, parse_options(options, current._replace(strict=strict or current.strict)), target
     )
-    return lower_variant(variant, variant.key(), current)
+    return lower_variant(variant, current)
 
 
 class AsyncCompileMode:

@@ -60,7 +60,6 @@ class _Handles:
     """What is made on first use. It belongs to one process, so it is pickled as empty."""
 
     def __init__(self) -> None:
-        self.ir: Function | None = None
         self.accesses: Accesses | None = None
         self.host: Any = None
         self.device: int | None = None
@@ -78,12 +77,13 @@ class CompiledKernel:
     the simulator's, from the latest launch there.
     """
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: Variant, function: Function | None = None) -> None:
         current = settings.current()
-        self.variant, self.hash = variant, variant.key()
+        self.ir = function or variant.build_ir()
+        self.variant, self.hash = variant, variant.key(self.ir)
         self.src = ASTSource.describing(variant.kernel, variant.arguments)
         self.slot_types = tuple(slot_types(variant.arguments))
-        self.lowered: LoweredKernel | None = lower_variant(variant, self.hash, current) if variant.target else None
+        self.lowered: LoweredKernel | None = lower_variant(variant, current, self.ir) if variant.target else None
         self.name = self.lowered.name if self.lowered else variant.name()
         self.assembly: Assembly | None = None
         self.module: int | None = None
@@ -97,8 +97,6 @@ class CompiledKernel:
         self._machine = ""
         self.metadata = self._metadata()
         self.packed_metadata = (self.metadata.num_warps, self.metadata.num_ctas, self.metadata.shared)
-        # This is what the interpreter runs, so unlike the IR of a lowered kernel it is pickled.
-        self._interpreted = None if self.lowered else variant.build_ir()
         if self.lowered is None:
             return
         self._announce()
@@ -163,13 +161,6 @@ class CompiledKernel:
     def asm(self) -> Mapping[str, Any]:
         return _Listings(self)
 
-    @property
-    def ir(self) -> Function:
-        """The tile IR, as the front end gives it."""
-        if self._handles.ir is None:
-            self._handles.ir = self._interpreted or self.variant.build_ir()
-        return self._handles.ir
-
     def accesses(self) -> Accesses:
         from despina.runtime.accesses import accesses_of
 
@@ -180,7 +171,8 @@ class CompiledKernel:
     def fallback(self) -> CompiledKernel:
         """The variant for launches that fail this one's guard."""
         if self._fallback is None:
-            self._fallback = CompiledKernel(self.variant.unguarded(bool(self.lowered and self.lowered.disjoint)))
+            variant = self.variant.unguarded(bool(self.lowered and self.lowered.disjoint))
+            self._fallback = CompiledKernel(variant, self.ir)
         return self._fallback
 
     def assemble(self, card: cuda.Card | None = None) -> Assembly | None:

@@ -10,6 +10,7 @@ A selector's key may tell apart launches that the compiler does not, but never t
 from __future__ import annotations
 
 import inspect
+import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ GeneralPath = Callable[[Any, Sequence[Any], dict[str, Any], Hashable], Any]
 
 # Python compares integers below 2**30 on its quickest path.
 _SMALL = 2**30 - 1
-_MOST_KEYS = 1 << 14
+_MAX_KEYS = 1 << 14
 
 
 def _define(kernel: KernelFunction, leading: Sequence[str], body: str, scope: dict[str, Any]) -> Any:
@@ -79,6 +80,11 @@ class Dispatcher:
     def _unknown(self, grid: Any, options: dict[str, Any], *values: Any) -> Any:
         return self._general(grid, values, options, None)
 
+    def forget(self) -> None:
+        """Something that the kernel reads has changed, and the selectors test for its old value."""
+        self._selectors.clear()
+        self._tables.clear()
+
     def remember(self, values: Sequence[Any], key: Hashable, launch: Launch, compiled: CompiledKernel) -> None:
         """Note a launch on a GPU that took the general path. The first of its classes only gets them a selector."""
         classes = tuple(map(type, values))
@@ -87,7 +93,7 @@ class Dispatcher:
             self._selectors[classes] = _generate_selector(self._kernel, classes, table, self._general)
         elif key is not None:
             table = self._tables[classes]
-            if len(table) >= _MOST_KEYS:
+            if len(table) >= _MAX_KEYS:
                 table.clear()
             table[key] = (launch, compiled)
 
@@ -106,7 +112,7 @@ def _generate_selector(
             key.append(name)
         elif param.is_constexpr:
             describe = "tuple_key" if issubclass(kind, tuple) else "constant_key"
-            key.append(f"{name}.hex()" if kind is float else f"{describe}({name})")
+            key.append(f"float_key({name})" if kind is float else f"{describe}({name})")
         elif kind is int:
             hint = "0" if param.do_not_specialize else f"2 if {name} == 1 else not {name} & {DIVISOR - 1}"
             key.append(f"({hint}) if 0 <= {name} <= {_SMALL} else wide_key({name})")
@@ -123,18 +129,16 @@ def _generate_selector(
             key.append(f"k{index}")
         slots.append(slot)
         sources.append(source)
-    scope: dict[str, Any] = {}
-    unchanged = []
-    for index, ((name, _), (value, home)) in enumerate(kernel.used_global_vals.items()):
-        scope |= {f"read{index}": home.get, f"value{index}": value}
-        unchanged.append(f"read{index}({name!r}) is value{index}")
+    assert kernel.dependencies is not None
+    scope, unchanged = dict(kernel.dependencies.objects), kernel.dependencies.condition
     bound = ", ".join(f"{parameter!r}: {name}" for parameter, name in zip(kernel.arg_names, names))
     lines += [
         f"    key = ({', '.join(key)},)",
         "    if options: key += (*options.items(),)",
         "    launch, compiled = table[key]",
-        "  except (KeyError, TypeError): launch = None",
-        f"  if launch is None{''.join(f' or not {test}' for test in unchanged)}:",
+        f"    if not ({unchanged}): launch = None",
+        "  except Exception: launch = None",
+        "  if launch is None:",
         f"    return general(grid, [{', '.join(names)}], options, key)",
         f"  if callable(grid): grid = grid({{{bound}}})",
         "  try: x, y, z = grid + padding[len(grid)]",
@@ -154,6 +158,7 @@ def _generate_selector(
         "padding": {1: (1, 1), 2: (1,), 3: ()},
         "checked_grid": checked_grid,
         "constant_key": constant_key,
+        "float_key": struct.Struct("d").pack,
         "wide_key": _wide_key,
         "tuple_key": _tuple_key,
         "flatten": _flatten,
@@ -226,7 +231,7 @@ def _tuple_key(value: tuple[Any, ...]) -> Hashable:
         return entry[1]
     key = constant_key(value)
     if _is_immutable(value):
-        if len(_tuple_keys) >= _MOST_KEYS:
+        if len(_tuple_keys) >= _MAX_KEYS:
             _tuple_keys.clear()
         _tuple_keys[id(value)] = value, key
     return key

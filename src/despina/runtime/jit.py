@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 from despina.core import settings
 from despina.core.targets import Target
 from despina.language.arguments import Argument
+from despina.language.dependencies import Dependencies
 from despina.language.parameters import KernelParam
 from despina.language.source import MISSING, KernelFunction, SourceFunction
 from despina.runtime.arguments import specialization
@@ -30,6 +31,8 @@ from despina.runtime.options import OPTION_NAMES, LaunchOptions, parse_options
 from despina.runtime.variant import Variant
 
 T = TypeVar("T")
+# The state of all that a kernel reads, and what it is specialised on.
+Key = tuple[Hashable, Hashable]
 # Threads that want the same variant compile it once. Python runs one of them at a time in any case.
 _compiling = threading.RLock()
 
@@ -60,7 +63,7 @@ class KernelInterface(Generic[T]):
         return functools.partial(self.run, grid=grid, warmup=False)
 
 
-def _device_cache() -> tuple[dict[Hashable, CompiledKernel]]:
+def _device_cache() -> tuple[dict[Key, CompiledKernel]]:
     return ({},)
 
 
@@ -85,7 +88,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         self.launch_metadata, self._repr = launch_metadata, repr
         self.pre_run_hooks: list[Callable[..., object]] = []
         # The first item for each device holds its compiled kernels.
-        self.device_caches: dict[int, tuple[dict[Hashable, CompiledKernel]]] = defaultdict(_device_cache)
+        self.device_caches: dict[int, tuple[dict[Key, CompiledKernel]]] = defaultdict(_device_cache)
         preload.begin()
 
     @functools.cached_property
@@ -117,12 +120,13 @@ class JITFunction(KernelFunction, KernelInterface[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Generated functions and loaded kernels belong to this process."""
-        kept = {name: value for name, value in vars(self).items() if name not in ("_dispatcher", "_bind")}
-        return kept | {"device_caches": defaultdict(_device_cache), "_tree": None}
+        kept = {name: value for name, value in super().__getstate__().items() if name not in ("_dispatcher", "_bind")}
+        return kept | {"device_caches": defaultdict(_device_cache)}
 
     def _unsafe_update_src(self, text: str) -> None:
         super()._unsafe_update_src(text)
-        vars(self).pop("_dispatcher", None)
+        if "_dispatcher" in vars(self):
+            self._dispatcher.forget()
 
     def repr(self, description: Any) -> str:
         return self._repr(description) if self._repr else f"{self.module}.{self.__qualname__}"
@@ -212,42 +216,58 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         device: int,
         is_warmup: bool,
     ) -> CompiledKernel | None:
-        self._check_globals()
         kernels = self.device_caches[device][0]
-        key = (self.cache_key, tuple(map(argument_key, arguments)), options, target)
+        key = (self.checked_key(), settings.epoch), (tuple(map(argument_key, arguments)), options, target)
         if key not in kernels:
-            variant = Variant(self, arguments, options, target)
             with _compiling:
-                if key not in kernels and not self._call_hook(hooks.jit_cache_hook, variant, device, is_warmup):
-                    kernels[key] = CompiledKernel(variant)
-                    self._call_hook(hooks.jit_post_compile_hook, variant, device, is_warmup)
+                if key not in kernels:
+                    self._compile(Variant(self, arguments, options, target), key, device, is_warmup)
         return kernels.get(key)
 
-    def _check_globals(self) -> None:
-        if self.hash is None:
-            return
-        for (name, _), (compiled_with, scope) in self.used_global_vals.items():
+    def _compile(self, variant: Variant, key: Key, device: int, is_warmup: bool) -> None:
+        kernels, function = self.device_caches[device][0], None
+        # What has changed since an earlier compilation often leaves this variant's IR as it was.
+        if earlier := {compiled.hash: old for old, compiled in kernels.items() if old[1] == key[1]}:
+            function = variant.build_ir()
+            if same := earlier.get(variant.key(function)):
+                kernels[key] = kernels.pop(same)
+                self._accept_side_effects()
+                return
+        if not self._call_hook(hooks.jit_cache_hook, variant, device, is_warmup):
+            kernels[key] = CompiledKernel(variant, function)
+            self._accept_side_effects()
+            self._call_hook(hooks.jit_post_compile_hook, variant, device, is_warmup)
+
+    def _accept_side_effects(self) -> None:
+        """A constexpr function may keep a memo or a log. That is no reason to compile again, without end."""
+        if not self._is_current():
+            self._read_dependencies()
+
+    def _read_dependencies(self) -> Dependencies:
+        if "_dispatcher" in vars(self):
+            self._dispatcher.forget()
+        return super()._read_dependencies()
+
+    def checked_key(self) -> str:
+        """`cache_key`. As in Triton, it is an error to bind a global that is compiled in to another constant."""
+        if self.hash is not None and self._is_current():
+            return self.hash
+        is_compiled = self.hash is not None and any(kernels for (kernels,) in self.device_caches.values())
+        for (name, _), (compiled_with, scope) in self.used_global_vals.items() if is_compiled else ():
             value = scope.get(name, MISSING)
-            if isinstance(compiled_with, SourceFunction) and value is not compiled_with:
-                # A callee was defined again, as happens in a notebook, so the kernel gets a new key.
-                self.hash = None
-                vars(self).pop("_dispatcher", None)
-                return
-            if value is compiled_with or constant_key(value) == constant_key(compiled_with):
-                continue
-            if not any(kernels for (kernels,) in self.device_caches.values()):
-                self.hash = None
-                return
-            raise GlobalChangedError(
-                f"Global variable {name} has changed since `{self.__name__}` was compiled, "
-                f"from {compiled_with} to {'nothing' if value is MISSING else value}\n"
-                "  Fix: pass it as a `tl.constexpr` argument, so that each value gets its own compilation"
-            )
+            # A callee that was defined again, as happens in a notebook, only needs another compilation.
+            if not isinstance(compiled_with, SourceFunction) and constant_key(value) != constant_key(compiled_with):
+                raise GlobalChangedError(
+                    f"Global variable {name} has changed since `{self.__name__}` was compiled, "
+                    f"from {compiled_with} to {'nothing' if value is MISSING else value}\n"
+                    "  Fix: pass it as a `tl.constexpr` argument, so that each value gets its own compilation"
+                )
+        return self.cache_key
 
     def _call_hook(self, hook: Any, variant: Variant, device: int, is_warmup: bool) -> Any:
         if not hook:
             return None
-        source, options, key = ASTSource.describing(self, variant.arguments), variant.options, variant.key()
+        source, options, key = ASTSource.describing(self, variant.arguments), variant.options, variant.source_key()
         details = {
             "key": key,
             "signature": source.signature,

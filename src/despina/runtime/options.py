@@ -55,6 +55,7 @@ def parse_options(given: Mapping[str, Any], settings: Settings) -> LaunchOptions
         num_stages=None if num_stages is None else max(num_stages, 1),
         maxnreg=_integer(chosen, "maxnreg", 1),
         enable_fp_fusion=bool(chosen.get("enable_fp_fusion", settings.fp_fusion)),
+        fp32_default=settings.fp32_default,
         debug=bool(chosen.get("debug")) or settings.debug or settings.interpret,
         launch_pdl=bool(chosen.get("launch_pdl")),
         strict=settings.strict,

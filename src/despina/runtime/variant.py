@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import re
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -41,11 +42,16 @@ class Variant(NamedTuple):
         constants = {name: entry.value for name, entry in arguments.items() if isinstance(entry, ConstantArgument)}
         return str(describe(SimpleNamespace(signature=signature, constants=constants)))
 
-    def key(self) -> str:
-        target = self.target and (*self.target[:-1], sorted(self.target.capabilities))
+    def source_key(self) -> str:
+        """What compilation hooks are told before the front end has run. Nothing is stored under it."""
         arguments = [argument_key(argument) for argument in self.arguments]
-        kernel = self.kernel.cache_key, self.name()
-        return cache.key_of(cache.compiler_fingerprint(), kernel, arguments, self.options, target)
+        return cache.key_of(self.kernel.cache_key, self.name(), arguments, self.options, _target_key(self.target))
+
+    def key(self, function: Function) -> str:
+        """All that the compiler is given. Whatever the front end read can reach the result only through `function`."""
+        from despina.ir.digest import digest
+
+        return cache.key_of(cache.compiler_fingerprint(), digest(function), self.options, _target_key(self.target))
 
     def unguarded(self, keeping_conditions: bool) -> Variant:
         """It takes overlapping tensors and, unless `keeping_conditions`, any launch at all."""
@@ -61,9 +67,16 @@ class Variant(NamedTuple):
         return function
 
 
-def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKernel:
-    """From the disk cache if it is there, in which case the compiler is not even imported."""
+def _target_key(target: Target | None) -> object:
+    """The order of a set differs between processes."""
+    return target and [sorted(field) if isinstance(field, frozenset) else field for field in target]
+
+
+def lower_variant(variant: Variant, settings: Settings, function: Function | None = None) -> LoweredKernel:
+    """From the disk cache if it is there, in which case nothing beyond the front end is even imported."""
     assert variant.target is not None
+    function = function or variant.build_ir()
+    key = variant.key(function)
     entry = None if settings.always_compile else cache.load(settings.cache_dir, f"{key}.kernel")
     if entry:
         return LoweredKernel.from_json(entry[0])
@@ -71,7 +84,8 @@ def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKern
     from despina.compiler.pipeline import lower
     from despina.runtime.advice import find_fit
 
-    function, options = variant.build_ir(), variant.options.compile
+    # Passes change the IR in place.
+    function, options = pickle.loads(pickle.dumps(function)), variant.options.compile
     try:
         check_code_size(function, 32 * options.num_warps)
         lowered = lower(function, variant.target, options)
@@ -79,7 +93,7 @@ def lower_variant(variant: Variant, key: str, settings: Settings) -> LoweredKern
         # A fault of the whole kernel, such as its use of shared memory, points at its definition.
         error.location = error.location or function.location
         if isinstance(error, OutOfResources):
-            error.search = lambda: find_fit(variant, lambda trial: lower_variant(trial, trial.key(), settings))
+            error.search = lambda: find_fit(variant, lambda trial: lower_variant(trial, settings))
         raise
     cache.store(settings.cache_dir, f"{key}.kernel", lowered)
     return lowered

@@ -25,7 +25,7 @@ def lowering(monkeypatch):
     """Replaces the compiler with one that only declares parameters. Tests add fields of `LoweredKernel` to it."""
     fields = {}
 
-    def lower(variant, key, settings):
+    def lower(variant, settings, function):
         chosen = dict(fields) if variant.options.compile.guarded else {}
         name = "fast" if variant.options.compile.guarded else "fallback"
         types = filter(None, compiled.slot_types(variant.arguments))

@@ -15,8 +15,9 @@ from despina.core import dtypes
 from despina.core.dtypes import DType, PointerType
 from despina.language.arguments import Argument, ConstantArgument, DescriptorArgument, ScalarArgument, TupleArgument
 from despina.language.constants import constexpr
+from despina.language.dependencies import describe_constant
 from despina.language.parameters import KernelParam, annotation_text
-from despina.language.source import SourceFunction, describe_constant
+from despina.language.source import SourceFunction
 from despina.runtime.arguments.arrays import Array, as_array
 from despina.runtime.arguments.descriptor import TensorDescriptor
 from despina.runtime.errors import ArgumentError, IntegerOverflowError
@@ -114,7 +115,6 @@ def constant_key(value: Any) -> Hashable:
 
 
 def argument_key(argument: Argument) -> Hashable:
-    """Its `repr` is the same in every process."""
     if isinstance(argument, ConstantArgument):
         return constant_key(argument.value), argument.constexpr
     if isinstance(argument, TupleArgument):

@@ -21,7 +21,7 @@ def serialize(variant: Variant) -> str:
     kernel = variant.kernel
     fields = {
         "name": _full_name(kernel),
-        "key": variant.key(),
+        "key": variant.source_key(),
         "signature": dict(zip(kernel.arg_names, map(signature_entry, variant.arguments))),
         "arguments": list(map(_encode, variant.arguments)),
         "options": option_keywords(variant.options),

@@ -23,7 +23,7 @@ from despina.runtime.autotune.config import Config
 from despina.runtime.autotune.snapshot import CannotSave, Snapshot, updated_in_place
 from despina.runtime.errors import AssemblerError, AutotunerError, warn, without_compiler_frames
 from despina.runtime.gpu import cuda
-from despina.runtime.jit import KernelInterface, Prepared
+from despina.runtime.jit import JITFunction, KernelInterface, Prepared
 
 # These rule out one configuration. Any other error is the kernel's, and is raised.
 _UNUSABLE = (OutOfResources, CompileTimeAssertionFailure, AssemblerError)
@@ -65,12 +65,17 @@ class Autotuner(KernelInterface[Any]):
         self.configs_top_k = pruning.get("top_k", 1.0)
         self.num_warmups, self.num_reps, self.use_cuda_graph, self._do_bench = warmup, rep, use_cuda_graph, do_bench
         self.base_fn = fn
+        self._kernel: JITFunction[Any] | None = None
         while not inspect.isfunction(self.base_fn):
+            if isinstance(self.base_fn, JITFunction):
+                self._kernel = self.base_fn
             self.base_fn = self.base_fn.fn
         self.nargs: dict[str, Any] | None = None
         self.configs_timings: dict[Config, Any] = {}
         self._caller_restores = any(given is not None for given in (reset_to_zero, restore_value, pre_hook, post_hook))
         self._snapshot = Snapshot({})
+        # The kernel's `cache_key` when the choices in `cache` were made.
+        self._tuned_for: str | None = None
 
     @functools.cached_property
     def do_bench(self) -> Callable[..., Any]:
@@ -99,6 +104,9 @@ class Autotuner(KernelInterface[Any]):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         config = self.configs[0]
         if len(self.configs) > 1:
+            if self._tuned_for and self._kernel and self._kernel.checked_key() != self._tuned_for:
+                self.cache.clear()
+                self._tuned_for = None
             key = self._key(args, kwargs)
             config = self.cache.get(key) or self._choose(key, args, kwargs)
         self.best_config = config
@@ -149,6 +157,7 @@ class Autotuner(KernelInterface[Any]):
     def _tune(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any], configs: list[Config]) -> Config:
         current, name, began = settings.current(), self.base_fn.__name__, time.perf_counter()
         first, launch = next(iter(self._compile(configs, args, kwargs, stop_at_first=True).items()))
+        self._tuned_for = self._kernel.hash if self._kernel else None
         if kwargs.get("warmup"):
             return first
         # The interpreter's and the simulator's times say nothing of a GPU's, and no GPU may inherit this choice.
@@ -179,11 +188,12 @@ class Autotuner(KernelInterface[Any]):
         return best
 
     def _entry_name(self, key: tuple[Any, ...], configs: Sequence[Config], launch: Prepared) -> str:
-        variant = launch.compiled.variant
+        """The first candidate's hash covers its IR. `cache_key` covers the branches that only the others compile."""
+        compiled = launch.compiled
         machine = cuda.card(launch.device).name if launch.device != CPU else "cpu"
-        target = variant.target and (variant.target.name, sorted(variant.target.capabilities))
-        parts = [constant_key(key), [constant_key(config.all_kwargs()) for config in configs], machine, target]
-        return cache.key_of(cache.compiler_fingerprint(), variant.kernel.cache_key, parts) + ".tuning"
+        candidates = [constant_key(config.all_kwargs()) for config in configs]
+        parts = compiled.hash, compiled.variant.kernel.cache_key, constant_key(key), candidates, machine
+        return cache.key_of(*parts) + ".tuning"
 
     def _compile(
         self, configs: Sequence[Config], args: Sequence[Any], kwargs: dict[str, Any], stop_at_first: bool = False

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -32,7 +33,7 @@ def may_use_gpu() -> bool:
 def begin() -> threading.Thread | None:
     if not may_use_gpu():
         return None
-    thread = threading.Thread(target=_prepare, name="despina-head-start", daemon=False)
+    thread = threading.Thread(target=_prepare, name="despina-preload", daemon=False)
     try:
         thread.start()
     except RuntimeError:
@@ -55,3 +56,6 @@ def _prepare() -> None:
         # The first call of the driver also looks up all its entry points.
         cuda.driver_version()
         cache.compiler_fingerprint()
+        # The disk cache is keyed on the IR, so even a launch from there runs the front end.
+        importlib.import_module("despina.frontend.lowering")
+        importlib.import_module("despina.ir.digest")
