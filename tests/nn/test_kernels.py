@@ -14,11 +14,14 @@ from despina.nn.per_tensor import PerTensor
 PLACES = pytest.mark.parametrize("backend", ["sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
-def cast(source, wanted, device, proposed=None, **options):
+def cast(source, wanted, device, given_scale=None, **options):
     moved = Source(*(part.to(device) if isinstance(part, torch.Tensor) else part for part in source))
-    record, scale = torch.zeros((), device=device), None if proposed is None else torch.tensor(proposed, device=device)
-    *copies, sums = PerTensor(proposed=scale, record=record, **options)(moved, *wanted)
-    found = {"sums": sums, "record": record}
+    running_amax, scale = (
+        torch.zeros((), device=device),
+        None if given_scale is None else torch.tensor(given_scale, device=device),
+    )
+    *copies, sums = PerTensor(given_scale=scale, running_amax=running_amax, **options)(moved, *wanted)
+    found = {"sums": sums, "running_amax": running_amax}
     for name, given in zip(("rows", "columns"), copies):
         found |= {name: given and given.data.cpu().float(), f"scale of {name}": given and given.scale}
     return found
@@ -38,10 +41,10 @@ def check(backend, agree, source, tolerance, wanted=(True, True, True), **option
     [
         {"element": "e4m3"},
         {"element": "e5m2", "power_of_two": True},
-        {"element": "e4m3", "proposed": 0.1},
-        {"element": "e4m3", "proposed": 0.001},
-        {"element": "e4m3", "proposed": 0.0},
-        {"element": "e4m3", "proposed": 0.001, "saturates": True},
+        {"element": "e4m3", "given_scale": 0.1},
+        {"element": "e4m3", "given_scale": 0.001},
+        {"element": "e4m3", "given_scale": 0.0},
+        {"element": "e4m3", "given_scale": 0.001, "saturates": True},
     ],
 )
 def test_a_cast_gives_the_same_bits(backend, agree, options):
@@ -60,16 +63,16 @@ def test_one_copy_of_a_strided_matrix(backend, agree, wanted):
 def test_fused_activations(backend, agree, name, is_backward):
     activation, x = activation_named(name, None), (torch.randn(37, 150) - 6 * (name == "sigmoid")).bfloat16()
     gradient = torch.randn(37, 75 if activation.is_gated else 150).bfloat16() if is_backward else None
-    options = {"element": "e5m2", "proposed": 1e-9} if is_backward else {"element": "e4m3"}
+    options = {"element": "e5m2", "given_scale": 1e-9} if is_backward else {"element": "e4m3"}
     check(backend, agree, Source(x, activation, gradient), 5e-3, **options)
 
 
 @pytest.mark.gpu
 def test_a_second_cast_covers_more_tiles_than_it_has_programs():
     x = torch.randn(4100, 4100, device="cuda", dtype=torch.bfloat16)
-    by_rows, by_columns, _ = PerTensor("e4m3", proposed=x.new_tensor(1e-4).float())(Source(x), True, True)
+    rowwise, columnwise, _ = PerTensor("e4m3", given_scale=x.new_tensor(1e-4).float())(Source(x), True, True)
     expected = ops.quantize(x, "fp8", layout="plain").dequantize()
-    assert torch.equal(by_rows.dequantize(), expected) and torch.equal(by_columns.dequantize(), expected.T)
+    assert torch.equal(rowwise.dequantize(), expected) and torch.equal(columnwise.dequantize(), expected.T)
 
 
 def test_every_recipe_runs_on_every_target(step, agree, recipe, simulated_target):

@@ -182,7 +182,7 @@ class _InFp8(torch.autograd.Function):
         """`tensors` are q, k and v, and then the bias and the sinks again, for autograd to see."""
         rounded = []
         for column, tensor in enumerate(tensors[:3]):
-            rows = step.for_input(column, tensor.dtype)(Source(tensor.flatten(-2).flatten(0, -2)), True, False).by_rows
+            rows = step.for_input(column, tensor.dtype)(Source(tensor.flatten(-2).flatten(0, -2)), True, False).rowwise
             rounded.append(as_fp8(rows.data.view(tensor.shape), rows.scale, tensor.dtype))
         out, lse = ops.attention(*rounded, return_lse=True, **options)
         ctx.options = options

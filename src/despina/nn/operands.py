@@ -29,19 +29,19 @@ class Source(NamedTuple):
         return ops.activate_backward(self.gradient, self.matrix, self.activation)[0]
 
 
-class Copies(NamedTuple):
+class Quantized(NamedTuple):
     """The matrix and its transpose, each quantised along its own last axis, and the FP32 sum of the matrix's rows."""
 
-    by_rows: Any
-    by_columns: Any
-    sums: torch.Tensor | None = None
+    rowwise: Any
+    columnwise: Any
+    column_sums: torch.Tensor | None = None
 
 
 class Quantizer(Protocol):
-    def __call__(self, source: Source, by_rows: bool, by_columns: bool, sums: bool = False) -> Copies:
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
         """What is not asked for is None."""
 
-    def transpose_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
+    def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         """The copy by columns, of a matrix whose copy by rows had that `scale`."""
 
 
@@ -54,11 +54,11 @@ class Dense(NamedTuple):
 
     dtype: torch.dtype
 
-    def __call__(self, source: Source, by_rows: bool, by_columns: bool, sums: bool = False) -> Copies:
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
         matrix = source.values().to(self.dtype)
-        return Copies(matrix if by_rows else None, matrix.mT if by_columns else None, _sums(matrix, sums))
+        return Quantized(matrix if rowwise else None, matrix.mT if columnwise else None, _sums(matrix, column_sums))
 
-    def transpose_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
+    def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         return matrix.to(self.dtype).mT
 
 
@@ -69,14 +69,14 @@ class Blocks(NamedTuple):
     options: dict[str, Any]
     hadamard: bool = False
 
-    def __call__(self, source: Source, by_rows: bool, by_columns: bool, sums: bool = False) -> Copies:
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
         matrix = source.values()
-        if by_rows and by_columns:
-            return Copies(
-                *ops.quantize_both(matrix, self.format, hadamard=self.hadamard, column_sums=sums, **self.options)
+        if rowwise and columnwise:
+            return Quantized(
+                *ops.quantize_both(matrix, self.format, hadamard=self.hadamard, column_sums=column_sums, **self.options)
             )
-        rows = ops.quantize(matrix, self.format, layout="plain", **self.options) if by_rows else None
-        return Copies(rows, self.transpose_of(matrix, None) if by_columns else None, _sums(matrix, sums))
+        rows = ops.quantize(matrix, self.format, layout="plain", **self.options) if rowwise else None
+        return Quantized(rows, self.columnwise_of(matrix, None) if columnwise else None, _sums(matrix, column_sums))
 
-    def transpose_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
+    def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         return ops.quantize(matrix.mT, self.format, scale=scale, hadamard=self.hadamard, layout="plain", **self.options)

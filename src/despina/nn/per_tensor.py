@@ -9,133 +9,134 @@ import torch
 import torch.distributed as dist
 
 from despina import ops
-from despina.nn.kernels import casts
-from despina.nn.operands import Copies, Operand, Source
+from despina.nn.kernels import prologues
+from despina.nn.operands import Operand, Quantized, Source
 from despina.ops.device import DeviceInfo, device_info, launching_on
-from despina.ops.quantization import launch
-from despina.ops.quantization.formats import FP8_DTYPES, MIN_NORMAL, Scheme, scheme_of
+from despina.ops.quantization import launch, tuning
+from despina.ops.quantization.formats import FP8_DTYPES, MIN_NORMAL, max_unclipped, scheme_of
+from despina.ops.quantization.kernels import cast_transpose as kernels
+from despina.ops.quantization.kernels.cast_transpose import Outputs, Scales
 from despina.ops.rowwise.activation import activated, activation_gradient
+from despina.runtime.helpers import cdiv
 
+# Enough to fill the card when a cast has to be repeated.
 _PROGRAMS_PER_SM = 4
 
 
-class _How(NamedTuple):
-    """What the kernels are compiled for. `moves_zero` says that the activation of zero is not zero."""
-
-    scheme: Scheme
-    activation: str | None
-    is_gated: bool
-    moves_zero: bool
-
-
-@functools.cache
-def tiling_for(tiles_read: int, transposes: bool) -> tuple[tuple[int, int], int]:
-    """The tile and the warps. The more tiles a program reads the smaller they are, to keep several on an SM."""
-    if transposes:
-        return (128 if tiles_read == 1 else 64, 64), 4
-    return (32 if tiles_read == 1 else 16, 256), 4
-
-
-@functools.cache
-def _how(element: str, power_of_two: bool, activation: ops.Activation | None) -> _How:
-    scheme = scheme_of("fp8", element=element, power_of_two=power_of_two)
-    if activation is None:
-        return _How(scheme, None, False, False)
-    moves_zero = bool(activated(torch.zeros(2, device="cpu"), activation).any())
-    return _How(scheme, activation.text, activation.is_gated, moves_zero)
-
-
 class PerTensor(NamedTuple):
-    """Without a `proposed` scale, one pass measures the amax and a second casts.
+    """Without a `given_scale`, one pass measures the amax and a second casts.
 
     With one, the first pass casts as it measures, and the second does nothing unless that cast clipped. The device
-    decides, so the host never waits. `saturates` keeps the proposed scale whatever happens. `record` is raised to the
-    amax, which is that of all the ranks in `group`.
+    decides, so the host never waits. `saturates` keeps the given scale whatever happens. `running_amax` is raised to
+    the amax, which is that of all the ranks in `group`.
     """
 
     element: str
     power_of_two: bool = False
-    proposed: torch.Tensor | None = None
+    given_scale: torch.Tensor | None = None
     saturates: bool = False
-    record: torch.Tensor | None = None
-    group: Any = None
+    running_amax: torch.Tensor | None = None
+    group: dist.ProcessGroup | None = None
 
-    def __call__(self, source: Source, by_rows: bool, by_columns: bool, sums: bool = False) -> Copies:
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
         gpu = device_info(source.matrix.device)
         if gpu is None or not source.matrix.numel():
-            return self._in_pytorch(source, by_rows, by_columns, sums)
+            return self._reference(source, rowwise, columnwise, column_sums)
         with launching_on(source.matrix.device):
-            return self._in_kernels(source, by_rows, by_columns, sums, gpu)
+            return self._launch(source, rowwise, columnwise, column_sums, gpu)
 
-    def transpose_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
-        return PerTensor(self.element, proposed=scale, saturates=True)(Source(matrix), False, True).by_columns
+    def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
+        quantizer = PerTensor(self.element, given_scale=scale, saturates=True)
+        return quantizer(Source(matrix), rowwise=False, columnwise=True).columnwise
 
-    def _share(self, amax: torch.Tensor) -> None:
+    def _reduce_over_ranks(self, amax: torch.Tensor) -> None:
         if self.group is not None:
             dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
 
-    def _in_kernels(self, source: Source, by_rows: bool, by_columns: bool, sums: bool, gpu: DeviceInfo) -> Copies:
+    def _launch(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool, gpu: DeviceInfo) -> Quantized:
         x, activation, gradient = source
-        rows, is_gated = len(x), activation is not None and activation.is_gated
-        shape = rows, x.shape[1] // (1 + is_gated)
-        width = shape[1] if gradient is None else x.shape[1]
-        inputs = x, x.stride(), gradient, None if gradient is None else gradient.stride()
-        upright = x.new_empty(rows, width, dtype=FP8_DTYPES[self.element]) if by_rows else None
-        turned = x.new_empty(width, rows, dtype=FP8_DTYPES[self.element]) if by_columns else None
+        rows = len(x)
+        section = x.shape[1] // 2 if activation is not None and activation.is_gated else x.shape[1]
+        columns = section if gradient is None else x.shape[1]
+        gradient_strides = None if gradient is None else gradient.stride()
+        inputs = kernels.Source(x, (0, *x.stride()), gradient, gradient_strides), (rows, section, None)
 
-        how = _how(self.element, self.power_of_two, activation)
+        variant = self.element, self.power_of_two, activation, gradient is not None, launch.index_type(*x.shape)
+        tiling, options = _plan(*variant, transposes=columnwise)
+        tile_count = tiling.programs(1, rows, section)
+        out = Outputs(
+            x.new_empty(rows, columns, dtype=FP8_DTYPES[self.element]) if rowwise else None,
+            x.new_empty(columns, rows, dtype=FP8_DTYPES[self.element]) if columnwise else None,
+            x.new_empty(cdiv(rows, tiling.tile[0]), columns, dtype=torch.float32) if column_sums else None,
+            columns,
+        )
 
-        def planned(transposes: bool) -> tuple[int, dict[str, Any]]:
-            tile, warps = tiling_for(1 + is_gated + (gradient is not None), transposes)
-            return -(-rows // tile[0]) * -(-shape[1] // tile[1]), {"HOW": how, "TILE": tile, "num_warps": warps}
-
-        count, options = planned(by_columns)
-        partial_sums = x.new_empty(-(-rows // options["TILE"][0]), width, dtype=torch.float32) if sums else None
-        outputs = upright, turned, partial_sums, width
-        scale = self.proposed
+        scale = self.given_scale
         if self.saturates:
-            casts.first_pass[(count,)](inputs, shape, outputs, scale, None, **options)
+            kernels.cast_kernel[(tile_count,)](*inputs, out, Scales(scale), None, **options)
         else:
             amax, scale = x.new_zeros((), dtype=torch.float32), x.new_empty((), dtype=torch.float32)
-            if self.proposed is None:
-                programs, measuring = planned(transposes=False)
-                casts.first_pass[(programs,)](inputs, shape, (None, None, None, width), None, amax, **measuring)
-                programs = count
+            if self.given_scale is None:
+                amax_tiling, amax_options = _plan(*variant, transposes=False)
+                grid = (amax_tiling.programs(1, rows, section),)
+                kernels.cast_kernel[grid](*inputs, Outputs(None, None, None, columns), Scales(), amax, **amax_options)
+                programs, left_to_store = tile_count, out
             else:
-                casts.first_pass[(count,)](inputs, shape, outputs, self.proposed, amax, **options)
-                programs, outputs = min(count, _PROGRAMS_PER_SM * gpu.sms), (upright, turned, None, width)
-            self._share(amax)
-            casts.second_pass[(programs,)](
-                inputs, shape, outputs, self.proposed, amax, scale, self.record, count, **options
+                kernels.cast_kernel[(tile_count,)](*inputs, out, Scales(self.given_scale), amax, **options)
+                programs, left_to_store = min(tile_count, _PROGRAMS_PER_SM * gpu.sms), out._replace(partial_sums=None)
+            self._reduce_over_ranks(amax)
+            scales = Scales(self.given_scale, amax, used=(scale,))
+            kernels.cast_by_amax_kernel[(programs,)](
+                *inputs, left_to_store, scales, self.running_amax, tile_count, **options
             )
-        total = None
-        if partial_sums is not None:
-            launch.add_rows(partial_sums, total := partial_sums.new_empty(width))
-        return Copies(as_fp8(upright, scale, x.dtype), as_fp8(turned, scale, x.dtype), total)
 
-    def _in_pytorch(self, source: Source, by_rows: bool, by_columns: bool, sums: bool) -> Copies:
+        sums = None
+        if out.partial_sums is not None:
+            sums = out.partial_sums.new_empty(columns)
+            launch.add_rows(out.partial_sums, sums)
+        return Quantized(as_fp8(out.rowwise, scale, x.dtype), as_fp8(out.columnwise, scale, x.dtype), sums)
+
+    def _reference(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool) -> Quantized:
         x, activation, gradient = source
         values = x.float()
         if activation is not None and gradient is not None:
             values = activation_gradient(gradient.float(), values, activation)
         elif activation is not None:
             values = activated(values, activation)
-        scale = self.proposed
+        scale = self.given_scale
         if not self.saturates:
             amax = ops.amax(values)
-            self._share(amax)
-            if self.record is not None:
-                self.record.copy_(self.record.maximum(amax))
+            self._reduce_over_ranks(amax)
+            if self.running_amax is not None:
+                self.running_amax.copy_(self.running_amax.maximum(amax))
             scale = ops.quantize(amax[None], "fp8", element=self.element, power_of_two=self.power_of_two).scale
-            if self.proposed is not None:
-                reaches = (self.proposed >= MIN_NORMAL) & (amax <= self.proposed * casts.reach_of(self.element))
-                scale = torch.where(reaches, self.proposed, scale)
+            if self.given_scale is not None:
+                fits = (self.given_scale >= MIN_NORMAL) & (amax <= self.given_scale * max_unclipped(self.element))
+                scale = torch.where(fits, self.given_scale, scale)
         data = ops.quantize(values, "fp8", element=self.element, scale=scale, layout="plain").data
-        return Copies(
-            as_fp8(data if by_rows else None, scale, x.dtype),
-            as_fp8(data.view(torch.uint8).mT.contiguous().view(data.dtype) if by_columns else None, scale, x.dtype),
-            values.sum(0) if sums else None,
+        transposed = data.view(torch.uint8).mT.contiguous().view(data.dtype) if columnwise else None
+        return Quantized(
+            as_fp8(data if rowwise else None, scale, x.dtype),
+            as_fp8(transposed, scale, x.dtype),
+            values.sum(0) if column_sums else None,
         )
+
+
+@functools.cache
+def _plan(
+    element: str, power_of_two: bool, activation: ops.Activation | None, is_gradient: bool, index: Any, transposes: bool
+) -> tuple[tuning.Tiling, dict[str, Any]]:
+    """The tiling, and the keywords of a launch."""
+    prologue, prologue_args, tiles_read = None, None, 1
+    if activation is not None:
+        prologue = prologues.activation_gradient if is_gradient else prologues.activation
+        masks_padding = bool(activated(torch.zeros(2, device="cpu"), activation).any())
+        prologue_args = prologues.ActivationArgs(activation.text, activation.is_gated, masks_padding)
+        tiles_read += int(activation.is_gated) + int(is_gradient)
+    tiling = tuning.for_fused_cast(tiles_read, transposes)
+    scheme = scheme_of("fp8", element=element, power_of_two=power_of_two)
+    config = kernels.Config(scheme, tiling.tile, index, prologue_args)
+    return tiling, {"CONFIG": config, "PROLOGUE": prologue, "num_warps": tiling.warps}
 
 
 def as_fp8(data: torch.Tensor | None, scale: torch.Tensor | None, dtype: torch.dtype) -> Any:

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from despina import ops
 from despina.nn.operands import Operand, Source
 from despina.nn.step import Step
-from despina.nn.weights import Quantized, WeightCache
+from despina.nn.weights import CachedWeight, WeightCache
 from despina.ops.quantization.tensor import flatten_operand, unflatten_operand
 
 
@@ -62,15 +62,15 @@ class _Stage:
         self.recipe = call.step.region.recipe
         self.override = self.recipe and self.recipe.backward_override
         self.weight_quantizer = call.step.for_weight(2 * product.number + 1, dtype)
-        self.cached: Quantized | None = None
+        self.cached: CachedWeight | None = None
         self.descriptor = ""
 
     def _matmul(self, name: str, a: Operand, b: Operand, dtype: torch.dtype, bias: Any = None) -> torch.Tensor:
         is_fast = self.recipe is not None and not getattr(self.recipe, f"fp8_gemm_{name}").use_split_accumulator
         return ops.matmul(a, b.mT, bias, out_dtype=dtype, fast_accumulation=is_fast)
 
-    def _weight_by_rows(self) -> Operand:
-        return self.weight_quantizer(Source(joined(self.product.weights)), True, False).by_rows
+    def _rowwise_weight(self) -> Operand:
+        return self.weight_quantizer(Source(joined(self.product.weights)), True, False).rowwise
 
     def forward(self, source: Source) -> tuple[torch.Tensor, list[Any]]:
         """Returns the result, and what `backward` needs."""
@@ -82,8 +82,8 @@ class _Stage:
         if self.of_weight and self.override:
             kept = (source.matrix if self.override == "high_precision" else x).mT
         if cache is not None and self.recipe is not None:
-            self.cached = cache.entry(number, weights, self.recipe, bool(is_first), self._weight_by_rows)
-        weight = self._weight_by_rows() if self.cached is None else self.cached.by_rows
+            self.cached = cache.entry(number, weights, self.recipe, bool(is_first), self._rowwise_weight)
+        weight = self._rowwise_weight() if self.cached is None else self.cached.rowwise
         out = self._matmul("fprop", x, weight, self.dtype, None if bias is None else bias.to(self.dtype))
         parts, self.descriptor = flatten_operand(kept)
         is_needed = self.of_input and self.override == "dequantized"
@@ -94,30 +94,30 @@ class _Stage:
         """Returns the input's gradient, and those of the bias and the weights."""
         x, (scale, *weights) = unflatten_operand(saved[:4], self.descriptor), saved[8:]
         quantizer = self.call.step.for_gradient(self.product.number, self.dtype, source.matrix.device)
-        by_rows, by_columns, sums = quantizer(source, self.of_input, self.of_weight, self.of_bias)
+        rowwise, columnwise, sums = quantizer(source, self.of_input, self.of_weight, self.of_bias)
         of_input, of_weights = None, [None] * len(weights)
         if self.of_input:
             if self.override == "dequantized":
                 turned = unflatten_operand(saved[4:8], self.weight_descriptor).dequantize(self.dtype).mT
             else:
-                turned = self._weight_by_columns(weights, scale)
-            of_input = self._matmul("dgrad", by_rows, turned, self.dtype)
+                turned = self._columnwise_weight(weights, scale)
+            of_input = self._matmul("dgrad", rowwise, turned, self.dtype)
         if self.of_weight:
             x = x.dequantize(self.dtype) if self.override == "dequantized" else x
             dtype = torch.float32 if self.call.into_main_grad else weights[0].dtype
-            of_weights = self._matmul("wgrad", by_columns, x, dtype).split([len(weight) for weight in weights])
+            of_weights = self._matmul("wgrad", columnwise, x, dtype).split([len(weight) for weight in weights])
             if self.call.into_main_grad:
                 of_weights = [self._accumulated(*pair) for pair in zip(self.product.weights, of_weights)]
         return of_input, [sums, *of_weights]
 
-    def _weight_by_columns(self, weights: Sequence[torch.Tensor], scale: torch.Tensor | None) -> Operand:
+    def _columnwise_weight(self, weights: Sequence[torch.Tensor], scale: torch.Tensor | None) -> Operand:
         if self.override:
             return joined(weights).to(self.dtype).mT
-        turned = self.cached and self.cached.by_columns
+        turned = self.cached and self.cached.columnwise
         if turned is None:
-            turned = self.weight_quantizer.transpose_of(joined(weights), scale)
+            turned = self.weight_quantizer.columnwise_of(joined(weights), scale)
         if self.cached:
-            self.cached.by_columns = turned
+            self.cached.columnwise = turned
         return turned
 
     def _accumulated(self, weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:

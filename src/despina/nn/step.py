@@ -47,7 +47,7 @@ class Step(NamedTuple):
     def for_input(self, column: int, dtype: torch.dtype) -> Quantizer:
         recipe = self.region.recipe
         if isinstance(recipe, StaticScaling) and self.scales is not None:
-            return PerTensor(_element(recipe, "input"), proposed=self.scales[column], saturates=True)
+            return PerTensor(_element(recipe, "input"), given_scale=self.scales[column], saturates=True)
         return self._forward("input", column, dtype)
 
     def for_weight(self, column: int, dtype: torch.dtype) -> Quantizer:
@@ -59,8 +59,8 @@ class Step(NamedTuple):
             return Dense(dtype)
         if not (isinstance(recipe, DelayedScaling) and self.learns):
             return self._stateless(recipe, role, None)
-        record = None if self.is_replay else self.state.histories["forward"].amaxes[0, column]
-        return self._delayed(recipe, role, None if self.scales is None else self.scales[column], record)
+        running_amax = None if self.is_replay else self.state.histories["forward"].amaxes[0, column]
+        return self._delayed(recipe, role, None if self.scales is None else self.scales[column], running_amax)
 
     def for_gradient(self, column: int, dtype: torch.dtype, device: torch.device) -> Quantizer:
         """Call it during the backward pass."""
@@ -77,11 +77,11 @@ class Step(NamedTuple):
         )
 
     def _delayed(
-        self, recipe: Recipe, role: str, proposed: torch.Tensor | None, record: torch.Tensor | None
+        self, recipe: Recipe, role: str, given_scale: torch.Tensor | None, running_amax: torch.Tensor | None
     ) -> Quantizer:
         """The first step has no history, and is one of current scaling."""
-        group = self.region.group if proposed is None else None
-        return PerTensor(_element(recipe, role), proposed=proposed, record=record, group=group)
+        group = self.region.group if given_scale is None else None
+        return PerTensor(_element(recipe, role), given_scale=given_scale, running_amax=running_amax, group=group)
 
     def _stateless(self, recipe: Recipe, role: str, seed: torch.Tensor | None) -> Quantizer:
         element = _element(recipe, role)

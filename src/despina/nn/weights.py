@@ -27,20 +27,20 @@ def _count_optimizer_steps() -> None:
 
 
 @dataclasses.dataclass
-class Quantized:
+class CachedWeight:
     """The first backward pass adds the copy by columns."""
 
     stamp: Any
-    by_rows: Operand
-    by_columns: Operand | None = None
+    rowwise: Operand
+    columnwise: Operand | None = None
 
 
 class WeightCache:
     """One entry for each matmul of a layer. It is neither copied nor pickled with the layer."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, Quantized] = {}
-        self._in_graphs: list[Quantized] = []
+        self._entries: dict[int, CachedWeight] = {}
+        self._in_graphs: list[CachedWeight] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightCache, ()
@@ -50,7 +50,7 @@ class WeightCache:
 
     def entry(
         self, index: int, weights: Sequence[torch.Tensor], how: Any, refresh: bool, quantize: Callable[[], Operand]
-    ) -> Quantized:
+    ) -> CachedWeight:
         """The one that is kept, unless the weights or `how` they are quantised are seen to have changed."""
         _count_optimizer_steps()
         stamp = how, [_stamp(weight) for weight in weights]
@@ -58,7 +58,7 @@ class WeightCache:
             self._entries.pop(index, None)
             # What inference mode makes cannot be saved for a later backward pass.
             with torch.inference_mode(False), torch.no_grad():
-                self._entries[index] = Quantized(stamp, quantize())
+                self._entries[index] = CachedWeight(stamp, quantize())
         if is_capturing(weights[0]):
             self._in_graphs.append(self._entries[index])
         return self._entries[index]

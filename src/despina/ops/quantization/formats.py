@@ -53,6 +53,11 @@ ELEMENTS = {
 }
 
 
+def max_unclipped(element: str) -> float:
+    """Up to here, saturating to the element's largest value is no worse than rounding is elsewhere."""
+    return ELEMENTS[element].max_value * (1 + 1 / 32)
+
+
 # A tensor's data, block scales, scale and zero points. A format lacks some of the last three.
 Parts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
 

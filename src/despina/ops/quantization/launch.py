@@ -12,6 +12,7 @@ import despina.language as tl
 from despina.ops.device import launching_on
 from despina.ops.quantization import tuning
 from despina.ops.quantization.formats import Parts, Scheme, scale_shape
+from despina.ops.quantization.kernels import cast_transpose
 from despina.ops.quantization.kernels import quantize as kernels
 from despina.ops.quantization.kernels.tiles import Plain
 from despina.runtime.helpers import cdiv
@@ -40,7 +41,7 @@ def _lies_transposed(matrices: torch.Tensor) -> bool:
     return matrices.stride(1) == 1 and matrices.stride(2) != 1 and min(matrices.shape[1:]) > 1
 
 
-def _index_type(*extents: int) -> tl.dtype:
+def index_type(*extents: int) -> tl.dtype:
     return tl.int32 if max(extents) < 1 << 30 else tl.int64
 
 
@@ -49,18 +50,22 @@ def _extents(matrices: int, rows: int, columns: int) -> tuple[int, int, int | No
     return rows, columns, None if matrices == 1 else matrices
 
 
+def _strides(source: torch.Tensor) -> tuple[int, ...]:
+    """Those that are never used would only make variants, and are 0."""
+    return tuple(stride if size > 1 else 0 for size, stride in zip(source.shape, source.stride()))
+
+
 def _run(kernel: JITFunction[Any], source: torch.Tensor, tiles: tuning.Tiling, *arguments: Any) -> None:
     matrices, *shape = source.shape
-    # Strides that are never used would only make variants.
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(source.shape, source.stride()))
-    constants = tiles.tile, tiles.patch, tiles.columnwise_patch, _index_type(*shape)
+    constants = tiles.tile, tiles.patch, tiles.columnwise_patch, index_type(*shape)
     with launching_on(source.device):
         kernel[(tiles.programs(matrices, *shape),)](
-            source, _extents(*source.shape), strides, *arguments, *constants, **tiles.options
+            source, _extents(*source.shape), _strides(source), *arguments, *constants, **tiles.options
         )
 
 
 def _find_shared_amax(source: torch.Tensor, sides: list[kernels.Side | None], schemes: list[Scheme | None]) -> None:
+    sides = [None if side is None or side.shared_amax is None else side for side in sides]
     if any(side is not None for side in sides):
         schemes = [None if side is None else scheme for side, scheme in zip(sides, schemes)]
         _run(kernels.amax_kernel, source, tuning.for_amax(*source.shape[1:], *schemes), *sides, *_texts(schemes))
@@ -116,7 +121,6 @@ def quantize(
         and not first.hadamard
         and rowwise.scale is columnwise.scale
     )
-    same_codes = same_scale and first.format == "fp8" and seed is None
     requests = [rowwise, columnwise]
     if column_sums is None and _lies_transposed(source):
         source, requests = source.mT, requests[::-1]
@@ -124,23 +128,51 @@ def quantize(
     schemes = [None if request is None else request.scheme for request in requests]
     tiles = tuning.for_quantizing(rows, columns, *schemes, first.is_scaled and rowwise.scale is None)
 
-    near = requests[0] and _side(requests[0], (matrices, rows, columns), tiles.tile, None)
-    found = near.shared_amax if near and same_scale else None
-    far = requests[1] and _side(requests[1], (matrices, columns, rows), tiles.tile[::-1], found)
-    shared_amax = [
-        side if side and side.shared_amax is not None else None for side in (near, None if same_scale else far)
-    ]
-    _find_shared_amax(source, shared_amax, schemes)
-    if same_codes and near and far and far.amax is not None:
-        near = near._replace(amax=far.amax)
+    sides: list[kernels.Side | None] = [None, None]
+    shared_amax = None
+    if requests[0] is not None:
+        sides[0] = side = _side(requests[0], (matrices, rows, columns), tiles.tile, None)
+        shared_amax = side.shared_amax if same_scale else None
+    if requests[1] is not None:
+        sides[1] = _side(requests[1], (matrices, columns, rows), tiles.tile[::-1], shared_amax)
+    _find_shared_amax(source, [sides[0], None] if same_scale else sides, schemes)
 
-    bands = cdiv(rows, tiles.tile[0])
-    partial = column_sums
-    if column_sums is not None and bands > 1:
-        partial = column_sums.new_empty(matrices, bands, columns)
-    _run(kernels.quantize_kernel, source, tiles, near, far, seed, partial, *_texts(schemes), same_codes)
-    if partial is not None and column_sums is not None and bands > 1:
-        add_rows(partial, column_sums)
+    tile_rows = cdiv(rows, tiles.tile[0])
+    partial_sums = column_sums
+    if column_sums is not None and tile_rows > 1:
+        partial_sums = column_sums.new_empty(matrices, tile_rows, columns)
+    if same_scale and first.format == "fp8" and seed is None:
+        _cast_transpose(source, tiles, first, sides, rowwise.amax, partial_sums)
+    else:
+        _run(kernels.quantize_kernel, source, tiles, *sides, seed, partial_sums, *_texts(schemes))
+    if partial_sums is not None and column_sums is not None and tile_rows > 1:
+        add_rows(partial_sums, column_sums)
+
+
+def _cast_transpose(
+    source: torch.Tensor,
+    tiles: tuning.Tiling,
+    scheme: Scheme,
+    sides: list[Any],
+    running_amax: torch.Tensor | None,
+    partial_sums: torch.Tensor | None,
+) -> None:
+    """Both sides of FP8 that share their scale, and so their codes."""
+    rowwise, columnwise = sides
+    arguments = (
+        cast_transpose.Source(source, _strides(source)),
+        _extents(*source.shape),
+        cast_transpose.Outputs(rowwise.out.data, columnwise.out.data, partial_sums, source.shape[2]),
+        cast_transpose.Scales(rowwise.given_scale, rowwise.shared_amax, (rowwise.out.scale, columnwise.out.scale)),
+        running_amax,
+    )
+    config = cast_transpose.Config(scheme, tiles.tile, index_type(*source.shape[1:]))
+    grid = (tiles.programs(*source.shape),)
+    with launching_on(source.device):
+        if rowwise.given_scale is None:
+            cast_transpose.cast_by_amax_kernel[grid](*arguments, None, config, **tiles.options)
+        else:
+            cast_transpose.cast_kernel[grid](*arguments, config, **tiles.options)
 
 
 def add_rows(partial_sums: torch.Tensor, out: torch.Tensor) -> None:
@@ -169,6 +201,6 @@ def dequantize(parts: Parts, format: str, block: tuple[int, int], out: torch.Ten
             block,
             per,
             tiles.tile,
-            _index_type(rows, columns),
+            index_type(rows, columns),
             **tiles.options,
         )

@@ -89,3 +89,10 @@ def for_quantizing(
     if columnwise.format == "fp8_block":
         return Tiling(tile, (1, 16) if columnwise.block_rows == 1 else (8, 8), _warps(tile, 64), (8, 8))
     return Tiling(tile, (1, run), _warps(tile, 64), (16, 4))
+
+
+def for_fused_cast(tiles_read: int, transposes: bool) -> Tiling:
+    """For the FP8 cast of a layer. The more tiles its prologue reads the smaller they are, to keep several on an SM."""
+    if transposes:
+        return Tiling((128 if tiles_read == 1 else 64, 64), (1, 8), warps=4)
+    return Tiling((32 if tiles_read == 1 else 16, 256), (1, 8), warps=4)

@@ -29,20 +29,6 @@ class Side(NamedTuple):
 
 
 @despina.jit
-def _place(
-    program: tl.tensor, shape: Shape, TILE: tl.constexpr, INDEX: tl.constexpr
-) -> tuple[tl.tensor, Corner, tl.tensor]:
-    """A program's matrix, its corner there, and its number among all rows of tiles."""
-    down = tl.cast((shape[0] - 1) // TILE[0] + 1, tl.uint32)
-    across = tl.cast((shape[1] - 1) // TILE[1] + 1, tl.uint32)
-    program = program.to(tl.uint32)
-    band = program // across
-    matrix = tl.cast(0, tl.uint32) if shape[2] is None else band // down
-    corner = (band - matrix * down).to(INDEX) * TILE[0], (program - band * across).to(INDEX) * TILE[1]
-    return matrix.to(tl.int64), corner, band
-
-
-@despina.jit
 def _transformed(x: tl.tensor, corner: Corner, shape: Shape, SCHEME: tl.constexpr) -> tl.tensor:
     return transforms.hadamard(x, corner[1], shape[1]) if resolved(SCHEME).hadamard else x
 
@@ -98,7 +84,7 @@ def amax_kernel(
     It runs backward: the end of a tensor that was just written is still in the L2 cache, and the start will be there
     for the next pass.
     """
-    matrix, corner, _ = _place(tl.num_programs(0) - 1 - tl.program_id(0), shape, TILE, INDEX)
+    matrix, corner, _ = tiles.locate(tl.num_programs(0) - 1 - tl.program_id(0), shape, TILE, INDEX)
     source += matrix * strides[0]
     if rowwise is not None:
         x = tiles.load_tile(source, corner, shape, strides[1:], TILE, PATCH)
@@ -165,38 +151,30 @@ def quantize_kernel(
     partial_sums: tl.tensor | None,
     ROWWISE: tl.constexpr,
     COLUMNWISE: tl.constexpr,
-    SAME_CODES: tl.constexpr,
     TILE: tl.constexpr,
     PATCH: tl.constexpr,
     COLUMNWISE_PATCH: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """With `SAME_CODES`, one side is the other's bytes, transposed."""
-    matrix, corner, band = _place(tl.program_id(0), shape, TILE, INDEX)
+    """Each side has its own codes. Where they would be the same bytes, `cast_transpose.py` is quicker."""
+    matrix, corner, tile_row = tiles.locate(tl.program_id(0), shape, TILE, INDEX)
     x = tiles.load_tile(source + matrix * strides[0], corner, shape, strides[1:], TILE, PATCH)
-    if SAME_CODES:
-        scale = _outer_scale(rowwise, x, matrix, corner, shape, ROWWISE)
-        _outer_scale(columnwise, x, matrix, corner, shape, COLUMNWISE)
-        tiles.store_fp8_both(rowwise.out, columnwise.out, x, corner, scale, matrix)
-        if rowwise.amax is not None:
-            tiles.record_amax(rowwise.amax, x)
-    else:
-        if seed is not None:
-            seed = tl.load(seed)
-        if rowwise is not None:
-            _quantize_side(rowwise, x, matrix, corner, shape, seed, ROWWISE)
-        if columnwise is not None:
-            # The cache serves this, and each thread gets whole blocks for less than an exchange would cost.
-            x = tiles.load_tile(source + matrix * strides[0], corner, shape, strides[1:], TILE, COLUMNWISE_PATCH)
-            _quantize_side(columnwise, x.T, matrix, (corner[1], corner[0]), (shape[1], shape[0]), seed, COLUMNWISE)
+    if seed is not None:
+        seed = tl.load(seed)
+    if rowwise is not None:
+        _quantize_side(rowwise, x, matrix, corner, shape, seed, ROWWISE)
+    if columnwise is not None:
+        # The cache serves this, and each thread gets whole blocks for less than an exchange would cost.
+        x = tiles.load_tile(source + matrix * strides[0], corner, shape, strides[1:], TILE, COLUMNWISE_PATCH)
+        _quantize_side(columnwise, x.T, matrix, (corner[1], corner[0]), (shape[1], shape[0]), seed, COLUMNWISE)
     if partial_sums is not None:
-        tiles.store_column_sums(partial_sums, x, band, corner[1], shape[1])
+        tiles.store_column_sums(partial_sums, x, tile_row, corner[1], shape[1])
 
 
 @despina.jit
 def add_rows_kernel(source: tl.tensor, shape: Shape, out: tl.tensor, TILE: tl.constexpr) -> None:
     """Sums the rows of contiguous FP32 matrices, in an order that depends only on their shape."""
-    matrix, corner, _ = _place(tl.program_id(0), (1, *shape[1:]), (1, TILE[1]), tl.int64)
+    matrix, corner, _ = tiles.locate(tl.program_id(0), (1, *shape[1:]), (1, TILE[1]), tl.int64)
     total = tl.zeros(TILE, tl.float32)
     for row in range(0, shape[0], TILE[0]):
         total += tiles.load_tile(
@@ -219,7 +197,7 @@ def dequantize_kernel(
     R: tl.constexpr = TILE[0]
     C: tl.constexpr = TILE[1]
     rows = shape[0]
-    matrix, corner, _ = _place(tl.program_id(0), shape, TILE, INDEX)
+    matrix, corner, _ = tiles.locate(tl.program_id(0), shape, TILE, INDEX)
     indices, mask = tiles.rows_of(matrix, corner[0], rows, R)
     PER_BYTE: tl.constexpr = 2 if resolved(FORMAT).is_four_bit else 1
     places = corner[1] // PER_BYTE + tl.arange(0, C // PER_BYTE)

@@ -45,6 +45,20 @@ class Plain(NamedTuple):
 
 
 @despina.jit
+def locate(
+    tile: tl.tensor, shape: Shape, TILE: tl.constexpr, INDEX: tl.constexpr
+) -> tuple[tl.tensor, Corner, tl.tensor]:
+    """The matrix of the tile with this number, its corner there, and its row among all matrices' rows of tiles."""
+    down = tl.cast((shape[0] - 1) // TILE[0] + 1, tl.uint32)
+    across = tl.cast((shape[1] - 1) // TILE[1] + 1, tl.uint32)
+    tile = tile.to(tl.uint32)
+    tile_row = tile // across
+    matrix = tl.cast(0, tl.uint32) if shape[2] is None else tile_row // down
+    corner = (tile_row - matrix * down).to(INDEX) * TILE[0], (tile - tile_row * across).to(INDEX) * TILE[1]
+    return matrix.to(tl.int64), corner, tile_row
+
+
+@despina.jit
 def load_tile(
     matrix: tl.tensor, corner: Corner, shape: Shape, strides: Strides, TILE: tl.constexpr, PATCH: tl.constexpr = (1, 8)
 ) -> tl.tensor:
@@ -171,16 +185,6 @@ def store_tile(
 
 
 @despina.jit
-def store_fp8_both(
-    rowwise: Plain, columnwise: Plain, x: tl.tensor, corner: Corner, scale: tl.tensor, matrix: tl.tensor | int = 0
-) -> None:
-    """Casts a tile once with a scalar scale, and stores it and its transpose. The element type is that of the data."""
-    codes = codecs.encode_fp8(x, scale, "e5m2" if rowwise.data.dtype.element_ty == tl.float8e5 else "e4m3")
-    store_data(rowwise, codes, *rows_of(matrix, corner[0], columnwise.columns, x.shape[0]), corner[1])
-    store_data(columnwise, codes.T, *rows_of(matrix, corner[1], rowwise.columns, x.shape[1]), corner[0])
-
-
-@despina.jit
 def raise_to(amax: tl.tensor, magnitudes: tl.tensor, mask: tl.tensor | None = None) -> None:
     """An atomic maximum. Magnitudes are in the order of their bits, with NaN last."""
     bits = magnitudes.to(tl.int32, bitcast=True) & 0x7FFFFFFF
@@ -195,8 +199,8 @@ def record_amax(amax: tl.tensor, x: tl.tensor) -> None:
 
 @despina.jit
 def store_column_sums(
-    partial_sums: tl.tensor, x: tl.tensor, row_tile: tl.tensor, first_column: tl.tensor, columns: tl.tensor
+    partial_sums: tl.tensor, x: tl.tensor, tile_row: tl.tensor, first_column: tl.tensor, columns: tl.tensor
 ) -> None:
-    """Fills part of row `row_tile` of FP32 [row tiles, columns], from a zero-padded tile."""
+    """Fills part of row `tile_row` of FP32 [row tiles, columns], from a zero-padded tile."""
     places = first_column + tl.arange(0, x.shape[1])
-    tl.store(partial_sums + tl.cast(row_tile, tl.int64) * columns + places, tl.sum(x, 0), places < columns)
+    tl.store(partial_sums + tl.cast(tile_row, tl.int64) * columns + places, tl.sum(x, 0), places < columns)
