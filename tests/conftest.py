@@ -57,10 +57,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_settings(tmp_path_factory):
-    """No test sees the user's cache or target."""
+    """No test sees the user's cache or target, and every compilation verifies its IR after each pass."""
     with pytest.MonkeyPatch.context() as patch:
         for variable in ("DESPINA_TARGET", "DESPINA_STRICT", "TRITON_INTERPRET", "TRITON_DEBUG"):
             patch.delenv(variable, raising=False)
+        patch.setenv("DESPINA_VERIFY", "1")
         for variable in ("DESPINA_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
             patch.setenv(variable, str(tmp_path_factory.mktemp("cache")))
         yield

@@ -9,7 +9,6 @@ import despina
 import despina.language as tl
 from despina.compiler.ptx.version import required_version
 from despina.core.targets import CAPABILITIES, TARGETS, target_of_card
-from despina.explain.occupancy import RESIDENCY
 from despina.runtime.gpu import assembler, cuda
 
 ACCUMULATOR, LEFT, RIGHT = "{f0, f1, f2, f3}", "{r0, r1, r2, r3}", "{r4, r5}"
@@ -69,7 +68,7 @@ def test_an_sm_holds_the_warps_and_blocks_that_ptxas_allows(assemble, every_targ
         done = assemble(TARGETS[every_target], directives=f".maxntid {threads} .minnctapersm {blocks}")
         return done.returncode == 0 and "warning" not in done.stderr
 
-    warps, blocks = RESIDENCY[every_target]
+    warps, blocks = TARGETS[every_target].multiprocessor[:2]
     assert holds(32, blocks) and not holds(32, blocks + 1)
     assert holds(128, warps // 4) and not holds(128, warps // 4 + 1)
 

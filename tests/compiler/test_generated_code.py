@@ -12,15 +12,13 @@ import pytest
 
 import despina
 import despina.language
-from despina.compiler.notes import Notes
-from despina.compiler.pipeline import fit, lower, simplify
-from despina.compiler.ptx.module import LOWERINGS
-from despina.compiler.schedule.layouts.rematerialization import is_local
+from despina.compiler.pipeline import lower
+from despina.compiler.ptx.module import LOWERINGS, MMA_LOWERINGS
 from despina.core import dtypes
 from despina.core.options import CompileOptions
 from despina.core.targets import TARGETS
 from despina.frontend.lowering import build_ir
-from despina.ir import SPECS, Op, verify
+from despina.ir import DESCRIPTOR_ACCESSES, SPECS, THREAD_LOCAL
 from despina.language.arguments import ConstantArgument, DescriptorArgument, ScalarArgument
 
 
@@ -99,16 +97,6 @@ def test_no_wgmma_is_wider_than_the_register_limit_allows(rows, columns, warps, 
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("case", CASES)
-def test_the_ir_stays_well_formed(case, target):
-    function, target, options = front_end(case, TARGETS[target])
-    verify(function)
-    function = simplify(function, target, options, Notes())
-    verify(function)
-    verify(fit(function, target, options, Notes())[0].function)
-
-
 @pytest.mark.parametrize("case", ["add", "softmax", "transpose", "running_sum"])
 def test_memory_bound_kernels_move_sixteen_bytes_at_a_time(case):
     accesses = re.findall(r"(?:ld|st)\.global\S*", lower(*front_end(case, TARGETS["sm_80"])).ptx)
@@ -116,5 +104,5 @@ def test_memory_bound_kernels_move_sixteen_bytes_at_a_time(case):
 
 
 def test_every_operation_is_lowered():
-    local = {name for name in SPECS if is_local(Op(name, (), {}, (), (), None))}
-    assert SPECS.keys() - local - LOWERINGS.keys() == {"descriptor_load", "descriptor_store"}
+    for asynchronous in MMA_LOWERINGS.values():
+        assert SPECS.keys() - THREAD_LOCAL - LOWERINGS.keys() - asynchronous.keys() == DESCRIPTOR_ACCESSES

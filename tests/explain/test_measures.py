@@ -5,26 +5,26 @@ import pytest
 
 import despina
 import despina.language as tl
+from despina.core.occupancy import occupancy
 from despina.core.targets import TARGETS
-from despina.explain.findings import Occupancy
 from despina.explain.instructions import instructions_of
-from despina.explain.occupancy import occupancy
 
 
 @pytest.mark.parametrize(
     ("target", "threads", "shared_bytes", "columns", "registers", "expected"),
     [
-        ("sm_80", 128, 0, 0, 16, Occupancy(16, 64, 64, ["warp slots"])),
-        ("sm_86", 32, 0, 0, 16, Occupancy(16, 16, 48, ["block slots"])),
+        ("sm_80", 128, 0, 0, 16, (16, ["warp slots"])),
+        ("sm_86", 32, 0, 0, 16, (16, ["block slots"])),
         # A warp's 33 registers are rounded up to 40.
-        ("sm_90", 256, 0, 0, 33, Occupancy(6, 48, 64, ["registers"])),
-        ("sm_120", 128, 49 * 1024, 0, None, Occupancy(2, 8, 48, ["shared memory"])),
-        ("sm_120", 128, 49 * 1024 + 1, 0, None, Occupancy(1, 4, 48, ["shared memory"])),
-        ("sm_100", 128, 1024, 256, 64, Occupancy(2, 8, 64, ["tensor memory"])),
+        ("sm_90", 256, 0, 0, 33, (6, ["registers"])),
+        ("sm_120", 128, 49 * 1024, 0, None, (2, ["shared memory"])),
+        ("sm_120", 128, 49 * 1024 + 1, 0, None, (1, ["shared memory"])),
+        ("sm_100", 128, 1024, 256, 64, (2, ["tensor memory"])),
     ],
 )
 def test_occupancy(target, threads, shared_bytes, columns, registers, expected):
-    assert occupancy(TARGETS[target], threads, shared_bytes, columns, registers) == expected
+    found = occupancy(TARGETS[target], threads, shared_bytes, columns, registers)
+    assert (found.blocks, found.limited_by) == expected
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _serve(connection, cache_dir):
 
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", despina.DespinaWarning)
-    despina.configure(cache_dir=cache_dir, traceback=True)
+    despina.configure(cache_dir=cache_dir, traceback=True, verify=True)
     connection.send(None)
     while True:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from despina.core.errors import CompilationError, Location
-from despina.ir import SPECS, Function
+from despina.ir import ELEMENTWISE, Function
 
 MAX_INSTRUCTIONS = 1_000_000
 
@@ -14,7 +14,7 @@ def check_code_size(function: Function, threads: int) -> None:
     """Refuses, before any is emitted, code that would take minutes to emit and hours to assemble."""
     by_location: collections.Counter[Location | None] = collections.Counter()
     for op in function.body.walk():
-        if SPECS[op.name].elementwise or op.name in ("load", "store"):
+        if op.name in ELEMENTWISE or op.name in ("load", "store"):
             by_location[op.location] += max((value.type.size for value in op.operands), default=0) // threads
     if by_location.total() > MAX_INSTRUCTIONS:
         ((location, most),) = by_location.most_common(1)

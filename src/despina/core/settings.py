@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     dump_dir: str
     ptxas: str
     traceback: bool
+    verify: bool
     interpret: bool
     debug: bool
     always_compile: bool
@@ -67,6 +68,7 @@ def current() -> Settings:
         dump_dir=read("DESPINA_DUMP_DIR") or _default_dump_dir(),
         ptxas=read("DESPINA_PTXAS", ""),
         traceback=flag("DESPINA_TRACEBACK", flag("TRITON_FRONT_END_DEBUGGING")),
+        verify=flag("DESPINA_VERIFY"),
         interpret=flag("TRITON_INTERPRET"),
         debug=flag("TRITON_DEBUG"),
         always_compile=flag("TRITON_ALWAYS_COMPILE"),

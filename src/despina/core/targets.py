@@ -1,4 +1,4 @@
-"""What each GPU generation can do. Passes ask `has(...)` and never compare SM numbers."""
+"""The hardware table: what each GPU generation has and can do. Passes ask `has(...)` and never compare SM numbers."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ from typing import NamedTuple
 from despina.core.errors import TargetError
 
 KIB = 1024
+WARP_SIZE = 32
+MAX_BLOCK_THREADS = 1024
+# The 32-bit registers of an SM, in every generation.
+SM_REGISTERS = 64 * KIB
+# The columns of an SM's tensor memory, where it has any (PTX ISA 9.7.16.1).
+TENSOR_COLUMNS = 512
 # The driver takes this shared memory for each block, so an SM has this much more than one block may ask for.
 RESERVED_SHARED = KIB
 
@@ -27,6 +33,26 @@ CAPABILITIES = {
 }
 
 
+class Multiprocessor(NamedTuple):
+    """The most warps and blocks that one SM holds, and its dense tensor-core FLOPs in a clock (0 for none or unknown).
+
+    GeForce cards halve the BF16 and FP8 rates with FP32 accumulation.
+    """
+
+    warps: int
+    blocks: int
+    bf16_flops: int = 0
+    fp8_flops: int = 0
+    fp4_flops: int = 0
+
+
+class TypicalCard(NamedTuple):
+    """A common card of a generation, which stands in where none is at hand."""
+
+    sms: int
+    gb_per_s: int
+
+
 class Target(NamedTuple):
     """`arch` is the assembler's name for it; `shared_limit` is the opt-in shared memory of one block.
 
@@ -37,6 +63,8 @@ class Target(NamedTuple):
     arch: str
     ptx_version: str
     shared_limit: int
+    multiprocessor: Multiprocessor
+    typical: TypicalCard
     capabilities: frozenset[str]
 
     @property
@@ -62,21 +90,19 @@ _HOPPER = _PORTABLE | {"setmaxnreg", "wgmma"}
 _BLACKWELL = _PORTABLE | {"setmaxnreg", "tcgen05"}
 _WORKSTATION = _PORTABLE | {"setmaxnreg", "fp8_mma", "block_scale"}
 
-TARGETS = {
-    target.name: target
-    for target in (
-        Target(80, "sm_80", "8.0", 163 * KIB, _AMPERE),
-        Target(86, "sm_86", "8.0", 99 * KIB, _AMPERE),
-        Target(87, "sm_87", "8.0", 163 * KIB, _AMPERE),
-        Target(89, "sm_89", "8.0", 99 * KIB, _ADA),
-        Target(90, "sm_90a", "8.0", 227 * KIB, _HOPPER),
-        Target(100, "sm_100a", "8.6", 227 * KIB, _BLACKWELL),
-        Target(103, "sm_103a", "8.8", 227 * KIB, _BLACKWELL),
-        Target(110, "sm_110a", "9.0", 227 * KIB, _BLACKWELL),
-        Target(120, "sm_120a", "8.7", 99 * KIB, _WORKSTATION),
-        Target(121, "sm_121a", "8.8", 99 * KIB, _WORKSTATION),
-    )
-}
+_TABLE = (
+    Target(80, "sm_80", "8.0", 163 * KIB, Multiprocessor(64, 32, 2048), TypicalCard(108, 2039), _AMPERE),
+    Target(86, "sm_86", "8.0", 99 * KIB, Multiprocessor(48, 16, 1024), TypicalCard(82, 936), _AMPERE),
+    Target(87, "sm_87", "8.0", 163 * KIB, Multiprocessor(48, 16), TypicalCard(16, 205), _AMPERE),
+    Target(89, "sm_89", "8.0", 99 * KIB, Multiprocessor(48, 24, 1024, 2048), TypicalCard(128, 1008), _ADA),
+    Target(90, "sm_90a", "8.0", 227 * KIB, Multiprocessor(64, 32, 4096, 8192), TypicalCard(132, 3350), _HOPPER),
+    Target(100, "sm_100a", "8.6", 227 * KIB, Multiprocessor(64, 32, 8192, 16384, 32768), TypicalCard(148, 8000), _BLACKWELL),
+    Target(103, "sm_103a", "8.8", 227 * KIB, Multiprocessor(64, 32, 8192, 16384, 49152), TypicalCard(148, 8000), _BLACKWELL),
+    Target(110, "sm_110a", "9.0", 227 * KIB, Multiprocessor(48, 24), TypicalCard(20, 273), _BLACKWELL),
+    Target(120, "sm_120a", "8.7", 99 * KIB, Multiprocessor(48, 24, 1024, 2048, 4096), TypicalCard(170, 1792), _WORKSTATION),
+    Target(121, "sm_121a", "8.8", 99 * KIB, Multiprocessor(48, 24), TypicalCard(48, 273), _WORKSTATION),
+)  # fmt: skip
+TARGETS = {target.name: target for target in _TABLE}
 
 
 def target_named(name: str) -> Target:
@@ -95,5 +121,11 @@ def target_of_card(card: str, major: int, minor: int, shared_limit: int) -> Targ
             f"{card} is an SM{sm} GPU, and Despina needs SM80 (Ampere) or newer. "
             "Use a newer card, or pass CPU tensors to run the kernel on the interpreter."
         )
-    portable = Target(sm, "sm_90", "8.0", 0, _PORTABLE) if sm >= 90 else TARGETS["sm_80"]._replace(sm=sm)
-    return TARGETS.get(f"sm_{sm}", portable)._replace(shared_limit=shared_limit)
+    if known := TARGETS.get(f"sm_{sm}"):
+        return known._replace(shared_limit=shared_limit)
+    portable = TARGETS["sm_90"]._replace(arch="sm_90", capabilities=_PORTABLE) if sm >= 90 else TARGETS["sm_80"]
+    # Its SMs are taken to be the smallest that there are.
+    smallest = Multiprocessor(warps=48, blocks=16)
+    return portable._replace(
+        sm=sm, shared_limit=shared_limit, multiprocessor=smallest, typical=TARGETS["sm_120"].typical
+    )

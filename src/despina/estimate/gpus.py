@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from despina.estimate.names import choose, find
 from despina.estimate.records import EstimateError, Gpu, Link, Rate
@@ -69,40 +69,22 @@ _DRIVER_NAMES = {
 }
 
 
-class _Generation(NamedTuple):
-    """Dense tensor-core FLOPs of one SM in one clock. GeForce cards halve the first two, with FP32 accumulation."""
-
-    bf16: int
-    fp8: int = 0
-    fp4: int = 0
-
-
-_GENERATIONS = {
-    (8, 0): _Generation(2048),
-    (8, 6): _Generation(1024),
-    (8, 9): _Generation(1024, 2048),
-    (9, 0): _Generation(4096, 8192),
-    (10, 0): _Generation(8192, 16384, 32768),
-    (10, 3): _Generation(8192, 16384, 49152),
-    (12, 0): _Generation(1024, 2048, 4096),
-}
-
-
 def describe_card(card: Any, memory_bytes: int) -> Gpu:
     """A card of the table with the memory that its driver reports, or else figures from its clocks and widths."""
     label, gib = card.name.removeprefix("NVIDIA "), memory_bytes / 2**30
     for name, pattern in _DRIVER_NAMES.items():
         if re.fullmatch(pattern, label):
             return replace(GPUS[name], name="local", label=f"{GPUS[name].label} (local)", memory_gib=gib)
-    if card.capability not in _GENERATIONS:
+    generation = card.target.multiprocessor
+    if not generation.bf16_flops:
         raise EstimateError(
             f"the tensor-core rates of this {label} are not known. "
             "Give its figures: --gpu custom --vram GIB --bandwidth GB/S --tflops TFLOP/S"
         )
-    generation = _GENERATIONS[card.capability]
     tera_clocks = card.attribute("MULTIPROCESSOR_COUNT") * card.attribute("CLOCK_RATE") / 1e9
     halved = 0.5 if "GeForce" in label else 1
-    rates = generation.bf16 * halved * tera_clocks, generation.fp8 * halved * tera_clocks, generation.fp4 * tera_clocks
+    per_clock = generation.bf16_flops * halved, generation.fp8_flops * halved, generation.fp4_flops
+    rates = [flops * tera_clocks for flops in per_clock]
     # The clock is in kHz and the bus in bits, which move on both edges.
     gb_per_s = 2 * card.attribute("MEMORY_CLOCK_RATE") * card.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8e6
     return _gpu("local", f"{label} (local)", gib, gb_per_s, *rates, pcie=PCIE_5 if card.capability >= (9,) else PCIE_4)

@@ -7,9 +7,10 @@ from typing import Any
 
 from despina.compiler.lowered import LoweredKernel
 from despina.core.errors import DespinaError, OutOfResources
-from despina.explain.findings import Failure, Kernel, Memory, Owner, Registers, Remark
+from despina.core.occupancy import occupancy
+from despina.core.targets import TENSOR_COLUMNS, WARP_SIZE
+from despina.explain.findings import Failure, Kernel, Memory, Occupancy, Owner, Registers, Remark
 from despina.explain.instructions import instructions_of
-from despina.explain.occupancy import TENSOR_COLUMNS, occupancy
 from despina.language.arguments import Argument, ConstantArgument, ScalarArgument
 from despina.language.source import KernelFunction, SourceFunction
 from despina.runtime.arguments.binding import signature_entry
@@ -68,7 +69,9 @@ def measure(found: Kernel, compiled: CompiledKernel, dump: bool) -> None:
         found.registers = Registers(compiled.n_regs, *assembly.spilled_bytes)
         found.notes += [Remark("slowed", message) for message in assembly.performance_messages]
     registers = compiled.n_regs if assembly else None
-    found.occupancy = occupancy(target, lowered.threads, lowered.shared_bytes, lowered.tensor_columns, registers)
+    resident = occupancy(target, lowered.threads, lowered.shared_bytes, lowered.tensor_columns, registers)
+    warps = resident.blocks * lowered.threads // WARP_SIZE
+    found.occupancy = Occupancy(resident.blocks, warps, target.multiprocessor.warps, resident.limited_by)
     found.instructions = instructions_of(lowered.ptx)
 
 

@@ -10,7 +10,6 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from despina.core.targets import Target
-from despina.explain.occupancy import RESIDENCY
 from despina.explain.results import Results
 from despina.runtime.errors import GENERATED
 
@@ -76,7 +75,7 @@ def _answer_queries(torch: Any, target: Target) -> None:
         minor=minor,
         total_memory=_MEMORY_BYTES,
         multi_processor_count=_MULTIPROCESSORS,
-        max_threads_per_multi_processor=32 * RESIDENCY[target.name].warps,
+        max_threads_per_multi_processor=32 * target.multiprocessor.warps,
         regs_per_multiprocessor=1 << 16,
         shared_memory_per_block=48 << 10,
         shared_memory_per_block_optin=target.shared_limit,

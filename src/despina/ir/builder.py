@@ -11,8 +11,8 @@ from despina.core.errors import InternalError, Location
 from despina.core.floats import round_float
 from despina.ir.fold import fold
 from despina.ir.nodes import Block, Function, Op, Shape, Type, Value
+from despina.ir.schema import Effect
 from despina.ir.specs import SPECS, effects_of
-from despina.ir.table import Effect
 
 Branch = Callable[[], Sequence[Value] | None]
 

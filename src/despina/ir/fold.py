@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from despina.ir.nodes import Type, Value, constant_of
-from despina.ir.specs import SPECS
-from despina.ir.table import Attrs
+from despina.ir.schema import Attrs
+from despina.ir.specs import ELEMENTWISE, REARRANGEMENTS
 
 if TYPE_CHECKING:
     from despina.ir.builder import Builder
@@ -44,9 +44,9 @@ def fold(
     builder: Builder, name: str, operands: tuple[Value, ...], attrs: Attrs, types: Sequence[Type]
 ) -> tuple[Value, ...] | None:
     """Results that make the operation needless, or None."""
-    if SPECS[name].elementwise:
+    if name in ELEMENTWISE:
         result = _fold_elementwise(builder, name, operands, attrs, types[0])
-    elif name in ("broadcast", "reshape", "permute"):
+    elif name in REARRANGEMENTS:
         result = _fold_movement(builder, name, operands[0], attrs, types[0])
     elif name == "split" and operands[0].op is not None and operands[0].op.name == "join":
         return operands[0].op.operands

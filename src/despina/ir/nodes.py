@@ -77,6 +77,12 @@ class Op:
         (only,) = self.results
         return only
 
+    def walk(self) -> Iterator[Op]:
+        """Itself, and then every operation within it."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
     def __repr__(self) -> str:
         return f"<{self.name} {self.attrs}>"
 

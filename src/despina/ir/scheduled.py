@@ -1,98 +1,39 @@
-"""What scheduling adds to the IR: shared-memory buffers, rings, asynchronous operations and roles."""
+"""The operations that scheduling adds: shared memory, asynchronous copies and dots, pipelines and warp roles.
+
+A *slot* is an int32 scalar that chooses one tile of a ring buffer.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
 from despina.core import dtypes
 from despina.core.dtypes import DType
+from despina.ir.buffers import Boxes, Buffer, Pipeline, SharedOperand, TensorBuffer, TileBuffer
+from despina.ir.mma import TCGEN05, WGMMA
 from despina.ir.nodes import Block, Type
-from despina.ir.table import Attrs, Effect, OpSpec, nothing, require
-from despina.layout.shared import SWIZZLE_ALIGNMENT, SharedLayout, panelled
+from despina.ir.schema import (
+    Attrs,
+    BufferUse,
+    Effect,
+    OpSpec,
+    Rule,
+    Trait,
+    TupleOf,
+    one_of,
+    optional,
+    require,
+    required,
+)
+from despina.ir.table import DOT_ACCUMULATORS, FLAG, SCRATCH, USES_SCRATCH, pointee
+from despina.layout.global_memory import Pattern
 
-LOOPS = ("for", "while", "persistent_loop")
-MBARRIER_BYTES = 8
-
-
-class Buffer:
-    """Shared memory with an owner to name in the ledger. Allocation sets `offset`."""
-
-    memory = "shared"
-    # Whether it keeps its place to the end of the kernel.
-    lasting = False
-    # How many steps of a loop it holds data for.
-    stages = 1
-
-    def __init__(self, owner: str, size: int, alignment: int = 16) -> None:
-        self.owner, self.size, self.alignment, self.offset = owner, size, alignment, -1
-
-    def overlaps(self, other: Buffer) -> bool:
-        return (
-            self.memory == other.memory
-            and self.offset < other.offset + other.size
-            and other.offset < self.offset + self.size
-        )
-
-    def __repr__(self) -> str:
-        return f"<{self.owner}>"
-
-
-class TensorBuffer(Buffer):
-    """Columns of tensor memory."""
-
-    memory = "tensor"
-
-    def __init__(self, owner: str, columns: int, lasting: bool = False) -> None:
-        super().__init__(owner, columns, alignment=4 if lasting else min(columns, 32))
-        self.lasting = lasting
-
-
-class TileBuffer(Buffer):
-    """`copies` of a tile for each stage, each in a slot and panelled along `contiguous_axis`."""
-
-    def __init__(self, owner: str, type: Type, contiguous_axis: int, stages: int = 1, copies: int = 1) -> None:
-        self.type, self.contiguous_axis, self.stages, self.slots = type, contiguous_axis, stages, stages * copies
-        self.layout = panelled(type.shape, contiguous_axis, type.dtype.bytes)
-        # TMA writes only to multiples of 128.
-        self.slot_bytes = max(self.layout.size, 128)
-        super().__init__(owner, self.slot_bytes * self.slots, min(self.slot_bytes, SWIZZLE_ALIGNMENT))
-        # Whether wgmma or tcgen05 reads it, which ordinary writes must then be fenced for.
-        self.feeds_tensor_cores = False
-
-
-class Pipeline(Buffer):
-    """Buffers that a producer fills and consumers read, slot by slot. Its own memory is each slot's two mbarriers."""
-
-    lasting = True
-
-    def __init__(self, owner: str, buffers: Sequence[TileBuffer]) -> None:
-        self.buffers, self.slots = tuple(buffers), buffers[0].slots
-        super().__init__(owner, 2 * MBARRIER_BYTES * self.slots, MBARRIER_BYTES)
-
-
-class SharedOperand(NamedTuple):
-    """A dot's operand in `buffer`. `layout` is that of the operand, which may be a transpose of the buffer's tile."""
-
-    buffer: TileBuffer
-    layout: SharedLayout
-    k_major: bool
-
-    def __repr__(self) -> str:
-        return f"{self.buffer}{'' if self.k_major else ' transposed'}"
-
-
-class Boxes(NamedTuple):
-    """How TMA moves a tile: with tensor map number `map`, whose dimension i runs along `axes[i]` (None for none)."""
-
-    map: int
-    axes: tuple[int | None, ...]
-    box: tuple[int, ...]
+_SLOT, _BOOLEAN = Type(dtypes.int32), Type(dtypes.int1)
 
 
 class InFlight(DType):
-    """An accumulator that the tensor cores own. Only `async_dot` and `mma_wait` accept it."""
+    """An accumulator that the tensor cores own. ptxas serialises every wgmma if anything else names one (C7514)."""
 
     plain: DType
 
@@ -104,66 +45,193 @@ def in_flight(dtype: DType) -> InFlight:
     return made
 
 
-def _wait_for(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
-    plain = [Type(type.dtype.plain, type.shape) for type in types if isinstance(type.dtype, InFlight)]
-    require(len(plain) == len(types), "takes accumulators that are in flight")
-    return plain
+def plain_dtype(dtype: DType) -> DType:
+    return dtype.plain if isinstance(dtype, InFlight) else dtype
 
 
-def _slot(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
-    return [Type(dtypes.int32)]
+def _signature(*operands: Type, gives: Sequence[Type] = ()) -> Rule:
+    def rule(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> Sequence[Type]:
+        require(tuple(types) == operands, f"takes {list(operands)}")
+        require(not any(region.args or region.yields for region in regions), "has regions that pass no values")
+        return gives
+
+    return rule
 
 
-# READS keeps an operation from being merged or moved, and REPORTS from being removed as well.
-_KEPT = Effect.REPORTS
+def _convert_layout(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> Sequence[Type]:
+    require(types[0].shape, "takes a tile")
+    return types
+
+
+def _shared_store(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    require(types[0] == attrs["buffer"].type, "takes a tile of its buffer's type")
+    return []
+
+
+def _shared_load(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    require(types[0] == _SLOT, "takes a slot")
+    return [attrs["buffer"].type]
+
+
+def _fills_own_buffer(attrs: Attrs) -> None:
+    require("pipeline" not in attrs or attrs["buffer"] in attrs["pipeline"].buffers, "fills a buffer of its pipeline")
+
+
+def _cp_async(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    pointers, *others = types
+    require(Type(pointee(pointers.dtype), pointers.shape) == attrs["buffer"].type, "copies its buffer's type")
+    require(others == [Type(dtypes.int1, pointers.shape), _SLOT, _BOOLEAN, _SLOT], "takes a mask and three scalars")
+    _fills_own_buffer(attrs)
+    return []
+
+
+def _coordinates(types: Sequence[Type], boxes: Boxes) -> None:
+    require(list(types) == [Type(dtypes.int32)] * len(boxes.axes), "takes an int32 for each dimension of its map")
+
+
+def _tma_load(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    require(types[0] == _SLOT, "takes a slot")
+    _coordinates(types[1:], attrs["boxes"])
+    _fills_own_buffer(attrs)
+    return []
+
+
+def _tma_store(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    require(types[0].dtype is attrs["buffer"].type.dtype and len(types[0].shape) == 2, "stages a matrix of its dtype")
+    _coordinates(types[1:], attrs["boxes"])
+    return []
+
+
+def _acc_init(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    require(len(types[0].shape) == 2, "takes a matrix")
+    return [Type(in_flight(types[0].dtype), types[0].shape)]
+
+
+def _dot_in_shared_memory(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    acc, a, b, *scales = types
+    require(b == _SLOT and (a == _SLOT) == ("a" in attrs), "takes a slot for each operand in shared memory")
+    require("a" in attrs or "a" in attrs["mma"].register_operands, "cannot take A from registers")
+    a, b = attrs["a"].buffer.type if "a" in attrs else a, attrs["b"].buffer.type
+    rows, columns = acc.shape[-2:]
+    require(a.size * columns == b.size * rows, "needs shapes that agree")
+    require(len(scales) in (0, 2), "takes scales for both operands or for neither")
+    require(scales or plain_dtype(acc.dtype) in DOT_ACCUMULATORS.get(a.dtype, ()), "cannot accumulate in this")
+    return [acc]
+
+
+def _mma_wait(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    require(all(isinstance(type.dtype, InFlight) for type in types), "takes accumulators that are in flight")
+    return [Type(plain_dtype(type.dtype), type.shape) for type in types]
+
+
+_READS, _WRITES = Effect.READS_ON_CHIP, Effect.WRITES_ON_CHIP
+_BUFFER, _PIPELINE = {"buffer": required(TileBuffer)}, {"pipeline": required(Pipeline)}
+# With tcgen05, `tensors` has the accumulator's columns of tensor memory, and then those of any scales.
+_ASYNC_MMA = {"mma": required(one_of(WGMMA, TCGEN05)), "tensors": optional(TupleOf(TensorBuffer))}
 
 SCHEDULED_OPS: dict[str, OpSpec] = {
-    # (tile): the same tile in another layout.
-    "convert_layout": OpSpec(lambda types, attrs, regions: types),
-    # (tile), buffer: writes slot 0.
-    "shared_store": OpSpec(nothing, _KEPT),
-    # (slot), buffer.
-    "shared_load": OpSpec(lambda types, attrs, regions: [attrs["buffer"].type], Effect.READS),
-    # (pointers, mask, slot, enabled, count), buffer, pattern, [ring]: starts to copy the tile, with zeros where it is
-    # masked, and past `count` elements along the buffer's contiguous axis.
-    "cp_async": OpSpec(nothing, Effect.READS | _KEPT),
+    # The same tile in another layout.
+    "convert_layout": OpSpec("tile", _convert_layout, SCRATCH, buffers=USES_SCRATCH),
+    # Writes slot 0.
+    "shared_store": OpSpec("tile", _shared_store, _BUFFER, _WRITES, buffers=BufferUse(_WRITES, _WRITES)),
+    "shared_load": OpSpec("slot", _shared_load, _BUFFER, _READS, buffers=BufferUse(_READS, _READS)),
+    # If `enabled`, starts to copy the tile, with zeros where it is masked and past `count` elements along the
+    # buffer's contiguous axis. In a producer, it reports to the `pipeline`.
+    "cp_async": OpSpec(
+        "pointers mask slot enabled count",
+        _cp_async,
+        _BUFFER | {"pattern": required(Pattern), "pipeline": optional(Pipeline)},
+        Effect.READS | _WRITES,
+        Trait.POINTER_ACCESS | Trait.PRODUCES,
+        buffers=BufferUse(_WRITES, Effect.NONE),
+    ),
     # Closes a group of copies.
-    "cp_async_commit": OpSpec(nothing, _KEPT),
-    # pending, buffers: waits until at most `pending` of this thread's groups are unfinished. [drains] if none is read.
-    "cp_async_wait": OpSpec(nothing, _KEPT),
-    # (tile): hands a copy of it to the tensor cores.
-    "acc_init": OpSpec(lambda types, attrs, regions: [Type(in_flight(types[0].dtype), types[0].shape)], Effect.READS),
-    # (total, A or its slot, B's slot, *scales), [a] and b as shared operands, [fresh] to ignore the total: one group
-    # of wgmma or tcgen05. With tcgen05 this, `acc_init` and `mma_wait` also name their `tensors`.
-    "async_dot": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
-    # (total, A's slot, B's slot), a and b as shared operands, [precision]: a dot by multiply-adds.
-    "fma_dot": OpSpec(lambda types, attrs, regions: types[:1], Effect.READS),
-    # (*accumulators), pending, buffers: waits until at most `pending` groups run. The others no longer read `buffers`.
-    "mma_wait": OpSpec(_wait_for, _KEPT),
-    # rings, and regions for the producer and the consumers, which run side by side. Without `copies`, that is, any
-    # `cp.async` or rendezvous, the producer is a single thread. `ping_pong` says that the consumers take turns.
-    "warp_specialize": OpSpec(nothing),
-    # Runs its region for each program that this block takes from the grid.
-    "persistent_loop": OpSpec(nothing),
+    "cp_async_commit": OpSpec("", _signature(), effects=_WRITES),
+    # Waits until at most `pending` of this thread's groups are unfinished. It `drains` if nothing will read them.
+    "cp_async_wait": OpSpec(
+        "",
+        _signature(),
+        {"pending": required(int), "buffers": required(TupleOf(TileBuffer)), "drains": FLAG},
+        _WRITES,
+        buffers=BufferUse(Effect.NONE, _WRITES),
+    ),
+    # Hands a copy of a tile to the tensor cores, as an accumulator.
+    "acc_init": OpSpec("tile", _acc_init, _ASYNC_MMA, _READS, Trait.ONE_LAYOUT, buffers=BufferUse(_WRITES, _WRITES)),
+    # Starts one group of wgmma or tcgen05 instructions. `a` is a tile in registers or a slot, and `b` a slot; the
+    # attributes of the same names say of which buffers. A `fresh` one overwrites the accumulator.
+    "async_dot": OpSpec(
+        "acc a b *scales",
+        _dot_in_shared_memory,
+        _ASYNC_MMA | {"a": optional(SharedOperand), "b": required(SharedOperand), "fresh": FLAG},
+        _READS,
+        Trait.DOT | Trait.TAKES_IN_FLIGHT,
+        buffers=BufferUse(_READS, Effect.NONE),
+    ),
+    # Waits until at most `pending` groups run, and gives the finished accumulators back. The finished groups no
+    # longer read `buffers`.
+    "mma_wait": OpSpec(
+        "*accumulators",
+        _mma_wait,
+        _ASYNC_MMA | {"pending": required(int), "buffers": required(TupleOf(Buffer))},
+        _WRITES,
+        Trait.TAKES_IN_FLIGHT,
+        buffers=BufferUse(Effect.NONE, _READS),
+    ),
+    # A dot by multiply-adds, with both operands in shared memory.
+    "fma_dot": OpSpec(
+        "acc a b",
+        _dot_in_shared_memory,
+        {"a": required(SharedOperand), "b": required(SharedOperand), "precision": optional(one_of("tf32"))},
+        _READS,
+        Trait.DOT,
+        buffers=BufferUse(_READS, _READS),
+    ),
+    # Its regions are the producer's and the consumers', and run side by side. The producer is a `whole_warpgroup`
+    # where it has a `cp_async` or a `cta_barrier`, and otherwise one thread.
+    "warp_specialize": OpSpec(
+        "",
+        _signature(),
+        {"pipelines": required(TupleOf(Pipeline)), "whole_warpgroup": required(bool), "ping_pong": FLAG},
+        regions=2,
+        buffers=BufferUse(_WRITES, _WRITES),
+    ),
+    # The tile scheduler of a persistent kernel: it runs its region for each program that this block takes.
+    "persistent_loop": OpSpec("", _signature(), traits=Trait.LOOP, regions=1),
     # The producer and the consumers wait for each other, and then see each other's writes.
-    "cta_barrier": OpSpec(nothing, Effect.ORDERS),
-    # ring: the producer waits for the next slot to be free.
-    "producer_acquire": OpSpec(_slot, _KEPT),
-    # (slot, *coordinates), ring, buffer, boxes.
-    "tma_load": OpSpec(nothing, Effect.READS | _KEPT),
-    # (slot), ring: the producer has started everything that fills the slot.
-    "producer_commit": OpSpec(nothing, _KEPT),
-    # (slot, by_tma), copied: shows wgmma what `cp.async` wrote to those buffers, unless TMA filled them all.
-    "fence_cp_async": OpSpec(nothing, _KEPT),
-    # ring: a consumer waits for the next slot to be full.
-    "consumer_wait": OpSpec(_slot, _KEPT),
-    # (slot), ring, [optional] where the slot may be -1 for none, [after_read] where threads themselves read it.
-    "consumer_release": OpSpec(nothing, _KEPT),
-    # Stands for `after_read` in the releases that follow.
-    "fence_reads": OpSpec(nothing, _KEPT),
-    # (tile, *coordinates), buffer, boxes: each warp stages its own rows and sends them off.
-    "tma_store": OpSpec(nothing, Effect.WRITES),
-    # Two warpgroups use the tensor cores in turns, from `ping_pong_wait` to `ping_pong_arrive`.
-    "ping_pong_wait": OpSpec(nothing, _KEPT),
-    "ping_pong_arrive": OpSpec(nothing, _KEPT),
+    "cta_barrier": OpSpec("", _signature(), effects=Effect.ORDERS, traits=Trait.PRODUCES),
+    # The producer waits for the next slot to be empty, and gives its number.
+    "producer_acquire": OpSpec("", _signature(gives=[_SLOT]), _PIPELINE, _WRITES, Trait.PRODUCES),
+    "tma_load": OpSpec(
+        "slot *coordinates",
+        _tma_load,
+        _BUFFER | _PIPELINE | {"boxes": required(Boxes)},
+        Effect.READS | _WRITES,
+        Trait.PRODUCES,
+        buffers=BufferUse(_WRITES, Effect.NONE),
+    ),
+    # The producer has started everything that fills the slot.
+    "producer_commit": OpSpec("slot", _signature(_SLOT), _PIPELINE, _WRITES, Trait.PRODUCES),
+    # A consumer waits for the next slot to be full, and gives its number.
+    "consumer_wait": OpSpec("", _signature(gives=[_SLOT]), _PIPELINE, _WRITES),
+    # Shows the tensor cores what `cp.async` wrote to the `copied` buffers, unless this slot was all filled `by_tma`.
+    "fence_cp_async": OpSpec(
+        "slot by_tma", _signature(_SLOT, _BOOLEAN), {"copied": required(TupleOf(TileBuffer))}, _WRITES
+    ),
+    # Keeps the producer's next write to a slot behind this warp's `shared_load`s of it.
+    "fence_reads": OpSpec("", _signature(), effects=_WRITES),
+    # Hands the slot back. An `optional` one may be -1, for none. With `after_read`, a `fence_reads` comes first.
+    "consumer_release": OpSpec(
+        "slot", _signature(_SLOT), _PIPELINE | {"optional": FLAG, "after_read": required(bool)}, _WRITES
+    ),
+    # Each warp stages its own rows in the buffer, and sends them off.
+    "tma_store": OpSpec(
+        "tile *coordinates",
+        _tma_store,
+        _BUFFER | {"boxes": required(Boxes)},
+        Effect.WRITES,
+        buffers=BufferUse(_WRITES, Effect.NONE),
+    ),
+    # Two warpgroups use the tensor cores in turns. One's turn lasts from the wait to the arrival.
+    "ping_pong_wait": OpSpec("", _signature(), effects=_WRITES),
+    "ping_pong_arrive": OpSpec("", _signature(), effects=_WRITES),
 }

@@ -1,49 +1,43 @@
-"""The operation table: what each operation means, its type rule and its effects.
+"""The portable operations, which the front end emits and every back end takes: their meanings, types and effects.
 
 Nothing is implicit: the operands of an elementwise operation have one shape and, unless its entry says otherwise, one
-dtype. Integers wrap. 8-bit floats have no arithmetic. An attribute in [brackets] may be left out.
+dtype. Integers wrap. 8-bit floats have no arithmetic.
 """
 
 from __future__ import annotations
 
-import enum
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
 
 from despina.core import dtypes
 from despina.core.dtypes import DType, PointerType
-from despina.core.errors import InternalError
+from despina.ir.buffers import Scratch
 from despina.ir.nodes import Block, Type
-
-Attrs = dict[str, Any]
-Rule = Callable[[Sequence[Type], Attrs, Sequence[Block]], Sequence[Type]]
-
-
-class Effect(enum.IntFlag):
-    NONE = 0
-    READS = 1
-    WRITES = 2
-    # Memory accesses may not move across it, and it is never removed, merged or repeated.
-    ORDERS = 4
-    # It has a visible effect, but none on the kernel's memory.
-    REPORTS = 8
-
-
-class OpSpec(NamedTuple):
-    """`effects` may depend on attributes, and leaves out those of an operation's regions."""
-
-    rule: Rule
-    effects: Effect | Callable[[Attrs], Effect] = Effect.NONE
-    elementwise: bool = False
+from despina.ir.schema import (
+    Attribute,
+    Attrs,
+    BufferUse,
+    Effect,
+    OpSpec,
+    Rule,
+    Trait,
+    TupleOf,
+    one_of,
+    optional,
+    require,
+    required,
+)
 
 
-def require(holds: object, rule: str) -> None:
-    if not holds:
-        raise InternalError(rule)
+def _elementwise(operands: str, rule: Rule, **attrs: Attribute) -> OpSpec:
+    return OpSpec(operands, rule, attrs, traits=Trait.ELEMENTWISE | Trait.THREAD_LOCAL)
 
 
-def _arithmetic(arity: int, *kinds: str) -> OpSpec:
+def _arithmetic(operands: str, *kinds: str, **attrs: Attribute) -> OpSpec:
+    arity = len(operands.split())
+
     def rule(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
         first = types[0]
         require(len(types) == arity and types.count(first) == arity, f"takes {arity} operands of one type")
@@ -52,12 +46,12 @@ def _arithmetic(arity: int, *kinds: str) -> OpSpec:
         require(dtype.kind != "float" or dtype.bits > 8, "is not defined for 8-bit floats")
         return [first]
 
-    return OpSpec(rule, elementwise=True)
+    return _elementwise(operands, rule, **attrs)
 
 
 def _compare(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
     left, right = types
-    require(left == right and attrs["relation"] in ("eq", "ne", "lt", "le", "gt", "ge"), "compares operands of a type")
+    require(left == right, "compares operands of one type")
     require(left.dtype.kind != "float" or left.dtype.bits > 8, "is not defined for 8-bit floats")
     return [Type(dtypes.int1, left.shape)]
 
@@ -136,7 +130,7 @@ def _access(result: bool, mask_at: int) -> Rule:
     return rule
 
 
-def _window(stores: bool) -> Rule:
+def _descriptor_access(stores: bool) -> Rule:
     def rule(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
         rank = len(attrs["shape"])
         tile = Type(pointee(types[0].dtype), attrs["shape"])
@@ -171,19 +165,19 @@ DOT_ACCUMULATORS = {
 
 
 def _dot(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
-    a, b, total, *scales = types
+    a, b, acc, *scales = types
     if scales:
-        rows, columns = total.shape
+        rows, columns = acc.shape
         groups = scales[0].shape[1]
         require([scale.shape for scale in scales] == [(rows, groups), (columns, groups)], "takes scales for each row")
         require(a.shape == (rows, b.shape[0]) and b.shape[1] == columns, "needs shapes that agree")
-        require(a.dtype.bits == b.dtype.bits == 8 and total.dtype is dtypes.float32, "scales bytes into fp32")
-        return [total]
+        require(a.dtype.bits == b.dtype.bits == 8 and acc.dtype is dtypes.float32, "scales bytes into fp32")
+        return [acc]
     require(len(a.shape) in (2, 3) and a.shape[:-2] == b.shape[:-2], "takes two matrices, or two batches of them")
-    require(a.shape[-1] == b.shape[-2] and total.shape == (*a.shape[:-1], b.shape[-1]), "needs shapes that agree")
+    require(a.shape[-1] == b.shape[-2] and acc.shape == (*a.shape[:-1], b.shape[-1]), "needs shapes that agree")
     require(a.dtype is b.dtype or a.dtype.bits == b.dtype.bits == 8, "mixes only 8-bit operands")
-    require(all(total.dtype in DOT_ACCUMULATORS.get(side.dtype, ()) for side in (a, b)), "cannot accumulate in this")
-    return [total]
+    require(all(acc.dtype in DOT_ACCUMULATORS.get(side.dtype, ()) for side in (a, b)), "cannot accumulate in this")
+    return [acc]
 
 
 def _gather(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
@@ -230,7 +224,12 @@ def _if(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[T
     return _types(taken.yields)
 
 
-def nothing(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+def _assert(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    require(types[0].dtype is dtypes.int1, "takes a boolean")
+    return []
+
+
+def _no_results(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
     return []
 
 
@@ -246,110 +245,214 @@ def _load_effects(attrs: Attrs) -> Effect:
 _EVERYTHING = Effect.READS | Effect.WRITES | Effect.ORDERS
 _INTEGERS = ("int", "uint")
 _NUMBERS = (*_INTEGERS, "float")
+_WORDS = ("int32", "uint32", "int64", "uint64")
+_REARRANGES = Trait.REARRANGES | Trait.THREAD_LOCAL
+
+FLAG = optional(bool)
+_ROUNDINGS = ("rn", "rz", "rm", "rp")
+_ROUNDING = optional(one_of(*_ROUNDINGS))
+_DTYPE, _AXIS, _SHAPE = required(DType), required(int), required(TupleOf(int))
+_ORDERS, _SCOPES = one_of("relaxed", "acquire", "release", "acq_rel"), one_of("cta", "gpu", "sys")
+# Scheduling gives this to an operation whose threads have to exchange data through shared memory.
+SCRATCH = {"scratch": optional(Scratch)}
+USES_SCRATCH = BufferUse(Effect.WRITES_ON_CHIP, Effect.READS_ON_CHIP)
+_ATOMIC = SCRATCH | {"order": required(_ORDERS), "scope": required(_SCOPES)}
+_ACCESS = {
+    "cache": optional(one_of(".ca", ".cg", ".cs", ".cv", ".wb", ".wt")),
+    "eviction": optional(one_of("evict_first", "evict_last", "evict_normal")),
+    "order": optional(_ORDERS),
+    "scope": optional(_SCOPES),
+    # It is the masked form, for the few tiles at an edge, of an access that has an unmasked one too.
+    "edge": FLAG,
+}
 
 OPS: dict[str, OpSpec] = {
-    # value, dtype: a scalar. A tile of constants is a broadcast of one.
-    "const": OpSpec(lambda types, attrs, regions: [Type(attrs["dtype"])]),
-    # size: 0, 1, ... as int32.
-    "iota": OpSpec(lambda types, attrs, regions: [Type(dtypes.int32, (attrs["size"],))]),
-    # axis.
-    "program_id": OpSpec(_int32_scalar),
-    "num_programs": OpSpec(_int32_scalar),
-    # [rounding]: "rn", "rz", "rm" or "rp" for fp32 and fp64. An operation that names one is never fused into an fma.
-    "add": _arithmetic(2, *_NUMBERS),
-    "sub": _arithmetic(2, *_NUMBERS),
-    "mul": _arithmetic(2, *_NUMBERS),
-    "fma": _arithmetic(3, "float"),
+    # A scalar. A tile of constants is a broadcast of one.
+    "const": OpSpec(
+        "", lambda types, attrs, regions: [Type(attrs["dtype"])], {"value": required(Real), "dtype": _DTYPE}
+    ),
+    # 0, 1, ... as int32.
+    "iota": OpSpec(
+        "",
+        lambda types, attrs, regions: [Type(dtypes.int32, (attrs["size"],))],
+        {"size": required(int)},
+        traits=Trait.THREAD_LOCAL,
+    ),
+    "program_id": OpSpec("", _int32_scalar, {"axis": required(one_of(0, 1, 2))}),
+    "num_programs": OpSpec("", _int32_scalar, {"axis": required(one_of(0, 1, 2))}),
+    # A rounding is for fp32 and fp64. An operation that names one is never fused into an fma.
+    "add": _arithmetic("left right", *_NUMBERS, rounding=_ROUNDING),
+    "sub": _arithmetic("left right", *_NUMBERS, rounding=_ROUNDING),
+    "mul": _arithmetic("left right", *_NUMBERS, rounding=_ROUNDING),
+    "fma": _arithmetic("left right addend", "float", rounding=_ROUNDING),
     # The upper half of the double-width product.
-    "mulhi": _arithmetic(2, "int32", "uint32", "int64", "uint64"),
+    "mulhi": _arithmetic("left right", *_WORDS),
     # These truncate toward zero. A zero divisor gives any value, but no fault.
-    "div": _arithmetic(2, *_INTEGERS),
-    "rem": _arithmetic(2, *_INTEGERS),
-    # mode: a rounding, or for fp32 "full" (two ULP) or "approx".
-    "fdiv": _arithmetic(2, "fp32", "fp64"),
-    # mode: a rounding, or for fp32 "approx", which flushes subnormals.
-    "sqrt": _arithmetic(1, "fp32", "fp64"),
-    # [propagate_nan]: without it, a NaN loses to a number.
-    "min": _arithmetic(2, *_NUMBERS),
-    "max": _arithmetic(2, *_NUMBERS),
+    "div": _arithmetic("dividend divisor", *_INTEGERS),
+    "rem": _arithmetic("dividend divisor", *_INTEGERS),
+    # "full" (two ULP) and "approx" are for fp32.
+    "fdiv": _arithmetic("dividend divisor", "fp32", "fp64", mode=required(one_of(*_ROUNDINGS, "full", "approx"))),
+    # "approx" is for fp32, and flushes subnormals.
+    "sqrt": _arithmetic("value", "fp32", "fp64", mode=required(one_of(*_ROUNDINGS, "approx"))),
+    # Without `propagate_nan`, a NaN loses to a number.
+    "min": _arithmetic("left right", *_NUMBERS, propagate_nan=FLAG),
+    "max": _arithmetic("left right", *_NUMBERS, propagate_nan=FLAG),
     # Of a float, these touch only the sign.
-    "neg": _arithmetic(1, *_NUMBERS),
-    "abs": _arithmetic(1, "int", "float"),
-    "and": _arithmetic(2, "bool", *_INTEGERS),
-    "or": _arithmetic(2, "bool", *_INTEGERS),
-    "xor": _arithmetic(2, "bool", *_INTEGERS),
+    "neg": _arithmetic("value", *_NUMBERS),
+    "abs": _arithmetic("value", "int", "float"),
+    "and": _arithmetic("left right", "bool", *_INTEGERS),
+    "or": _arithmetic("left right", "bool", *_INTEGERS),
+    "xor": _arithmetic("left right", "bool", *_INTEGERS),
     # A count from the width up to 127 shifts every bit out; any other count outside the width gives any value.
-    "shl": _arithmetic(2, *_INTEGERS),
-    "shr": _arithmetic(2, *_INTEGERS),
-    # function: "popc", "clz" or "brev".
-    "bits": _arithmetic(1, "int32", "uint32", "int64", "uint64"),
-    # function: "ex2", "lg2", "sin", "cos", "tanh", "rcp" or "rsqrt" of the special function unit. [ftz].
-    "approx": _arithmetic(1, "fp32"),
-    # rounding: to an integral float, by "rn" (ties to even), "rz", "rm" or "rp".
-    "round": _arithmetic(1, "fp32", "fp64"),
-    # relation. With a NaN, only "ne" is true.
-    "cmp": OpSpec(_compare, elementwise=True),
-    "select": OpSpec(_select, elementwise=True),
-    # dtype, [rounding], [implicit]. To a float it rounds to nearest even ("rz" on request; to fp32 and fp64 also "rm"
-    # and "rp"), and to FP8 it saturates. Float to integer truncates and saturates, and a NaN gives any value. To a
-    # boolean it means "not zero". `implicit` marks an integer promotion that the kernel's author did not write.
-    "cast": OpSpec(_cast, elementwise=True),
-    # dtype. It also converts between pointers and 64-bit integers.
-    "bitcast": OpSpec(_bitcast, elementwise=True),
-    # (pointer, offset): the offset counts elements, and is extended according to its own signedness.
-    "addptr": OpSpec(_addptr, elementwise=True),
-    # kind: "multiple_of", "max_contiguous" or "max_constancy"; values: one for each axis, or one for a scalar.
-    "hint": OpSpec(lambda types, attrs, regions: types),
-    # shape.
-    "broadcast": OpSpec(_broadcast),
-    # shape, which may be (). Row-major order is kept.
-    "reshape": OpSpec(_reshape),
-    # order: axis i of the result is axis order[i] of the operand.
-    "permute": OpSpec(_permute),
+    "shl": _arithmetic("value count", *_INTEGERS),
+    "shr": _arithmetic("value count", *_INTEGERS),
+    "bits": _arithmetic("value", *_WORDS, function=required(one_of("popc", "clz", "brev"))),
+    # A function of the special function unit. With `ftz` it flushes subnormals.
+    "approx": _arithmetic(
+        "value", "fp32", function=required(one_of("ex2", "lg2", "sin", "cos", "tanh", "rcp", "rsqrt")), ftz=FLAG
+    ),
+    # To an integral float. "rn" sends ties to even.
+    "round": _arithmetic("value", "fp32", "fp64", rounding=required(one_of(*_ROUNDINGS))),
+    # With a NaN, only "ne" is true.
+    "cmp": _elementwise("left right", _compare, relation=required(one_of("eq", "ne", "lt", "le", "gt", "ge"))),
+    "select": _elementwise("condition chosen other", _select),
+    # To a float it rounds to nearest even ("rz" on request; to fp32 and fp64 also "rm" and "rp"), and to FP8 it
+    # saturates. Float to integer truncates and saturates, and a NaN gives any value. To a boolean it means "not zero".
+    # `implicit` marks an integer promotion that the kernel's author did not write.
+    "cast": _elementwise("value", _cast, dtype=_DTYPE, rounding=_ROUNDING, implicit=FLAG),
+    # It also converts between pointers and 64-bit integers.
+    "bitcast": _elementwise("value", _bitcast, dtype=_DTYPE),
+    # The offset counts elements, and is extended according to its own signedness.
+    "addptr": _elementwise("pointer offset", _addptr),
+    # The author's promise, with a value for each axis, or one for a scalar.
+    "hint": OpSpec(
+        "value",
+        lambda types, attrs, regions: types,
+        {"kind": required(one_of("multiple_of", "max_contiguous", "max_constancy")), "values": _SHAPE},
+        traits=Trait.THREAD_LOCAL,
+    ),
+    "broadcast": OpSpec("value", _broadcast, {"shape": _SHAPE}, traits=_REARRANGES),
+    # The shape may be (). Row-major order is kept.
+    "reshape": OpSpec("value", _reshape, {"shape": _SHAPE}, traits=_REARRANGES),
+    # Axis i of the result is axis order[i] of the operand.
+    "permute": OpSpec("value", _permute, {"order": _SHAPE}, traits=_REARRANGES),
     # Stack along, and take apart, a last axis of extent 2.
-    "join": OpSpec(_join),
-    "split": OpSpec(_split),
-    # (pointers, mask, other), [cache] such as ".cg", [eviction] such as "evict_last", [volatile], [order], [scope].
-    "load": OpSpec(_access(True, 1), _load_effects),
-    # (pointers, data, mask), [cache], [eviction], [order], [scope].
-    "store": OpSpec(_access(False, 2), lambda attrs: _EVERYTHING if attrs.get("order") else Effect.WRITES),
-    # (pointers, data, mask) gives the old values, and zero where masked. order: "relaxed", "acquire", "release" or
-    # "acq_rel"; scope: "cta", "gpu" or "sys"; kind: "add" (32- and 64-bit integers, floats of 16 bits or more), "min",
-    # "max", "and", "or", "xor" (32- and 64-bit integers) or "exch" (any 32 or 64 bits).
-    "atomic": OpSpec(_access(True, 2), _EVERYTHING),
-    # (pointers, expected, data, mask), order, scope. It compares 16, 32 or 64 bits.
-    "cas": OpSpec(_access(True, 3), _EVERYTHING),
-    # (base, *extents, *strides, *starts), shape, [nan_fill]: a box of a strided array, filled with zero or NaN outside
-    # the extents. The last stride is 1; the base, the other strides and the last start are multiples of 16 bytes.
-    "descriptor_load": OpSpec(_window(False), Effect.READS),
-    # The same, followed by the data. Elements outside the extents are dropped.
-    "descriptor_store": OpSpec(_window(True), Effect.WRITES),
-    # axis, and a region from (*left, *right) scalars to one set. A reduction may combine in any order.
-    # [fuses]: it is a sum, into which the product that it sums may be fused.
-    "reduce": OpSpec(_combine(False)),
-    # axis, [reverse]. Inclusive. `left` is the accumulated part, which in a reverse scan has the higher indices.
-    "scan": OpSpec(_combine(True)),
-    # (a, b, total), of any size. [precision] for fp32: "tf32" (operands truncated) or the default, "ieee".
-    # [max_imprecise]: how many FP8 products may be summed at the tensor core's reduced precision; by default, all.
-    # Two more operands are block scales of A's rows and B's columns, as E8M0 in uint8 or as E4M3; operands of uint8
-    # then hold two E2M1 values each along K. [expanded]: why the operands of a scaled dot were decoded beforehand.
-    "dot": OpSpec(_dot),
-    # (source, index), axis.
-    "gather": OpSpec(_gather),
-    # (values, mask), bins. Values outside 0 to bins - 1 are not counted.
-    "histogram": OpSpec(_histogram),
-    # text, constraints, dtypes, pure, pack: as in `tl.inline_asm_elementwise`.
-    "asm": OpSpec(_asm, lambda attrs: Effect.NONE if attrs["pure"] else _EVERYTHING),
-    # prefix, [hex]: a line for each element of each operand, or one line where there is none.
-    "print": OpSpec(nothing, Effect.REPORTS),
-    # (condition), message.
-    "assert": OpSpec(nothing, Effect.REPORTS),
-    "barrier": OpSpec(nothing, _EVERYTHING),
-    # (start, stop, step, *initial), and a region from (index, *carried) to the next carried values. It counts down
-    # where the step is a negative constant, and otherwise up. [num_stages].
-    "for": OpSpec(_for),
-    # (*initial), a region that tests the carried values and a region that gives the next ones.
-    "while": OpSpec(_while),
-    # (condition), and two regions without arguments. [likely]: the first is the usual one.
-    "if": OpSpec(_if),
+    "join": OpSpec("left right", _join, traits=Trait.THREAD_LOCAL),
+    "split": OpSpec("value", _split, traits=Trait.THREAD_LOCAL),
+    # It gives `other` where it is masked.
+    "load": OpSpec(
+        "pointers mask other",
+        _access(result=True, mask_at=1),
+        _ACCESS | SCRATCH | {"volatile": FLAG},
+        _load_effects,
+        Trait.POINTER_ACCESS,
+        buffers=USES_SCRATCH,
+    ),
+    "store": OpSpec(
+        "pointers data mask",
+        _access(result=False, mask_at=2),
+        _ACCESS,
+        lambda attrs: _EVERYTHING if attrs.get("order") else Effect.WRITES,
+        Trait.POINTER_ACCESS,
+    ),
+    # It gives the old values, and zero where masked. "add" takes 32- and 64-bit integers and floats of 16 bits or
+    # more, "exch" any 32 or 64 bits, and the others 32- and 64-bit integers.
+    "atomic": OpSpec(
+        "pointers data mask",
+        _access(result=True, mask_at=2),
+        _ATOMIC | {"kind": required(one_of("add", "min", "max", "and", "or", "xor", "exch"))},
+        _EVERYTHING,
+        Trait.POINTER_ACCESS,
+        buffers=USES_SCRATCH,
+    ),
+    # It compares 16, 32 or 64 bits.
+    "cas": OpSpec(
+        "pointers expected data mask",
+        _access(result=True, mask_at=3),
+        _ATOMIC,
+        _EVERYTHING,
+        Trait.POINTER_ACCESS,
+        buffers=USES_SCRATCH,
+    ),
+    # A box of a strided array, filled with zero or NaN outside the extents. `geometry` is the extents, then the
+    # strides, then the starts. The last stride is 1; the base, the other strides and the last start are multiples of
+    # 16 bytes.
+    "descriptor_load": OpSpec(
+        "base *geometry",
+        _descriptor_access(stores=False),
+        {"shape": _SHAPE, "nan_fill": FLAG},
+        Effect.READS,
+        Trait.DESCRIPTOR_ACCESS,
+    ),
+    # The same, with the data last. Elements outside the extents are dropped.
+    "descriptor_store": OpSpec(
+        "base *geometry_and_data",
+        _descriptor_access(stores=True),
+        {"shape": _SHAPE},
+        Effect.WRITES,
+        Trait.DESCRIPTOR_ACCESS,
+    ),
+    # The region combines two sets of scalars, (*left, *right), into one. A reduction may combine in any order.
+    # One that `fuses` is a sum, into which the product that it sums may be fused.
+    "reduce": OpSpec(
+        "*tiles", _combine(keeps_axis=False), SCRATCH | {"axis": _AXIS, "fuses": FLAG}, regions=1, buffers=USES_SCRATCH
+    ),
+    # Inclusive. `left` is the accumulated part, which in a reverse scan has the higher indices.
+    "scan": OpSpec(
+        "*tiles",
+        _combine(keeps_axis=True),
+        SCRATCH | {"axis": _AXIS, "reverse": FLAG},
+        traits=Trait.ONE_LAYOUT,
+        regions=1,
+        buffers=USES_SCRATCH,
+    ),
+    # acc + a @ b, of any size. `scales` are block scales of A's rows and B's columns, as E8M0 in uint8 or as E4M3;
+    # operands of uint8 then hold two E2M1 values each along K.
+    "dot": OpSpec(
+        "a b acc *scales",
+        _dot,
+        {
+            # With it, fp32 operands are truncated to TF32.
+            "precision": optional(one_of("tf32")),
+            # How many FP8 products may be summed at the tensor core's reduced precision; by default, all.
+            "max_imprecise": optional(int),
+            # Why the operands of a scaled dot were decoded beforehand.
+            "expanded": optional(str),
+        },
+        traits=Trait.DOT,
+    ),
+    "gather": OpSpec("source index", _gather, SCRATCH | {"axis": _AXIS}, buffers=USES_SCRATCH),
+    # Values outside 0 to bins - 1 are not counted.
+    "histogram": OpSpec("values mask", _histogram, SCRATCH | {"bins": required(int)}, buffers=USES_SCRATCH),
+    # As in `tl.inline_asm_elementwise`.
+    "asm": OpSpec(
+        "*inputs",
+        _asm,
+        {
+            "text": required(str),
+            "constraints": required(str),
+            "dtypes": required(TupleOf(DType)),
+            "pure": required(bool),
+            "pack": required(int),
+        },
+        lambda attrs: Effect.NONE if attrs["pure"] else _EVERYTHING,
+        Trait.ONE_LAYOUT,
+    ),
+    # A line for each element of each operand, or one line where there is none.
+    "print": OpSpec("*values", _no_results, {"prefix": required(str), "hex": FLAG}, Effect.REPORTS),
+    "assert": OpSpec("condition", _assert, {"message": required(str)}, Effect.REPORTS),
+    "barrier": OpSpec("", _no_results, effects=_EVERYTHING),
+    # The region goes from (index, *carried) to the next carried values. It counts down where the step is a negative
+    # constant, and otherwise up.
+    "for": OpSpec(
+        "start stop step *initial",
+        _for,
+        {"num_stages": optional(int)},
+        traits=Trait.LOOP | Trait.FORWARDS_YIELDS | Trait.TAKES_IN_FLIGHT,
+        regions=1,
+    ),
+    # One region tests the carried values, and the other gives the next ones.
+    "while": OpSpec("*initial", _while, traits=Trait.LOOP | Trait.FORWARDS_YIELDS, regions=2),
+    # The regions have no arguments. If it is `likely`, the first is the usual one.
+    "if": OpSpec("condition", _if, {"likely": FLAG}, traits=Trait.FORWARDS_YIELDS, regions=2),
 }

@@ -8,6 +8,7 @@ from typing import Any
 from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.core.errors import CompilationError
+from despina.ir.mma import fastest_mma
 from despina.ir.table import DOT_ACCUMULATORS
 from despina.language.arithmetic import maximum, where
 from despina.language.context import current, primitive, require
@@ -174,8 +175,8 @@ def _reason_to_expand(
     lhs: tensor, formats: tuple[str, str], scales: tuple[Any, Any], along_k: bool, shape: tuple[int, ...]
 ) -> str:
     """Why the target's block-scaled instructions cannot take a product, or nothing if they can."""
-    target, warps, (rows, columns) = current().target, current().options.num_warps, shape
-    if target is None or not (target.has("block_scale") or target.has("tcgen05")):
+    target = current().target
+    if target is None or not (mma := fastest_mma(target)).scaling_capability or not target.has(mma.scaling_capability):
         return "the target has no block-scaled instructions"
     packed = formats == ("e2m1", "e2m1")
     if any(scale is None for scale in scales) or not along_k or not (packed or set(formats) <= {"e4m3", "e5m2"}):
@@ -183,11 +184,7 @@ def _reason_to_expand(
     kinds = {(scale.dtype if scale.dtype.is_floating() else None, lhs.shape[1] // scale.shape[1]) for scale in scales}
     if kinds not in ([{(None, 16)}, {(dtypes.float8e4nv, 8)}] if packed else [{(None, 32)}]):
         return "the instructions want E8M0 scales for 32 elements, or with FP4, E4M3 scales for 16"
-    if target.has("tcgen05"):
-        # The scales need some of the 512 columns of tensor memory too.
-        fits = rows >= 128 and columns >= 32 and rows * columns <= 128 * 256 and warps % 4 == 0
-    else:
-        fits = rows >= 16 and columns >= 8
+    fits = mma.takes_scaled(shape, current().options.num_warps)
     return "" if fits and lhs.shape[1] >= 32 else "the instructions do not take a tile of this size"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from despina.core import dtypes
-from despina.ir import OPS, Block, Op, Value
+from despina.ir import CARRYING_LOOPS, ELEMENTWISE, Block, Op, Value
 from despina.language.arithmetic import where
 from despina.language.context import builder, current, primitive, require
 from despina.language.conversions import as_tensor, constant
@@ -41,7 +41,7 @@ class _Widener:
             taken = self.block(op.regions[0], (), active & operands[0])
             otherwise = self.block(op.regions[1], (), active & ~operands[0])
             return [where(operands[0], *pair) for pair in zip(taken, otherwise)]
-        if op.name in ("for", "while"):
+        if op.name in CARRYING_LOOPS:
             return self.loop(op, operands, active)
         if op.name == "hint":
             return operands
@@ -51,7 +51,7 @@ class _Widener:
             operands[0] |= ~active
         else:
             require(
-                OPS[op.name].elementwise or op.name in _UNIFORM or (op.name == "asm" and op.attrs["pure"]),
+                op.name in ELEMENTWISE or op.name in _UNIFORM or (op.name == "asm" and op.attrs["pure"]),
                 f"a function that is mapped over elements computes on scalars, and cannot use `{op.name}`",
                 "move this out of the function",
             )

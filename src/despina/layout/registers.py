@@ -1,4 +1,4 @@
-"""How a tile is spread over registers, lanes and warps."""
+"""Linear layouts: how a tile is spread over registers, lanes and warps, as a linear map over the bits of its index."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from despina.core.targets import WARP_SIZE
 from despina.layout.bits import Bits, Shape, all_bits, apply, axis_bits, bits_in_order, log2, span, without
 
-LANE_BITS = 5
-WARP_SIZE = 1 << LANE_BITS
+LANE_BITS = log2(WARP_SIZE)
 VECTOR_BYTES = 16
 
 

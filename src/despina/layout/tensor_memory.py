@@ -1,15 +1,16 @@
 """How tcgen05's accumulators and scales lie in tensor memory: 128 lanes by 512 columns of 32 bits.
 
-A warp reaches only the quarter of the lanes that its number modulo four names, and each of its threads one lane.
+A warp reaches only the quarter of the lanes that its number modulo four names, and each of its threads one lane
+(PTX ISA 9.7.16.1).
 """
 
 from __future__ import annotations
 
+from despina.core.targets import WARP_SIZE
 from despina.layout.bits import Shape, axis_bits, log2, without
-from despina.layout.registers import LANE_BITS, WARP_SIZE, Layout
+from despina.layout.registers import LANE_BITS, Layout
 
 TENSOR_LANES = 128
-TENSOR_COLUMNS = 512
 # An allocation is a power of two, and at least this.
 MIN_COLUMNS = 32
 MAX_DOT_COLUMNS = 256

@@ -11,8 +11,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from despina.compiler.analysis.axis_info import Facts
-from despina.compiler.analysis.movement import MOVEMENTS, embedding_of
-from despina.ir import Op, Value, constant_of
+from despina.compiler.analysis.movement import embedding_of
+from despina.ir import REARRANGEMENTS, Op, Value, constant_of
 from despina.ir.rewrite import produced_by
 from despina.layout.bits import Bits, all_bits, apply, axis_bits
 
@@ -86,7 +86,7 @@ class Addresses:
 
     def address(self, pointers: Value) -> Address:
         embedding, offset = all_bits(pointers.type.size), Form()
-        while op := produced_by(pointers, "addptr", "hint", *MOVEMENTS):
+        while op := produced_by(pointers, "addptr", "hint", *REARRANGEMENTS):
             if op.name == "addptr":
                 offset = added(offset, moved(self.form(op.operands[1]), embedding))
             elif op.name != "hint":
@@ -103,7 +103,7 @@ class Addresses:
     def _decompose(self, op: Op, depth: int) -> Form | None:
         if op.name == "const" or (op.name == "iota" and op.attrs["size"] == 1):
             return added({}, {None: {(): op.attrs.get("value", 0)}})
-        if op.name in MOVEMENTS:
+        if op.name in REARRANGEMENTS:
             return moved(self.form(op.operands[0], depth), embedding_of(op))
         if op.name == "hint":
             return self.form(op.operands[0], depth)
@@ -134,7 +134,7 @@ class Addresses:
 
         It still sees `start + iota` where the length divides the start, since such a run cannot wrap.
         """
-        if op := produced_by(value, *MOVEMENTS):
+        if op := produced_by(value, *REARRANGEMENTS):
             return moved(self._as_wrapped(op.operands[0]), embedding_of(op))
         if op := produced_by(value, "add"):
             for start, steps in (op.operands, op.operands[::-1]):

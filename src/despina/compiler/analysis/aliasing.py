@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from despina.compiler.analysis.guards import Guard
-from despina.ir import Effect, Function, Op, Value, own_effects
+from despina.ir import CARRYING_LOOPS, Effect, Function, Op, Value, own_effects
 from despina.ir.rewrite import carried_of
 
 ACCESSES = ("load", "store", "atomic", "cas", "descriptor_load", "descriptor_store", "cp_async")
@@ -19,7 +19,7 @@ class Aliasing:
         for op in function.body.walk():
             if op.name == "if":
                 self._merges.update(zip(op.results, zip(*(region.yields for region in op.regions))))
-            elif op.name in ("for", "while"):
+            elif op.name in CARRYING_LOOPS:
                 for initial, args, following, result in carried_of(op):
                     self._merges.update(dict.fromkeys((*args, result), (initial, following)))
 

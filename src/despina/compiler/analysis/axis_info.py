@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from despina.compiler.analysis.guards import Guard, Host
-from despina.compiler.analysis.movement import MOVEMENTS, embedding_of
-from despina.ir import SPECS, Block, Function, Op, Value, constant_of
+from despina.compiler.analysis.movement import embedding_of
+from despina.ir import CARRYING_LOOPS, ELEMENTWISE, REARRANGEMENTS, Block, Function, Op, Value, constant_of
 from despina.ir.rewrite import carried_of
 from despina.ir.table import pointee
 from despina.layout.bits import Bits, axis_bits, log2
@@ -76,7 +76,7 @@ class Facts:
 
     def _visit_block(self, block: Block) -> None:
         for op in block.ops:
-            if op.name in ("for", "while"):
+            if op.name in CARRYING_LOOPS:
                 self._visit_loop(op)
             elif op.name == "if":
                 for region in op.regions:
@@ -118,11 +118,11 @@ class Facts:
             return (Axis(contiguous=result.shape[0], divisor=_MOST),)
         if name == "hint":
             return self._hinted(op)
-        if name in MOVEMENTS:
+        if name in REARRANGEMENTS:
             return self._moved(op)
         if name == "load" and not op.attrs.get("volatile") and not op.attrs.get("order"):
             return tuple(Axis(1, min(a.constant for a in axes), _unit(result)) for axes in self._by_axis(op))
-        if not SPECS[name].elementwise:
+        if name not in ELEMENTWISE:
             return None
         is_index = result.dtype.kind != "float" and (name == "select" or op.operands[0].dtype.kind != "float")
         rule = _RULES.get(name) if is_index else None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from despina.ir import Function, Op, Value, constant_of
+from despina.ir import CARRYING_LOOPS, Function, Op, Value, constant_of
 from despina.ir.rewrite import carried_of
 
 Conditions = frozenset[str]
@@ -80,7 +80,7 @@ class Host:
             if value.dtype.integral or value.dtype.kind == "pointer":
                 self._record(value, Bound(name), Bound(name), None)
         for op in self._function.body.walk():
-            if op.name in ("for", "while"):
+            if op.name in CARRYING_LOOPS:
                 self._visit_loop(op)
             elif (
                 len(op.results) == 1 and op.result.dtype.kind == "int" and op.result.dtype.bits >= 32

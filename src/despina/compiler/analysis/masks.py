@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from despina.compiler.analysis.addresses import Addresses, Form, Polynomial, added, iota_axis, moved
-from despina.compiler.analysis.movement import MOVEMENTS, embedding_of
+from despina.compiler.analysis.movement import embedding_of
 from despina.core import dtypes
-from despina.ir import Op, Value, constant_of
+from despina.ir import REARRANGEMENTS, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, produced_by
 from despina.layout.bits import Bits, Shape, all_bits, apply
 
@@ -94,12 +94,12 @@ def conjuncts_of(mask: Value) -> Conjuncts | None:
     pending = [(mask, all_bits(mask.type.size))]
     while pending:
         value, embedding = pending.pop()
-        op = produced_by(value, "and", "cmp", "hint", *MOVEMENTS)
+        op = produced_by(value, "and", "cmp", "hint", *REARRANGEMENTS)
         if not value.shape:
             scalars += [] if constant_of(value) == 1 else [value]
         elif op is None:
             return None
-        elif op.name in MOVEMENTS:
+        elif op.name in REARRANGEMENTS:
             pending.append((op.operands[0], tuple(apply(embedding, bit) for bit in embedding_of(op))))
         elif op.name != "cmp":
             pending += [(operand, embedding) for operand in op.operands]
@@ -114,7 +114,7 @@ def mask_without(rewriter: Rewriter, mask: Value, comparisons: set[Op]) -> Value
     """Rebuilds a mask, less some of its conjuncts."""
     if mask.op in comparisons:
         return rewriter.builder.const(True, *mask.type)
-    op = produced_by(mask, "and", "hint", *MOVEMENTS)
+    op = produced_by(mask, "and", "hint", *REARRANGEMENTS)
     if op is None or not comparisons or not mask.shape:
         return rewriter.new(mask)
     return rewriter.builder.emit(op.name, *(mask_without(rewriter, o, comparisons) for o in op.operands), **op.attrs)

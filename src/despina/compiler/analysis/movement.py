@@ -6,8 +6,6 @@ from despina.ir import Op, Value
 from despina.ir.rewrite import produced_by
 from despina.layout.bits import Bits, all_bits, apply, broadcast_embedding, permute_embedding
 
-MOVEMENTS = ("broadcast", "reshape", "permute")
-
 
 def embedding_of(op: Op) -> Bits:
     """The bit of the result that each bit of the operand becomes."""

@@ -11,9 +11,10 @@ from despina.compiler.ptx.casts import type_name
 from despina.compiler.ptx.elements import Tile, both, extend, fresh_words, kind_of, select, shuffle, truncate, unpack
 from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.shared_memory import displaced, load_tile, store_tile, travel, vector_suffix
-from despina.compiler.schedule.memory.scratch import Run, SharedExchange, scan_runs
+from despina.compiler.schedule.memory.scratch import Run, scan_runs
 from despina.core import dtypes
-from despina.ir import SPECS, Op
+from despina.ir import ELEMENTWISE, Op
+from despina.ir.buffers import SharedExchange
 from despina.ir.rewrite import produced_by
 from despina.layout.bits import Bits, all_bits, axis_bits, span
 from despina.layout.registers import LANE_BITS, Layout, register_numbers
@@ -32,7 +33,7 @@ class _Combiner:
         self.dtypes = [operand.dtype for operand in op.operands]
         only = self.region.ops[0] if len(self.region.ops) == 1 else None
         plain = only and only.operands == self.region.args and only.results == self.region.yields
-        self.single = only if only and plain and SPECS[only.name].elementwise else None
+        self.single = only if only and plain and only.name in ELEMENTWISE else None
 
     def __call__(self, left: Tiles, right: Tiles) -> Tiles:
         emitter, region = self.emitter, self.region
@@ -52,8 +53,12 @@ class _Combiner:
         writer, sides = self.emitter.writer, zip(chosen, other, self.dtypes)
         return [[select(writer, condition, a, b, dtype) for a, b in zip(left, right)] for left, right, dtype in sides]
 
-    def across_warps(self, trip: SharedExchange, tiles: Tiles) -> Tiles:
-        return travel(self.emitter, trip, self.op.attrs["scratch"], tiles, self.dtypes)
+    def across_warps(self, crossing: SharedExchange, tiles: Tiles) -> Tiles:
+        return travel(self.emitter, crossing, self.op.attrs["scratch"], tiles, self.dtypes)
+
+
+def _crossings(op: Op) -> tuple[SharedExchange, ...]:
+    return op.attrs["scratch"].crossings if "scratch" in op.attrs else ()
 
 
 def _reordered(tiles: Tiles, held: Bits, wanted: Bits) -> Tiles:
@@ -102,8 +107,8 @@ def reduce(emitter: Emitter, op: Op) -> Tiles:
             upper = emitter.thread_bit(position)
             left, right = combine.selected(upper, right, left), combine.selected(upper, left, right)
         tiles = combine(left, right)
-    for trip in op.attrs.get("exchanges", ()):
-        tiles = combine.across_warps(trip, tiles)
+    for crossing in _crossings(op):
+        tiles = combine.across_warps(crossing, tiles)
         for _ in set(bits) & set(layout.warps):
             tiles = combine(*_parts(tiles, 2))
     return tiles
@@ -115,7 +120,7 @@ class _Scan:
     def __init__(self, emitter: Emitter, op: Op) -> None:
         self.emitter, self.writer, self.combine = emitter, emitter.writer, _Combiner(emitter, op)
         self.reverse = bool(op.attrs.get("reverse"))
-        self.trips: Iterator[SharedExchange] = iter(op.attrs.get("exchanges", ()))
+        self.crossings: Iterator[SharedExchange] = iter(_crossings(op))
 
     def inclusive(self, tiles: Tiles, layout: Layout, runs: Sequence[Run]) -> Tiles:
         if runs and runs[0].place == "registers":
@@ -182,7 +187,7 @@ class _Scan:
         return combine.shuffled(mode, totals, unit), combine.shuffled("idx", totals, last)
 
     def _along_warps(self, totals: Tiles, layout: Layout, run: Run, place: str) -> tuple[Tiles, Tiles]:
-        parts = self._in_order(self.combine.across_warps(next(self.trips), totals), run)
+        parts = self._in_order(self.combine.across_warps(next(self.crossings), totals), run)
         inner = whole = parts[0]
         for at in range(1, len(parts)):
             inner = self.combine.selected(self.writer.pure("p", "setp.ge.u32", place, at), whole, inner)

@@ -8,10 +8,9 @@ from despina.compiler.ptx import integers
 from despina.compiler.ptx.arithmetic import compare, integer_arithmetic
 from despina.compiler.ptx.elements import Tile, constant, fresh_words, pack, unpack
 from despina.compiler.ptx.emitter import Emitter
-from despina.core.dtypes import DType
-from despina.ir import Block, Op, Value, constant_of
+from despina.ir import LOOPS, Block, Op, Value, constant_of
 from despina.ir.rewrite import produced_by
-from despina.ir.scheduled import LOOPS, InFlight
+from despina.ir.scheduled import InFlight, plain_dtype
 from despina.ir.specs import reaches_global_memory
 
 _AXES = "xyz"
@@ -19,10 +18,6 @@ _AXES = "xyz"
 
 def grid_parameter(axis: int) -> str:
     return f"grid_{_AXES[axis]}"
-
-
-def _held_as(value: Value) -> DType:
-    return value.dtype.plain if isinstance(value.dtype, InFlight) else value.dtype
 
 
 class _Variables:
@@ -33,23 +28,28 @@ class _Variables:
         # An accumulator in tensor memory holds no registers.
         in_memory = [isinstance(value.dtype, InFlight) and bool(emitter.tensor_base) for value in values]
         counts = [0 if absent else emitter.layouts[value].per_thread for value, absent in zip(values, in_memory)]
-        self.words = [fresh_words(emitter.writer, _held_as(value), count) for value, count in zip(values, counts)]
+        self.words = [
+            fresh_words(emitter.writer, plain_dtype(value.dtype), count) for value, count in zip(values, counts)
+        ]
         for position, value in enumerate(initial):
             # Nothing may copy an accumulator in flight, so the loop takes over its registers.
             if isinstance(value.dtype, InFlight):
-                self.words[position] = pack(emitter.writer, emitter.tiles[value], _held_as(value))
+                self.words[position] = pack(emitter.writer, emitter.tiles[value], plain_dtype(value.dtype))
         self.registers = [word for words in self.words for word in words]
 
     def tiles(self) -> list[Tile]:
         layouts = self.emitter.layouts
         return [
-            unpack(words, _held_as(value), layouts[value].per_thread) for value, words in zip(self.values, self.words)
+            unpack(words, plain_dtype(value.dtype), layouts[value].per_thread)
+            for value, words in zip(self.values, self.words)
         ]
 
     def assign(self, sources: Sequence[Value]) -> None:
         emitter, writer, own = self.emitter, self.emitter.writer, set(self.registers)
         tiles = (emitter.tile(source, emitter.layouts[value]) for source, value in zip(sources, self.values))
-        words = [word for tile, value in zip(tiles, self.values) for word in pack(writer, tile, _held_as(value))]
+        words = [
+            word for tile, value in zip(tiles, self.values) for word in pack(writer, tile, plain_dtype(value.dtype))
+        ]
         # All are assigned at once, so one that is also a target is saved first.
         words = [writer.copy(word) if word in own and word != to else word for word, to in zip(words, self.registers)]
         for target, word in zip(self.registers, words):

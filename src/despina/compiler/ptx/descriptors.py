@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from despina.compiler.ptx.writer import Writer, braces
-from despina.ir.scheduled import SharedOperand
+from despina.ir.buffers import SharedOperand
 from despina.layout.bits import Shape, axis_bits, log2
 from despina.layout.shared import BANK_ROW_BYTES
 

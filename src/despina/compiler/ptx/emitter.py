@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from despina.compiler.analysis.movement import MOVEMENTS, embedding_of
+from despina.compiler.analysis.movement import embedding_of
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.arithmetic import elementwise
 from despina.compiler.ptx.elements import Element, Tile, select
 from despina.compiler.ptx.writer import Writer
-from despina.compiler.schedule.layouts.rematerialization import is_local, operand_layout, pair_embedding
+from despina.compiler.schedule.layouts.rematerialization import operand_layout, pair_embedding
 from despina.compiler.schedule.memory.registers import register_limit
-from despina.compiler.schedule.plan import Schedule
+from despina.compiler.schedule.placement import Schedule
 from despina.core.dtypes import DType
 from despina.core.errors import InternalError, Location
 from despina.core.options import CompileOptions
-from despina.core.targets import Target
-from despina.ir import SPECS, Block, Op, Value
+from despina.core.targets import WARP_SIZE, Target
+from despina.ir import ELEMENTWISE, REARRANGEMENTS, THREAD_LOCAL, Block, Op, Value
+from despina.ir.buffers import Buffer, Pipeline
 from despina.ir.rewrite import users_of
-from despina.ir.scheduled import Buffer, Pipeline
 from despina.ir.specs import reaches_global_memory
 from despina.layout.bits import Bits, span
 from despina.layout.exchange import stays_in_threads
-from despina.layout.registers import LANE_BITS, WARP_SIZE, Layout, register_numbers
+from despina.layout.registers import LANE_BITS, Layout, register_numbers
 
 SHARED_SYMBOL = "shared_memory"
 # Barrier 0 joins the whole block, which includes the producer where there is one.
@@ -35,12 +35,12 @@ class Emitter:
         self, schedule: Schedule, target: Target, options: CompileOptions, lowerings: dict[str, Lowering]
     ) -> None:
         self.schedule, self.target, self.lowerings = schedule, target, lowerings
-        self.layouts, self.writer = schedule.layouts, Writer()
+        self.layouts, self.writer = schedule.consumers.layouts, Writer()
         self.users = users_of(schedule.function.body)
-        self.threads = self.layouts.warps * WARP_SIZE
+        self.threads = self.layouts.threads
         # Whether this path has yet to wait for the last kernel. A caller who asks for a dependent launch does that.
         self.must_wait = target.has("pdl") and not options.launch_pdl
-        self.maxnreg = schedule.producer.registers.launch if schedule.producer else options.maxnreg
+        self.maxnreg = schedule.registers.launch if schedule.registers else options.maxnreg
         self.register_limit = register_limit(self.threads, self.maxnreg)
         # Each value's elements, in the order of its layout's registers.
         self.tiles: dict[Value, Tile] = {}
@@ -60,7 +60,7 @@ class Emitter:
 
     def run(self, block: Block) -> None:
         for op in block.ops:
-            if not is_local(op):
+            if op.name not in THREAD_LOCAL:
                 self._locate(op.location)
                 if (
                     self.must_wait
@@ -124,9 +124,9 @@ class Emitter:
             (tile,) = self._evaluate(op, fewer)
             return [[tile[number] for number in register_numbers(fewer.registers, layout.registers)]]
         tiles = [self.tile(operand, needed) for operand in op.operands]
-        if SPECS[op.name].elementwise:
+        if op.name in ELEMENTWISE:
             return [elementwise(writer, self.target, op, tiles)]
-        if op.name in MOVEMENTS:
+        if op.name in REARRANGEMENTS:
             held = needed.push(embedding_of(op)).registers
             return [[tiles[0][number] for number in register_numbers(held, layout.registers)]]
         if op.name == "iota":

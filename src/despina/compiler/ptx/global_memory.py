@@ -18,9 +18,8 @@ from despina.compiler.ptx.shared_memory import (
     vector_suffix,
 )
 from despina.compiler.ptx.tma import pipeline_barrier
-from despina.compiler.schedule.layouts.vectorization import mask_of
 from despina.compiler.schedule.memory.scratch import returns_to_copies
-from despina.ir import Op, Value
+from despina.ir import Op, Value, operand
 from despina.layout.bits import Bits, axis_bits, span
 from despina.layout.registers import LANE_BITS, Layout, leading, register_numbers
 from despina.layout.shared import plan_access
@@ -48,7 +47,7 @@ class Vectors(NamedTuple):
         """The address and the guard of each."""
         emitter = self.emitter
         owner = emitter.first_among(emitter.layouts.working(self.op).copy_mask) if owners_only else None
-        guards = [both(emitter.writer, mask, owner) for mask in emitter.tile(mask_of(self.op), self.starts)]
+        guards = [both(emitter.writer, mask, owner) for mask in emitter.tile(operand(self.op, "mask"), self.starts)]
         return zip(addresses(emitter, self.op, self.starts), guards)
 
     def words(self, value: Value) -> list[list[str]]:
@@ -63,7 +62,7 @@ class Vectors(NamedTuple):
         ordered = [element for part in words for element in unpack(part, dtype, self.width)]
         tile = [ordered[number] for number in register_numbers(self.bits + self.starts.registers, layout.registers)]
         if "scratch" in op.attrs:
-            return travel(emitter, op.attrs["exchanges"][0], op.attrs["scratch"], [tile], [dtype])[0]
+            return travel(emitter, op.attrs["scratch"].crossings[0], op.attrs["scratch"], [tile], [dtype])[0]
         if returns_to_copies(op) and op.result in emitter.users and not all(layout.lanes):
             owner = emitter.by_thread(tuple(1 << at if layout.lanes[at] else 0 for at in range(LANE_BITS)))
             return shuffle(emitter.writer, "idx", tile, dtype, owner)

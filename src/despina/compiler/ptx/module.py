@@ -25,9 +25,10 @@ from despina.compiler.ptx.emitter import SHARED_SYMBOL, Emitter, Lowering
 from despina.compiler.ptx.version import required_version
 from despina.compiler.ptx.writer import braces
 from despina.compiler.schedule.memory.registers import PRODUCER_THREADS
-from despina.compiler.schedule.plan import Schedule
+from despina.compiler.schedule.placement import Schedule
 from despina.core.options import CompileOptions
 from despina.core.targets import Target
+from despina.ir.mma import TCGEN05, WGMMA, MmaKind, fastest_mma
 from despina.layout.shared import SWIZZLE_ALIGNMENT
 
 _FAMILIES: tuple[Any, ...] = (
@@ -41,9 +42,10 @@ _FAMILIES: tuple[Any, ...] = (
     warp_specialization,
     shared_memory,
     tma,
-    wgmma,
 )
 LOWERINGS: dict[str, Lowering] = {name: lower for family in _FAMILIES for name, lower in family.LOWERINGS.items()}
+# `acc_init`, `async_dot` and `mma_wait`, for each kind of MMA that has them.
+MMA_LOWERINGS: dict[MmaKind, dict[str, Lowering]] = {WGMMA: wgmma.LOWERINGS, TCGEN05: tcgen05.LOWERINGS}
 _TENSOR_MAP_BYTES = 128
 
 
@@ -60,7 +62,7 @@ def _entry_name(name: str) -> str:
 
 
 def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
-    lowerings = LOWERINGS | tcgen05.LOWERINGS if schedule.tensor_control else LOWERINGS
+    lowerings = LOWERINGS | MMA_LOWERINGS.get(fastest_mma(target), {})
     function, emitter = schedule.function, Emitter(schedule, target, options, lowerings)
     writer = emitter.writer
     for position, value in enumerate(function.body.args):
@@ -106,7 +108,7 @@ def _parameters(emitter: Emitter) -> Iterator[str]:
         yield f".param .align 64 .b8 {tma.map_parameter(number)}[{_TENSOR_MAP_BYTES}]"
     if emitter.assertions:
         yield f".param .u64 {reports.STATUS_PARAMETER}"
-    if schedule.producer and schedule.producer.persistent:
+    if schedule.persistent:
         yield from (f".param .u32 {control.grid_parameter(axis)}" for axis in range(3))
 
 

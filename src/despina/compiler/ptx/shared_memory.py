@@ -10,11 +10,10 @@ from despina.compiler.ptx import integers
 from despina.compiler.ptx.elements import Tile, extend, fresh_words, pack, shuffle, truncate, unpack
 from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.writer import Writer, at, braces
-from despina.compiler.schedule.memory.scratch import SharedExchange
 from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.ir import Op, Value
-from despina.ir.scheduled import Buffer, TileBuffer
+from despina.ir.buffers import Buffer, SharedExchange, TileBuffer
 from despina.layout.bits import Bits, span
 from despina.layout.registers import Layout, register_numbers
 from despina.layout.shared import Access, SharedLayout, plan_access
@@ -103,14 +102,14 @@ def load_tile(emitter: Emitter, dtype: DType, layout: Layout, shared: SharedLayo
 
 
 def travel(
-    emitter: Emitter, trip: SharedExchange, scratch: Buffer, tiles: Sequence[Tile], types: Sequence[DType]
+    emitter: Emitter, crossing: SharedExchange, scratch: Buffer, tiles: Sequence[Tile], types: Sequence[DType]
 ) -> list[Tile]:
     """One round of an exchange, for several tiles at once."""
-    bases = [emitter.shared_address(scratch, offset) for offset in trip.offsets]
-    for tile, dtype, exchange, base in zip(tiles, types, trip.exchanges, bases):
+    bases = [emitter.shared_address(scratch, offset) for offset in crossing.offsets]
+    for tile, dtype, exchange, base in zip(tiles, types, crossing.exchanges, bases):
         store_tile(emitter, tile, dtype, exchange.source, exchange.shared, base, exchange.source.copy_mask)
-    emitter.barrier(trip.exchanges[0].within_warps)
-    legs = zip(types, trip.exchanges, bases)
+    emitter.barrier(crossing.exchanges[0].within_warps)
+    legs = zip(types, crossing.exchanges, bases)
     return [load_tile(emitter, dtype, exchange.result, exchange.shared, base) for dtype, exchange, base in legs]
 
 
@@ -119,8 +118,8 @@ def convert_layout(emitter: Emitter, op: Op) -> list[Tile]:
     source, result = emitter.layouts.working(op), emitter.layouts[op.result]
     if "scratch" not in op.attrs:
         return [_shuffled(emitter, tile, dtype, source, result)]
-    (trip,) = op.attrs["exchanges"]
-    (exchange,) = trip.exchanges
+    (crossing,) = op.attrs["scratch"].crossings
+    (exchange,) = crossing.exchanges
     ordered = [
         tile[number] for number in register_numbers(source.registers, exchange.source.registers + exchange.rounds)
     ]
@@ -129,7 +128,7 @@ def convert_layout(emitter: Emitter, op: Op) -> list[Tile]:
         if start:
             emitter.barrier(exchange.within_warps)
         arrived += travel(
-            emitter, trip, op.attrs["scratch"], [ordered[start : start + exchange.source.per_thread]], [dtype]
+            emitter, crossing, op.attrs["scratch"], [ordered[start : start + exchange.source.per_thread]], [dtype]
         )[0]
     return [[arrived[n] for n in register_numbers(exchange.result.registers + exchange.rounds, result.registers)]]
 

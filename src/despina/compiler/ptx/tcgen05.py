@@ -18,11 +18,12 @@ from despina.compiler.ptx.tma import await_phase
 from despina.compiler.ptx.writer import braces
 from despina.core import dtypes
 from despina.core.dtypes import DType
+from despina.core.targets import WARP_SIZE
 from despina.ir import Op, Value, constant_of
-from despina.ir.scheduled import MBARRIER_BYTES, TensorBuffer
+from despina.ir.buffers import MBARRIER_BYTES, TensorBuffer
 from despina.layout.bits import axis_bits, span
 from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS
-from despina.layout.registers import WARP_SIZE, Layout, leading
+from despina.layout.registers import Layout, leading
 from despina.layout.tensor_memory import MAX_DOT_COLUMNS, SCALES_IN_WORD, TENSOR_LANES, scale_block
 
 _LANE_SHIFT = 16

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from despina.compiler.ptx import integers, tcgen05, tma
 from despina.compiler.ptx.emitter import Emitter
+from despina.core.targets import WARP_SIZE
 from despina.ir import Block, Op
 from despina.layout.fragments import WARPGROUP_WARPS
-from despina.layout.registers import WARP_SIZE
 
 # Each consumer warpgroup waits for its turn at a barrier of its own.
 _FIRST_TURN_BARRIER = 2
 
 
 def warp_specialize(emitter: Emitter, op: Op) -> None:
-    writer, planned, (producer, consumer) = emitter.writer, emitter.schedule.producer, op.regions
-    assert planned is not None
-    split, copies = planned.registers, op.attrs["copies"]
+    writer, schedule, (producer, consumer) = emitter.writer, emitter.schedule, op.regions
+    split, whole_warpgroup = schedule.registers, op.attrs["whole_warpgroup"]
+    assert split is not None and schedule.producer is not None
     moves_registers = split.consumer > split.launch
     leads = writer.pure("p", "setp.eq.b32", emitter.special("tid.x"), emitter.threads)
     ready, consume, done = writer.label("ready"), writer.label("consume"), writer.label("done")
@@ -24,7 +24,7 @@ def warp_specialize(emitter: Emitter, op: Op) -> None:
         for number in range(len(emitter.schedule.maps)):
             writer.statement("prefetch.tensormap", f"[{tma.map_address(emitter, number)}]")
         for pipeline in op.attrs["pipelines"]:
-            tma.initialise(emitter, pipeline, WARPGROUP_WARPS if copies else 1)
+            tma.initialise(emitter, pipeline, WARPGROUP_WARPS if whole_warpgroup else 1)
         writer.statement("fence.mbarrier_init.release.cluster")
     writer.line(f"{ready}:")
     writer.statement("bar.sync", 0)
@@ -34,13 +34,13 @@ def warp_specialize(emitter: Emitter, op: Op) -> None:
     with writer.scope():
         if moves_registers:
             writer.statement("setmaxnreg.dec.sync.aligned.u32", split.producer)
-        if not copies:
+        if not whole_warpgroup:
             writer.statement("bra", done, guard=f"!{leads}")
-        emitter.layouts, emitter.leader = planned.layouts, leads if copies else None
+        emitter.layouts, emitter.leader = schedule.producer.layouts, leads if whole_warpgroup else None
         # Waiting for the phase before the first passes at once, so every slot starts out empty.
         _run_role(emitter, op, producer, first_phase=1)
-        emitter.layouts = emitter.schedule.layouts
-        if copies:
+        emitter.layouts = schedule.consumers.layouts
+        if whole_warpgroup:
             writer.statement("cp.async.wait_all")
         writer.statement("bra", done)
     writer.line(f"{consume}:")
@@ -48,7 +48,7 @@ def warp_specialize(emitter: Emitter, op: Op) -> None:
     with writer.scope():
         if moves_registers:
             writer.statement("setmaxnreg.inc.sync.aligned.u32", split.consumer)
-        if op.attrs["ping_pong"]:
+        if op.attrs.get("ping_pong"):
             _signal_turn(emitter, "bar.arrive", other=True, guard=_in_group(emitter, 1))
         if emitter.schedule.tensor_control:
             # The last kernel may still need the tensor memory that this one would take.
@@ -57,7 +57,7 @@ def warp_specialize(emitter: Emitter, op: Op) -> None:
             _run_role(emitter, op, consumer, first_phase=0)
         # The next kernel waits only for this one, which therefore must not end before the last.
         emitter.await_previous_kernel()
-        if op.attrs["ping_pong"]:
+        if op.attrs.get("ping_pong"):
             _signal_turn(emitter, "bar.sync", other=False, guard=_in_group(emitter, 0))
         if any(inner.name == "tma_store" for inner in consumer.walk()):
             # Shared memory goes to the next block once this one exits.

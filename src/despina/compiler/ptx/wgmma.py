@@ -14,7 +14,8 @@ from despina.compiler.ptx.shared_memory import slot_address
 from despina.compiler.ptx.writer import braces
 from despina.compiler.schedule.memory.registers import wgmma_columns
 from despina.ir import Op, Value, constant_of
-from despina.ir.scheduled import InFlight, SharedOperand
+from despina.ir.buffers import SharedOperand
+from despina.ir.scheduled import InFlight
 from despina.layout.bits import Shape, log2, span
 from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS
 

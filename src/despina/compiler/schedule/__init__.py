@@ -1,1 +1,1 @@
-"""Decides where tiles live and when they move. Start at `plan.py`."""
+"""Decides when tiles move and where they live. `compiler/pipeline.py` gives the order."""

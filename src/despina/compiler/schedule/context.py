@@ -1,4 +1,4 @@
-"""What every scheduling step is given."""
+"""What every pass is given."""
 
 from __future__ import annotations
 
@@ -6,43 +6,79 @@ from typing import NamedTuple
 
 from despina.compiler.analysis.guards import Guard
 from despina.compiler.notes import Notes
+from despina.compiler.tracing import Trace
 from despina.compiler.transforms.short_loops import trip_count
-from despina.core.targets import Target
+from despina.core.options import CompileOptions
+from despina.core.targets import WARP_SIZE, Target
+from despina.core.tensor_map import TensorMap
 from despina.ir import Op
+from despina.ir.mma import MmaKind, fastest_mma
 from despina.layout.bits import Shape
-from despina.layout.fragments import wgmma_accumulator
 from despina.layout.registers import Layout
-from despina.layout.tensor_memory import tensor_accumulator
 
 
 class Choices(NamedTuple):
     """The settings that fitting may change. None of them can change a result."""
 
-    # The deepest ring; a loop's own `num_stages` counts up to `stage_ceiling`.
-    stages: int
-    stage_ceiling: int
-    warp_specialize: bool
-    persistent: bool
+    # The depth of a software pipeline; a loop's own `num_stages` counts up to `stage_ceiling`.
+    stages: int = 1
+    stage_ceiling: int = 1
+    warp_specialize: bool = False
+    persistent: bool = False
     # Whether to spend time on saving shared memory.
     minimize_smem: bool = False
-    # Whether accumulators may live in tensor memory, where there is any.
-    tensor_memory: bool = True
+    # Whether dots without block scales may use wgmma or tcgen05.
+    asynchronous_mma: bool = True
 
     def stages_of(self, loop: Op) -> int:
         stages = min(loop.attrs.get("num_stages", self.stages), self.stage_ceiling)
         return min(stages, trip_count(loop) or stages)
 
 
+class Declined(Exception):
+    """Warp specialisation cannot go on, because of `op`."""
+
+    def __init__(self, reason: str, op: Op) -> None:
+        self.reason, self.op = reason, op
+
+
 class Context(NamedTuple):
+    """`guard`, `notes`, `tensor_maps` and `trace` collect what passes find."""
+
     target: Target
-    warps: int
+    options: CompileOptions
     choices: Choices
     guard: Guard
     notes: Notes
+    tensor_maps: list[TensorMap]
+    trace: Trace
+
+    @staticmethod
+    def before_fitting(target: Target, options: CompileOptions, trace: Trace) -> Context:
+        return Context(target, options, Choices(), Guard(options.guarded, options.noalias), Notes(), [], trace)
+
+    def choosing(self, choices: Choices) -> Context:
+        """The context of one attempt, whose findings are its own."""
+        guard = Guard(self.options.guarded, self.options.noalias)
+        guard.require(frozenset(self.guard.conditions))
+        return Context(self.target, self.options, choices, guard, Notes(), [], self.trace.attempt())
+
+    @property
+    def warps(self) -> int:
+        """The caller's, to which a producer's may be added."""
+        return self.options.num_warps
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_SIZE
+
+    @property
+    def mma(self) -> MmaKind:
+        return fastest_mma(self.target)
 
     def accumulator(self, shape: Shape) -> Layout:
         """The layout of an asynchronous dot's result."""
-        return (tensor_accumulator if self.target.has("tcgen05") else wgmma_accumulator)(shape, self.warps)
+        return self.mma.accumulator(shape, self.warps)
 
 
 def describe(op: Op, what: str) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from despina.core import dtypes
-from despina.ir import Function, Op, Type, Value
+from despina.ir import CARRYING_LOOPS, Function, Op, Type, Value
 from despina.ir.rewrite import Rewriter, carried_of, produced_by
 
 Steps = list[tuple[str, Value]]
@@ -46,7 +46,7 @@ def _scalar_of(tile: Value) -> Value | None:
 
 
 def _shifts(op: Op) -> dict[int, Steps]:
-    if op.name not in ("for", "while"):
+    if op.name not in CARRYING_LOOPS:
         return {}
     found = {}
     for position, (initial, args, following, _) in enumerate(carried_of(op)):

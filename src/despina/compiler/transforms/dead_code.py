@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from despina.ir import Block, Effect, Op, Value, own_effects
+from despina.ir import Block, Effect, Op, Trait, Value, names_with, own_effects
 from despina.ir.rewrite import carried_of
 
-_CONTROL = ("for", "while", "if")
+_CONTROL = names_with(Trait.FORWARDS_YIELDS)
 
 
 def _has_own_effect(op: Op) -> bool:
     # A `while` that nothing reads may still be waiting for another program.
-    return op.name == "while" or bool(own_effects(op) & ~Effect.READS)
+    return op.name == "while" or bool(own_effects(op) & ~(Effect.READS | Effect.READS_ON_CHIP))
 
 
 def remove_dead_code(body: Block, is_root: Callable[[Op], bool] = _has_own_effect) -> None:

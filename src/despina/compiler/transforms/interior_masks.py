@@ -12,7 +12,7 @@ from despina.compiler.analysis.addresses import Addresses
 from despina.compiler.analysis.axis_info import Facts
 from despina.compiler.analysis.guards import Guard
 from despina.compiler.analysis.masks import Test, throughout
-from despina.ir import SPECS, Function, Op, Value, constant_of
+from despina.ir import ELEMENTWISE, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, users_of
 
 # Below this many elements in a thread, the test costs more than it saves.
@@ -32,7 +32,7 @@ def skip_interior_masks(function: Function, threads: int) -> Function:
             user, *others = users[select.result]
             if constant_of(select.operands[1]) is None:
                 branches[select] = select, test
-            elif not others and isinstance(user, Op) and SPECS[user.name].elementwise:
+            elif not others and isinstance(user, Op) and user.name in ELEMENTWISE:
                 # As in `scores + where(mask, 0, -inf)`, where a tile of zeros should not take up registers.
                 branches[user] = select, test
     return _Brancher(function, branches).run(function)

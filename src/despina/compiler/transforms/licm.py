@@ -1,6 +1,6 @@
 """Moves pure operations out of the loops that they do not depend on. No pure operation can fault, so this is safe."""
 
-from despina.ir import Block, Effect, Value, effects_of
+from despina.ir import CARRYING_LOOPS, Block, Effect, Value, effects_of
 from despina.ir.rewrite import inputs_of
 
 
@@ -9,7 +9,7 @@ def hoist_invariants(block: Block) -> None:
     for op in block.ops:
         for region in op.regions:
             hoist_invariants(region)
-        if op.name in ("for", "while"):
+        if op.name in CARRYING_LOOPS:
             for region in op.regions:
                 varying: set[Value] = set(region.args)
                 staying = []

@@ -17,42 +17,37 @@ from collections.abc import Iterator
 from despina.compiler.analysis.addresses import Address, Addresses
 from despina.compiler.analysis.axis_info import Facts
 from despina.compiler.schedule.context import Context
-from despina.compiler.schedule.layouts.rematerialization import (
-    is_local,
-    operand_layout,
-    rematerialized_values,
-    result_layout,
-)
-from despina.compiler.schedule.layouts.vectorization import Pattern, pattern_of
+from despina.compiler.schedule.layouts.rematerialization import operand_layout, rematerialized_values, result_layout
+from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import fragment_bytes
 from despina.compiler.schedule.pipelining.async_copies import MIN_COPY_BYTES
-from despina.ir import Block, Op, Value
+from despina.core.targets import WARP_SIZE
+from despina.ir import CARRYING_LOOPS, DOTS, POINTER_ACCESSES, THREAD_LOCAL, Block, Op, Trait, Value, names_with
+from despina.ir.mma import FMA, MMA_SYNC
 from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
 from despina.layout.bits import all_bits, embedding_without
-from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, uniform
+from despina.layout.global_memory import Pattern
+from despina.layout.registers import VECTOR_BYTES, Layout, blocked, uniform
 from despina.layout.tensor_memory import tensor_scales
 
-MEMORY_OPS = ("load", "store", "atomic", "cas", "cp_async")
-_DOTS = ("dot", "async_dot", "fma_dot")
-# These work in one layout, which their results share.
-_SAME_LAYOUT = ("scan", "asm", "acc_init")
+_ONE_LAYOUT = names_with(Trait.ONE_LAYOUT)
 Demand = tuple[Value, Layout]
 
 
 class Layouts:
     """`of` holds the layouts of values, and `at` those that operations other than local ones work in."""
 
-    def __init__(self, body: Block, facts: Facts, context: Context) -> None:
-        warps, self.accumulator = context.warps, context.accumulator
-        self.warps, self.scalar = warps, uniform(warps)
-        self.rematerialized, self.repeatable = rematerialized_values(body, warps * WARP_SIZE)
+    def __init__(self, body: Block, warps: int, facts: Facts, context: Context) -> None:
+        self.accumulator = context.accumulator
+        self.warps, self.threads, self.scalar = warps, warps * WARP_SIZE, uniform(warps)
+        self.rematerialized, self.repeatable = rematerialized_values(body, self.threads)
         self.of: dict[Value, Layout] = {}
         self.at: dict[Op, Layout] = {}
         # The conversions of each value, in program order.
         self.copies: defaultdict[Value, list[Value]] = defaultdict(list)
         self.facts, addresses = facts, Addresses(facts)
-        accesses = [op for op in body.walk() if op.name in MEMORY_OPS]
+        accesses = [op for op in body.walk() if op.name in POINTER_ACCESSES]
         self.patterns: dict[Op, Pattern] = {op: pattern_of(op, facts) for op in accesses}
         self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}
         _Assigner(body, self).run()
@@ -70,22 +65,22 @@ class Layouts:
 
     def demands(self, op: Op) -> Iterator[Demand]:
         """Each operand that the operation reads from registers, with the layout that it reads it in."""
-        if is_local(op):
+        if op.name in THREAD_LOCAL:
             wanted = operand_layout(op, self[op.results[0]])
             yield from ((operand, wanted) for operand in op.operands)
-        elif op.name in MEMORY_OPS:
+        elif op.name in POINTER_ACCESSES:
             layout, address = self.working(op), self.addresses[op]
             yield from ((atom.value, layout.pull(atom.embedding)) for atom in (address.base, *address.offset) if atom)
             yield from ((operand, layout) for operand in op.operands[1:])
-        elif op.name in _DOTS:
+        elif op.name in DOTS:
             yield from self.dot_demands(op)
-        elif op.name in ("for", "while"):
+        elif op.name in CARRYING_LOOPS:
             yield from ((initial, self[result]) for initial, _, _, result in carried_of(op))
-        elif op.name in ("gather", "print", "mma_wait"):
-            yield from (
-                (operand, self.natural(operand)) for operand in op.operands[: 1 if op.name == "gather" else None]
-            )
-            yield from ((op.operands[1], self[op.result]),) if op.name == "gather" else ()
+        elif op.name == "gather":
+            source, index = op.operands
+            yield from ((source, self.natural(source)), (index, self[op.result]))
+        elif op.name in ("print", "mma_wait"):
+            yield from ((operand, self.natural(operand)) for operand in op.operands)
         else:
             yield from ((operand, self.working(op)) for operand in op.operands)
 
@@ -116,7 +111,7 @@ class _Assigner:
         self.tied: dict[Value, tuple[Value, ...]] = {}
         self.linked: defaultdict[Value, list[Value]] = defaultdict(list)
         for op in self.ops:
-            if op.name in ("for", "while"):
+            if op.name in CARRYING_LOOPS:
                 for initial, args, following, result in carried_of(op):
                     self.tied.update(dict.fromkeys((*args, result), (*args, result)))
                     self._link(result, initial, following)
@@ -134,7 +129,7 @@ class _Assigner:
 
     def run(self) -> None:
         layouts = self.layouts
-        dots = [op for op in self.ops if op.name in _DOTS]
+        dots = [op for op in self.ops if op.name in DOTS]
         chained = self._chained(dots)
         for dot in dots:
             layouts.of[dot.result] = self._accumulator(dot, dot in chained)
@@ -146,7 +141,8 @@ class _Assigner:
                 for result in op.results:
                     layouts.at[op] = layouts.accumulator(result.shape)
                     self._assign(result, layouts.at[op])
-                    self.queue.extend((operand, layouts.at[op]) for operand in op.operands[: op.name == "acc_init"])
+            if op.name == "acc_init":
+                self.queue.append((op.operands[0], layouts.at[op]))
         for dot in dots:
             self._assign(dot.result, layouts.of[dot.result])
             self.queue.append(layouts.dot_demands(dot)[-1])
@@ -169,34 +165,31 @@ class _Assigner:
                     seen.add(op)
                     if op.name == "dot":
                         chained |= {op, dot}
-                    elif is_local(op):
+                    elif op.name in THREAD_LOCAL:
                         pending += (operand.op for operand in op.operands)
         return chained
 
     def _accumulator(self, dot: Op, chained: bool) -> Layout:
-        if dot.name == "async_dot":
-            return self.layouts.accumulator(dot.result.shape)
-        if dot.name == "dot":
-            return fragments.mma_accumulator(dot.result.shape, self.warps, chained)
-        return fragments.fma_accumulator(dot.result.shape, self.warps)
+        kind = {"dot": MMA_SYNC, "fma_dot": FMA}.get(dot.name) or dot.attrs["mma"]
+        return kind.accumulator(dot.result.shape, self.warps, whole_rows=chained)
 
     def _priority(self, op: Op) -> tuple[int, ...]:
         pattern = self.layouts.patterns.get(op)
         size = max((value.type.size for value in (*op.operands, *op.results)), default=0)
         if pattern is None:
-            return size, 0, not is_local(op)
+            return size, 0, op.name not in THREAD_LOCAL
         return size, 1 + (pattern.contiguous > 1), pattern.width * pattern.element_bytes, pattern.element_bytes
 
     def _seed(self, op: Op) -> None:
         layouts = self.layouts
         tiles = [value for value in op.operands if value.shape]
-        if op.name in MEMORY_OPS:
+        if op.name in POINTER_ACCESSES:
             if tiles and op not in layouts.at:
                 self._work_in(op, self._access_layout(op))
         elif op.name == "tma_store":
             self._work_in(op, layouts.accumulator(tiles[0].shape))
         elif (
-            op.name in ("reduce", "shared_store", "histogram", "assert", *_SAME_LAYOUT)
+            op.name in ("reduce", "shared_store", "histogram", "assert", *_ONE_LAYOUT)
             and tiles
             and op not in layouts.at
         ):
@@ -238,8 +231,8 @@ class _Assigner:
             if op is not None and value in layouts.rematerialized:
                 self.passed.add(demand)
                 self.queue.extend((operand, operand_layout(op, layout)) for operand in op.operands)
-            elif op is not None and op.name in (*MEMORY_OPS, *_SAME_LAYOUT):
-                if layouts.patterns[op].suits(layout) if op.name in MEMORY_OPS else _accepts(op, layout):
+            elif op is not None and op.name in (*POINTER_ACCESSES, *_ONE_LAYOUT):
+                if layouts.patterns[op].suits(layout) if op.name in POINTER_ACCESSES else _accepts(op, layout):
                     self._work_in(op, layout)
             elif op is None or op.name != "reduce":
                 self._assign(value, layout)
@@ -251,7 +244,7 @@ class _Assigner:
             self.queue.extend((other, layout) for other in self.linked[member])
             for user in self.users[member]:
                 self._offer(user, member, layout)
-        if value.op is not None and is_local(value.op):
+        if value.op is not None and value.op.name in THREAD_LOCAL:
             self.queue.extend(self.layouts.demands(value.op))
         elif value.op is not None and value.op.name == "gather":
             self.queue.append((value.op.operands[1], layout))
@@ -259,9 +252,9 @@ class _Assigner:
     def _offer(self, user: Op | Block, value: Value, layout: Layout) -> None:
         if isinstance(user, Block) or not user.results or user.results[0] in self.layouts.rematerialized:
             return
-        if is_local(user):
+        if user.name in THREAD_LOCAL:
             self.queue.append((user.results[0], result_layout(user, layout)))
-        elif user.name in _SAME_LAYOUT or (user.name == "gather" and value is user.operands[1]):
+        elif user.name in _ONE_LAYOUT or (user.name == "gather" and value is user.operands[1]):
             self.queue.append((user.results[0], layout))
         elif user.name == "reduce" and user not in self.layouts.at:
             self._work_in(user, layout)

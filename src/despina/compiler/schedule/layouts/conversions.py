@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from despina.compiler.schedule.layouts.assignment import Demand, Layouts
 from despina.compiler.schedule.layouts.rematerialization import operand_layout
-from despina.ir import Block, Op, Value
+from despina.ir import CARRYING_LOOPS, Block, Op, Value
 from despina.ir.rewrite import produced_by
 from despina.layout.exchange import stays_in_threads
 from despina.layout.registers import Layout
@@ -36,7 +36,7 @@ class _Inserter:
             if not (op.results and op.results[0] in layouts.rematerialized):
                 self._meet(layouts.demands(op), op)
             for region in op.regions:
-                carries = op.name == "if" or (op.name in ("for", "while") and region is op.regions[-1])
+                carries = op.name == "if" or (op.name in CARRYING_LOOPS and region is op.regions[-1])
                 self.visit(region, op.results if carries else ())
             block.ops.append(op)
             self.home.update(dict.fromkeys(op.results, block.ops))

@@ -13,12 +13,12 @@ from despina.compiler.analysis.axis_info import Facts
 from despina.compiler.analysis.guards import Host
 from despina.compiler.analysis.masks import Test, throughout
 from despina.compiler.schedule.context import Context
-from despina.compiler.schedule.layouts.vectorization import mask_of, pattern_of
+from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import loaded_operands
 from despina.core import dtypes
-from despina.ir import Function, Op, Value
+from despina.core.targets import WARP_SIZE
+from despina.ir import Function, Op, Value, operand
 from despina.ir.rewrite import Rewriter
-from despina.layout.registers import WARP_SIZE
 
 
 def widen_interior_accesses(function: Function, context: Context) -> Function:
@@ -29,11 +29,11 @@ def widen_interior_accesses(function: Function, context: Context) -> Function:
         if op.name not in ("load", "store") or op in staged or op.operands[0].type.size <= WARP_SIZE * context.warps:
             continue
         narrowed = pattern_of(op, facts, masked=False).width > pattern_of(op, facts).width
-        test = throughout(addresses, mask_of(op)) if narrowed else None
+        test = throughout(addresses, operand(op, "mask")) if narrowed else None
         if not test or any(all(host.exact(s) for scalars in margin for s in scalars) for margin in test.margins):
             continue
         # A tile whose mask overflows takes the masked form, which wraps as the kernel's source does.
-        if exact := throughout(addresses, mask_of(op), may_wrap=True):
+        if exact := throughout(addresses, operand(op, "mask"), may_wrap=True):
             tests[op] = exact
     return _Widener(function, tests).run(function) if tests else function
 
@@ -46,7 +46,7 @@ class _Widener(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op not in self.tests:
             return self.copy(op)
-        builder, mask, operands = self.builder, mask_of(op), self.all_new(op.operands)
+        builder, mask, operands = self.builder, operand(op, "mask"), self.all_new(op.operands)
         everything = builder.const(True, dtypes.int1, mask.shape)
         unmasked = [everything if old is mask else new for old, new in zip(op.operands, operands)]
         return builder.either(

@@ -7,17 +7,10 @@ such a source too, because it can be repeated in each layout.
 
 from __future__ import annotations
 
-from despina.compiler.analysis.movement import MOVEMENTS, embedding_of
-from despina.ir import SPECS, Block, Effect, Op, Value, own_effects
+from despina.compiler.analysis.movement import embedding_of
+from despina.ir import REARRANGEMENTS, THREAD_LOCAL, Block, Effect, Op, Value, own_effects
 from despina.layout.bits import all_bits
 from despina.layout.registers import Layout
-
-_LOCAL = ("hint", "iota", "join", "split", *MOVEMENTS)
-
-
-def is_local(op: Op) -> bool:
-    """Whether each thread can compute its part of the result from its own parts of the operands."""
-    return SPECS[op.name].elementwise or op.name in _LOCAL
 
 
 def rematerialized_values(body: Block, threads: int) -> tuple[set[Value], set[Value]]:
@@ -28,7 +21,7 @@ def rematerialized_values(body: Block, threads: int) -> tuple[set[Value], set[Va
     indices: set[Value] = set()
     for op in body.walk():
         tiles = [operand for operand in op.operands if operand.shape]
-        if is_local(op) and op.results[0].shape:
+        if op.name in THREAD_LOCAL and op.results[0].shape:
             if all(tile in rematerialized or tile in repeatable for tile in tiles) or op.name in (
                 "broadcast",
                 "addptr",
@@ -49,7 +42,7 @@ def pair_embedding(single: Value) -> tuple[int, ...]:
 
 def operand_layout(op: Op, layout: Layout) -> Layout:
     """The layout in which a local operation needs all its operands, to give its results in `layout`."""
-    if op.name in MOVEMENTS:
+    if op.name in REARRANGEMENTS:
         return layout.pull(embedding_of(op))
     if op.name == "join":
         return layout.pull(pair_embedding(op.operands[0]))
@@ -60,7 +53,7 @@ def operand_layout(op: Op, layout: Layout) -> Layout:
 
 def result_layout(op: Op, layout: Layout) -> Layout:
     """The layout in which a local operation most cheaply gives its results, from operands in `layout`."""
-    if op.name in MOVEMENTS:
+    if op.name in REARRANGEMENTS:
         return layout.push(embedding_of(op))
     if op.name == "join":
         return layout.push(pair_embedding(op.operands[0])).in_registers((1,))

@@ -1,59 +1,12 @@
-"""How wide the global-memory instructions of an access can be, and which layouts suit it."""
+"""How wide the global-memory instructions of an access can be."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
-
 from despina.compiler.analysis.axis_info import Facts
-from despina.ir import Op, Value
+from despina.ir import Op, operand
 from despina.ir.table import pointee
-from despina.layout.bits import Bits, Shape, axis_bits, log2
-from despina.layout.registers import VECTOR_BYTES, WARP_SIZE, Layout, blocked, blocked_within_warps, leading
-
-# Memory is fetched in sectors, so a warp that takes less than one at a time wastes the rest.
-SECTOR_BYTES = 32
-_MASK_POSITION = {"load": 1, "cp_async": 1, "store": 2, "atomic": 2, "cas": 3}
-
-
-def mask_of(access: Op) -> Value:
-    return access.operands[_MASK_POSITION[access.name]]
-
-
-class Pattern(NamedTuple):
-    """Addresses run on for `contiguous` elements along `axis`, of which `width` can be moved as one vector."""
-
-    shape: Shape
-    element_bytes: int
-    axis: int
-    contiguous: int
-    width: int
-    # Whether it runs so seldom that any layout will do.
-    rare: bool = False
-
-    def vector_in(self, layout: Layout) -> Bits:
-        """The register bits that one instruction covers."""
-        return leading(axis_bits(self.shape, self.axis)[: log2(self.width)], layout.registers) if self.shape else ()
-
-    def coalesced(self, warps: int, near: Layout | None = None) -> Layout:
-        """The best layout for it. Where one will do that keeps elements in the warps of `near`, that one."""
-        if near is not None and all(near.warps):
-            local = blocked_within_warps(self.shape, near, self.axis, self.width)
-            if self.suits(local):
-                return local
-        return blocked(self.shape, warps, self.axis, self.width)
-
-    def suits(self, layout: Layout) -> bool:
-        """Whether accessing memory in `layout` costs less than converting to or from the coalesced one."""
-        if self.rare:
-            return True
-        threads = WARP_SIZE << len(layout.warps)
-        size, vector = math.prod(self.shape), self.vector_in(layout)
-        if layout.per_thread >> len(vector) > max(32, 4 * size // (threads * self.width)):
-            return False
-        run = leading(axis_bits(self.shape, self.axis), vector + layout.lanes)
-        whole_sectors = 1 << len(run) >= min(self.contiguous, SECTOR_BYTES // self.element_bytes)
-        return whole_sectors or size <= threads or not all(layout.lanes)
+from despina.layout.global_memory import Pattern
+from despina.layout.registers import VECTOR_BYTES
 
 
 def pattern_of(access: Op, facts: Facts, masked: bool = True) -> Pattern:
@@ -67,7 +20,7 @@ def pattern_of(access: Op, facts: Facts, masked: bool = True) -> Pattern:
     if access.name == "cas" or (access.attrs.get("order") and access.name != "atomic"):
         widest = 1
     patterns = []
-    for axis, (along, mask) in enumerate(zip(facts[pointers], facts[mask_of(access)])):
+    for axis, (along, mask) in enumerate(zip(facts[pointers], facts[operand(access, "mask")])):
         width = min(
             along.contiguous, max(1, along.divisor // element_bytes), mask.constant if masked else widest, widest
         )

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from despina.ir import Block, Op
-from despina.ir.scheduled import LOOPS, Buffer
+from despina.ir import LOOPS, Block, buffers_of
+from despina.ir.buffers import Buffer
 
 # Scratch this small keeps its own bytes, up to a total, because sharing them would cost a barrier each time.
 _SMALL_BYTES = 512
 _SMALL_TOTAL = 2048
 _END = 1 << 60
-
-
-def buffers_of(op: Op) -> list[Buffer]:
-    attrs = op.attrs
-    found = [attrs[key] for key in ("buffer", "scratch") if key in attrs]
-    found += attrs.get("buffers", ()) + attrs.get("tensors", ())
-    found += [attrs[side].buffer for side in "ab" if side in attrs]
-    return found + [buffer for pipeline in attrs.get("pipelines", ()) for buffer in (pipeline, *pipeline.buffers)]
 
 
 def _lifetimes(body: Block) -> dict[Buffer, list[int]]:

@@ -10,11 +10,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from despina.compiler.analysis.aliasing import Aliasing
-from despina.compiler.schedule.layouts.assignment import MEMORY_OPS, Layouts
-from despina.compiler.schedule.memory.allocation import buffers_of
-from despina.ir import Block, Function, Op
+from despina.compiler.schedule.layouts.assignment import Layouts
+from despina.ir import LOOPS, POINTER_ACCESSES, SPECS, Block, Effect, Function, Op, buffers_of
+from despina.ir.buffers import Buffer
+from despina.ir.mma import TCGEN05
 from despina.ir.rewrite import blocks_of
-from despina.ir.scheduled import LOOPS, Buffer
+from despina.ir.schema import BufferUse
 
 
 class _Access(NamedTuple):
@@ -38,8 +39,12 @@ def insert_barriers(function: Function, body: Block, layouts: Layouts, arguments
 def synchronizes(op: Op) -> bool:
     """Whether every warp must reach the operation before any leaves it."""
     if "scratch" in op.attrs:
-        return not (op.attrs["exchanges"] and all(trip.exchanges[0].within_warps for trip in op.attrs["exchanges"]))
-    return op.name in ("barrier", "cta_barrier") or (op.name == "async_dot" and "tensors" in op.attrs)
+        return not op.attrs["scratch"].within_warps
+    return op.name in ("barrier", "cta_barrier") or _is_tcgen05_dot(op)
+
+
+def _is_tcgen05_dot(op: Op) -> bool:
+    return op.name == "async_dot" and op.attrs["mma"] is TCGEN05
 
 
 def _around(loop: Op, state: State) -> State:
@@ -69,7 +74,7 @@ class _Inserter:
 
         for position, op in enumerate(pending):
             checked, left = self._accesses(op)
-            order = op.attrs.get("order") if op.name in MEMORY_OPS else None
+            order = op.attrs.get("order") if op.name in POINTER_ACCESSES else None
             # A release publishes the whole program's writes, and an acquire holds back the whole program's reads.
             releases = order in ("release", "acq_rel")
             if releases or any(self._conflict(earlier, access) for access in checked for earlier in state):
@@ -101,23 +106,14 @@ class _Inserter:
         An asynchronous access is checked where it starts and counts from where it is awaited. A ring's own slots need
         no more: its schedule keeps them apart.
         """
-        buffers = buffers_of(op)
-        reads, writes = ([_Access(buffer, flag) for buffer in buffers] for flag in (False, True))
-        if op.name == "async_dot" and "tensors" in op.attrs:
+        if _is_tcgen05_dot(op):
             # It has a barrier of its own, before which it writes only its scales.
             return [_Access(buffer, True) for buffer in op.attrs["tensors"][1:]], []
-        checked, left = {
-            "acc_init": (writes, writes),
-            "shared_store": (writes, writes),
-            "shared_load": (reads, reads),
-            "fma_dot": (reads, reads),
-            "async_dot": (reads, []),
-            "mma_wait": ([], reads),
-            "cp_async": (writes, []),
-            "cp_async_wait": ([], writes),
-            "tma_store": (writes, []),
-        }.get(op.name, (writes, reads))
-        if op.name in MEMORY_OPS:
+        use = SPECS[op.name].buffers or BufferUse(Effect.NONE, Effect.NONE)
+        checked, left = (
+            [_Access(buffer, effect == Effect.WRITES_ON_CHIP) for buffer in buffers_of(op) if effect] for effect in use
+        )
+        if op.name in POINTER_ACCESSES:
             access = _Access(op, op.name not in ("load", "cp_async"))
             return [*checked, access], [*left, access]
         return checked, left

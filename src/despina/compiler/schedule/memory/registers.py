@@ -6,19 +6,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from despina.compiler.schedule.layouts.assignment import Layouts
-from despina.compiler.schedule.layouts.rematerialization import is_local
-from despina.ir import Block, Op, Value
+from despina.core.occupancy import occupancy
+from despina.core.targets import SM_REGISTERS, WARP_SIZE, Target
+from despina.ir import LOOPS, THREAD_LOCAL, Block, Op, Value, operand
+from despina.ir.mma import WGMMA
 from despina.ir.rewrite import blocks_of, inputs_of
-from despina.ir.scheduled import LOOPS
 from despina.layout.bits import Shape, axis_bits, log2, without
 from despina.layout.fragments import WGMMA_MAX_COLUMNS
-from despina.layout.registers import WARP_SIZE, Layout
+from despina.layout.registers import Layout
 
 PRODUCER_THREADS = 128
-_SM_REGISTERS = 1 << 16
-_SM_THREADS = 2048
+# `setmaxnreg` takes multiples of 8 (PTX ISA 9.7.19.5), and a thread can name 255 registers.
 _GRANULE = 8
-_MOST = 248
+_MAX_REGISTERS = 248
 # Addresses, counters and temporaries, beside the tiles.
 _OVERHEAD = 48
 # What the assembler wants beside one wgmma's accumulator.
@@ -73,8 +73,10 @@ def _held_operands(block: Block, decoding: set[Op]) -> dict[Op, list[Value]]:
     running: list[Value] = []
     for op in block.ops:
         if op.name == "async_dot":
-            held[op] = [*running, op.operands[1]]
-            running += [op.operands[1]] * (op.operands[1].op in decoding)
+            a = operand(op, "a")
+            held[op] = [*running, a]
+            if a.op in decoding:
+                running.append(a)
         elif op.name == "mma_wait":
             running = []
     return held
@@ -85,13 +87,15 @@ def _decoding(block: Block) -> set[Op]:
     steps: set[Op] = set()
     for op in block.ops:
         sources = [operand.op for operand in op.operands if operand.shape]
-        if is_local(op) and all(source in steps or (source and source.name == "shared_load") for source in sources):
+        if op.name in THREAD_LOCAL and all(
+            source in steps or (source and source.name == "shared_load") for source in sources
+        ):
             steps.add(op)
     return steps
 
 
 def register_limit(threads: int, requested: int | None) -> int:
-    return min(requested or _MOST, _SM_REGISTERS // threads)
+    return min(requested or _MAX_REGISTERS, SM_REGISTERS // threads)
 
 
 def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
@@ -100,34 +104,36 @@ def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
     return min(own, WGMMA_MAX_COLUMNS, 2 << log2(max(8, registers - _BESIDE_WGMMA)))
 
 
-def resident_blocks(tile_registers: int, warps: int, by_memory: int) -> int:
-    by_registers = _SM_REGISTERS // (min(_MOST, tile_registers + _OVERHEAD) * warps * WARP_SIZE)
-    return min(by_registers, by_memory)
+def estimate_registers(body: Block, layouts: Layouts) -> int:
+    return min(_MAX_REGISTERS, peak_tile_registers(body, layouts) + _OVERHEAD)
 
 
 def _producer_registers(roles: Op, blocks: int) -> tuple[int, ...]:
-    if roles.attrs["copies"]:
+    if roles.attrs["whole_warpgroup"]:
         return _COPYING_PRODUCER
     transfers = (sum(op.name == "tma_load" for op in block.ops) for block in blocks_of(roles.regions[0]))
     if max(transfers) <= _FEW_TRANSFERS:
         return _TMA_PRODUCER
     # In the last resort, a producer that spills costs less than consumers whose every wgmma is serialised.
-    return _BUSY_TMA_PRODUCER + _TMA_PRODUCER[-1:] * (blocks == 1)
+    return (*_BUSY_TMA_PRODUCER, _TMA_PRODUCER[-1]) if blocks == 1 else _BUSY_TMA_PRODUCER
 
 
-def split_registers(roles: Op, layouts: Layouts, by_memory: int) -> RegisterSplit:
+def split_registers(
+    roles: Op, layouts: Layouts, target: Target, shared_bytes: int, tensor_columns: int
+) -> RegisterSplit:
     """As many blocks on an SM as shared memory allows, while the consumers still get what they need."""
     consumer_body = roles.regions[1]
     needed, consumers = peak_tile_registers(consumer_body, layouts) + _OVERHEAD, layouts.warps * WARP_SIZE
-    dots = [op.result for op in consumer_body.walk() if op.name == "async_dot" and "tensors" not in op.attrs]
-    widest = max((wgmma_columns(layouts[dot], dot.shape, _MOST) for dot in dots), default=0)
+    dots = [op.result for op in consumer_body.walk() if op.name == "async_dot" and op.attrs["mma"] is WGMMA]
+    widest = max((wgmma_columns(layouts[dot], dot.shape, _MAX_REGISTERS) for dot in dots), default=0)
     threads = consumers + PRODUCER_THREADS
+    by_memory = occupancy(target, threads, shared_bytes, tensor_columns).blocks
     roomy = False
-    for blocks in range(_SM_THREADS // threads, 0, -1):
-        launch = min(_MOST, _SM_REGISTERS // (blocks * threads) // _GRANULE * _GRANULE)
+    for blocks in range(occupancy(target, threads).blocks, 0, -1):
+        launch = min(_MAX_REGISTERS, SM_REGISTERS // (blocks * threads) // _GRANULE * _GRANULE)
         for producer in _producer_registers(roles, blocks):
             consumer = (launch * threads - producer * PRODUCER_THREADS) // consumers // _GRANULE * _GRANULE
-            split = RegisterSplit(launch, producer, min(consumer, _MOST), blocks, roomy)
+            split = RegisterSplit(launch, producer, min(consumer, _MAX_REGISTERS), blocks, roomy)
             if launch >= max(producer, widest // 2 + _BESIDE_WGMMA) and split.consumer >= needed:
                 if blocks <= max(1, by_memory):
                     return split

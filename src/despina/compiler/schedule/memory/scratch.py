@@ -13,9 +13,10 @@ from typing import NamedTuple
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.layouts.assignment import Layouts
 from despina.ir import Block, Op, Value
-from despina.ir.scheduled import Buffer
+from despina.ir.buffers import Scratch, SharedExchange
+from despina.ir.rewrite import users_of
 from despina.layout.bits import Bits, axis_bits
-from despina.layout.exchange import Exchange, can_shuffle, plan_exchange
+from despina.layout.exchange import can_shuffle, plan_exchange
 from despina.layout.registers import VECTOR_BYTES, Layout
 
 _UNLIMITED = 1 << 30
@@ -29,16 +30,6 @@ class Run(NamedTuple):
 
     place: str
     bits: Bits
-
-
-class SharedExchange(NamedTuple):
-    """Tiles that cross shared memory together, each with its offset in the scratch buffer."""
-
-    exchanges: tuple[Exchange, ...]
-    offsets: tuple[int, ...]
-
-    def __repr__(self) -> str:
-        return f"<{self.exchanges[0].source} to {self.exchanges[0].result}>"
 
 
 def scan_runs(layout: Layout, bits: Bits) -> list[Run]:
@@ -56,13 +47,14 @@ def returns_to_copies(op: Op) -> bool:
     return op.name in ("atomic", "cas") or (op.name == "load" and bool(op.attrs.get("order")))
 
 
-def attach_scratch(body: Block, layouts: Layouts, used: set[Value], context: Context) -> None:
+def attach_scratch(body: Block, layouts: Layouts, context: Context) -> None:
+    used = set(users_of(body))
     for op in body.walk():
         size = 0
         if op.name in ("gather", "histogram"):
             stored = op.operands[0] if op.name == "gather" else op.result
             size = stored.type.size * stored.dtype.bytes
-        trips = []
+        crossings = []
         for tiles, source, result in _moves(op, layouts, used):
             budget = _BUDGETS[context.choices.minimize_smem] if op.name == "convert_layout" else _UNLIMITED
             stmatrix = context.target.has("stmatrix") and all(source.lanes)
@@ -71,10 +63,10 @@ def attach_scratch(body: Block, layouts: Layouts, used: set[Value], context: Con
             for exchange in exchanges:
                 offsets.append(size)
                 size += max(exchange.shared.size, VECTOR_BYTES)
-            trips.append(SharedExchange(exchanges, tuple(offsets)))
+            crossings.append(SharedExchange(exchanges, tuple(offsets)))
         if size:
-            buffer = Buffer(describe(op, _PURPOSES.get(op.name, op.name)), size)
-            op.attrs = op.attrs | {"scratch": buffer, "exchanges": tuple(trips)}
+            owner = describe(op, _PURPOSES.get(op.name, op.name))
+            op.attrs = op.attrs | {"scratch": Scratch(owner, size, crossings)}
 
 
 def _moves(op: Op, layouts: Layouts, used: set[Value]) -> Iterator[tuple[Sequence[Value], Layout, Layout]]:

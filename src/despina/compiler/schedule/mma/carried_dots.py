@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from despina.compiler.schedule.memory.allocation import buffers_of
-from despina.ir import Block, Op, Value
+from despina.ir import Block, Op, Value, buffers_of
 from despina.ir.rewrite import produced_by
 
 Users = Mapping[Value, list[Op | Block]]

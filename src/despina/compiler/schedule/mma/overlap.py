@@ -10,18 +10,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from despina.compiler.schedule.memory.allocation import buffers_of
 from despina.compiler.schedule.mma.carried_dots import CarriedDots, carried_dots
 from despina.compiler.schedule.mma.sink_scalars import is_scalar_work
 from despina.core import dtypes
-from despina.ir import Block, Function, Op, Value, constant_of
+from despina.ir import Block, Function, Op, Value, buffers_of, constant_of
+from despina.ir.mma import MmaKind
 from despina.ir.rewrite import Rewriter, inputs_of, users_of
 
 
 def overlap_dots(function: Function) -> Function:
-    if not any(op.name == "async_dot" for op in function.body.walk()):
-        return function
-    return _Overlapper(function).run(function)
+    dot = next((op for op in function.body.walk() if op.name == "async_dot"), None)
+    return _Overlapper(function, dot.attrs["mma"]).run(function) if dot else function
 
 
 @dataclass(eq=False)
@@ -36,9 +35,9 @@ class _Group:
 
 
 class _Overlapper(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, mma: MmaKind) -> None:
         super().__init__(self.builder_like(function))
-        self.users = users_of(function.body)
+        self.mma, self.users = mma, users_of(function.body)
         self.running: list[_Group] = []
         # The wgmmas of closed chains and of other carried ones, and those that run into the next iteration.
         self.closed: set[Op] = set()
@@ -59,7 +58,7 @@ class _Overlapper(Rewriter):
         done, self.running = self.running[:count], self.running[count:]
         owned = [(group.stands_for, group.accumulator) for group in done if group.stands_for and group.accumulator]
         buffers = tuple(dict.fromkeys(buffer for group in done for buffer in buffers_of(group.source)))
-        attrs = {"pending": len(self.running), "buffers": buffers}
+        attrs = {"mma": self.mma, "pending": len(self.running), "buffers": buffers}
         plain = self.builder.create("mma_wait", [accumulator for _, accumulator in owned], attrs)
         self.mapping.update(zip((value for value, _ in owned), plain))
         for group in done:
@@ -122,7 +121,7 @@ class _Overlapper(Rewriter):
             accumulator, earlier.stands_for = earlier.accumulator, None
         else:
             self._wait_for_values([total])
-            accumulator = builder.emit("acc_init", self.new(total))
+            accumulator = builder.emit("acc_init", self.new(total), mma=self.mma)
             attrs = attrs | {"fresh": True} if constant_of(total) == 0 else attrs
         builder.location = op.location
         (result,) = builder.create("async_dot", (accumulator, *self.all_new(op.operands[1:])), attrs)
@@ -134,7 +133,7 @@ class _Overlapper(Rewriter):
         start, stop, step, *initial = self.all_new(loop.operands)
         self.staying.update(staying)
         for chain in chains:
-            initial[chain.position] = builder.emit("acc_init", initial[chain.position])
+            initial[chain.position] = builder.emit("acc_init", initial[chain.position], mma=self.mma)
             (self.closed if chain.closed else self.reopening).update(chain.links)
         # Each slot that is still being read is carried into the next iteration, and released there.
         initial += [builder.const(-1, dtypes.int32)] * len(held)

@@ -17,8 +17,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from despina.compiler.notes import Notes
-from despina.compiler.schedule.layouts.rematerialization import is_local
-from despina.ir import Block, Function, Op, Value, constant_of
+from despina.ir import THREAD_LOCAL, Block, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, inputs_of, produced_by, users_of
 
 
@@ -81,7 +80,7 @@ def _plan(body: Block, first: Op, second: Op) -> _Rotation | str:
         return "its A does not come from the other dot, or its result is used within the iteration"
     position, rest = body.yields.index(second.result), [op for op in body.ops if op not in delayed]
     late = _dependents(rest, body.args[1 + position])
-    if not all(map(is_local, late)):
+    if not all(op.name in THREAD_LOCAL for op in late):
         return "more than elementwise work depends on its last result"
     if not late:
         # Nothing would wait for it before A is rewritten, and the assembler would then serialise every wgmma.

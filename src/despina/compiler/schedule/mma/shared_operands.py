@@ -7,38 +7,47 @@ ring is read there, if the instruction can address it; any other is staged, once
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
 from despina.compiler.analysis.axis_info import Facts
 from despina.compiler.analysis.movement import rearranged_source
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.layouts.vectorization import pattern_of
-from despina.compiler.schedule.mma.dots import is_asynchronous, uses_tensor_cores
+from despina.compiler.schedule.mma.dots import factors_of, mma_kind
 from despina.core import dtypes
-from despina.ir import Block, Function, Op, Type, Value
+from despina.ir import Block, Function, Op, Type, Value, operand, variadic
+from despina.ir.buffers import SharedOperand, TileBuffer
+from despina.ir.mma import FMA, MMA_SYNC
 from despina.ir.rewrite import blocks_of, produced_by
-from despina.ir.scheduled import SharedOperand, TileBuffer
 from despina.layout.bits import Bits
 from despina.layout.fragments import MMA_K_BYTES
 from despina.layout.shared import panelled, swizzle_bytes
 
 
 def bind_shared_operands(function: Function, context: Context) -> None:
-    dots = [op for op in function.body.walk() if op.name == "dot"]
-    dots = [op for op in dots if is_asynchronous(op, context) or not uses_tensor_cores(op)]
-    if dots:
+    kinds = {op: mma_kind(op, context) for op in function.body.walk() if op.name == "dot"}
+    if dots := [dot for dot, kind in kinds.items() if kind is not MMA_SYNC]:
         binder = _Binder(function, context)
         for dot in dots:
-            (binder.bind_asynchronous if uses_tensor_cores(dot) else binder.bind_multiply_adds)(dot)
+            if kinds[dot] is FMA:
+                binder.bind_multiply_adds(dot)
+            else:
+                binder.bind_asynchronous(dot)
         for block in blocks_of(function.body):
             block.ops = [placed for op in block.ops for placed in (*binder.before[op], op)]
 
 
-def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, k_axis: int) -> SharedOperand | None:
-    """Only 16-bit operands may be contiguous along M or N."""
-    layout, element_bytes = buffer.layout.moved(embedding), operand.dtype.bytes
+def _become(op: Op, name: str, operands: tuple[Value, ...], attrs: dict[str, Any]) -> None:
+    """Replaces an operation where it stands, so that its results keep their uses."""
+    op.name, op.operands, op.attrs = name, operands, attrs
+
+
+def _addressable(buffer: TileBuffer, embedding: Bits, factor: Value, k_axis: int) -> SharedOperand | None:
+    """Only 16-bit operands may be contiguous along M or N (PTX ISA 9.7.15.5.2)."""
+    layout, element_bytes = buffer.layout.moved(embedding), factor.dtype.bytes
     for axis in (k_axis, 1 - k_axis)[: 2 if element_bytes == 2 else 1]:
-        swizzled = swizzle_bytes(operand.shape, axis, element_bytes) >= MMA_K_BYTES
-        if swizzled and layout == panelled(operand.shape, axis, element_bytes):
+        swizzled = swizzle_bytes(factor.shape, axis, element_bytes) >= MMA_K_BYTES
+        if swizzled and layout == panelled(factor.shape, axis, element_bytes):
             return SharedOperand(buffer, layout, axis == k_axis)
     return None
 
@@ -46,7 +55,7 @@ def _addressable(buffer: TileBuffer, embedding: Bits, operand: Value, k_axis: in
 class _Binder:
     def __init__(self, function: Function, context: Context) -> None:
         self.facts = Facts(function, context.guard)
-        self.takes_registers = context.target.has("wgmma")
+        self.mma = context.mma
         self.home: dict[Op | Value, Block] = {}
         for block in blocks_of(function.body):
             self.home.update(dict.fromkeys((*block.args, *block.ops), block))
@@ -56,9 +65,10 @@ class _Binder:
 
     def bind_multiply_adds(self, dot: Op) -> None:
         """Each thread needs whole rows and columns, which it reads a few at a time and does not keep."""
-        attrs, slots = dict(dot.attrs), []
-        for name, operand in zip("ab", dot.operands):
-            source, embedding = rearranged_source(operand)
+        attrs = {key: value for key, value in dot.attrs.items() if key == "precision"}
+        slots = []
+        for name, factor in zip("ab", factors_of(dot)):
+            source, embedding = rearranged_source(factor)
             if read := produced_by(source, "shared_load"):
                 buffer, slot = read.attrs["buffer"], read.operands[0]
             else:
@@ -67,25 +77,26 @@ class _Binder:
                 self._write(dot, source, buffer)
             attrs[name] = SharedOperand(buffer, buffer.layout.moved(embedding), True)
             slots.append(slot)
-        dot.name, dot.operands, dot.attrs = "fma_dot", (dot.operands[2], *slots), attrs
+        _become(dot, "fma_dot", (operand(dot, "acc"), *slots), attrs)
 
     def bind_asynchronous(self, dot: Op) -> None:
-        a, b, total, *scales = dot.operands
-        attrs, places = {}, []
-        for name, operand, k_axis in (("a", a, 1), ("b", b, 0)):
-            source, embedding = rearranged_source(operand)
+        a, b = factors_of(dot)
+        attrs: dict[str, Any] = {"mma": self.mma}
+        places = []
+        for name, factor, k_axis in (("a", a, 1), ("b", b, 0)):
+            source, embedding = rearranged_source(factor)
             read = produced_by(source, "shared_load")
-            if read and (shared := _addressable(read.attrs["buffer"], embedding, operand, k_axis)):
+            if read and (shared := _addressable(read.attrs["buffer"], embedding, factor, k_axis)):
                 places.append(read.operands[0])
-            elif name == "a" and self.takes_registers and not self._worth_staging(source, dot):
+            elif name in self.mma.register_operands and not self._worth_staging(source, dot):
                 places.append(a)
                 continue
             else:
-                shared = self._stage(dot, operand, k_axis)
+                shared = self._stage(dot, factor, k_axis)
                 places.append(self._slot_zero(dot))
             shared.buffer.feeds_tensor_cores = True
             attrs[name] = shared
-        dot.name, dot.operands, dot.attrs = "async_dot", (total, *places, *scales), attrs
+        _become(dot, "async_dot", (operand(dot, "acc"), *places, *variadic(dot, "scales")), attrs)
 
     def _worth_staging(self, source: Value, dot: Op) -> bool:
         """A tile from outside the dot's loop would otherwise hold registers throughout it."""
@@ -96,15 +107,15 @@ class _Binder:
         self.before[dot].append(zero)
         return zero.result
 
-    def _stage(self, dot: Op, operand: Value, k_axis: int) -> SharedOperand:
-        source, embedding = rearranged_source(operand)
+    def _stage(self, dot: Op, factor: Value, k_axis: int) -> SharedOperand:
+        source, embedding = rearranged_source(factor)
         what = "expanded operand" if "expanded" in dot.attrs and not produced_by(source, "load") else "dot operand"
         owner, axes = describe(source.op or dot, what), (self._natural_axis(source), *range(len(source.shape)))
         for buffer in (*self.staged.get(source, ()), *(TileBuffer(owner, source.type, axis) for axis in axes)):
-            if shared := _addressable(buffer, embedding, operand, k_axis):
+            if shared := _addressable(buffer, embedding, factor, k_axis):
                 break
         else:
-            source, buffer = operand, TileBuffer(owner, operand.type, k_axis)
+            source, buffer = factor, TileBuffer(owner, factor.type, k_axis)
             shared = SharedOperand(buffer, buffer.layout, True)
         self._write(dot, source, buffer)
         return shared

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from despina.compiler.schedule.context import describe
 from despina.ir import Block, Op, Value
+from despina.ir.buffers import MBARRIER_BYTES, Buffer, TensorBuffer
 from despina.ir.rewrite import carried_of
-from despina.ir.scheduled import MBARRIER_BYTES, Buffer, TensorBuffer
 from despina.layout.tensor_memory import accumulator_columns, scale_columns
 
 # Two mbarriers, on which dots report in turns, and the word in which the allocation arrives.

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from despina.compiler.analysis.addresses import Addresses, Polynomial
 from despina.compiler.analysis.axis_info import Facts
 from despina.compiler.analysis.masks import Test, conjuncts_of, kept_count, limit_of, mask_without, throughout
-from despina.compiler.schedule.layouts.vectorization import Pattern, pattern_of
+from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.core import dtypes
 from despina.ir import Op, Value, constant_of
 from despina.ir.rewrite import Rewriter
 from despina.layout.bits import axis_bits, log2
+from despina.layout.global_memory import Pattern
 
 MIN_COPY_BYTES = 4
 

@@ -17,9 +17,9 @@ from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
 from despina.core import dtypes
-from despina.ir import Block, Builder, Effect, Function, Op, Value, constant_of, effects_of
+from despina.ir import CARRYING_LOOPS, Block, Builder, Effect, Function, Op, Value, constant_of, effects_of
+from despina.ir.buffers import TileBuffer
 from despina.ir.rewrite import Rewriter, inputs_of
-from despina.ir.scheduled import TileBuffer
 
 
 class _Slice(NamedTuple):
@@ -98,7 +98,7 @@ class _Prefetcher(Rewriter):
         body = loop.regions[0]
         if effects_of(loop) & Effect.ORDERS:
             return "its loop holds a barrier, an atomic, a volatile load or impure assembly"
-        inner_loops = [op for op in body.walk() if op.name in ("for", "while")]
+        inner_loops = [op for op in body.walk() if op.name in CARRYING_LOOPS]
         if any(op.name == "dot" for inner in inner_loops for op in inner.regions[-1].walk()):
             return "an inner loop has the pipeline"
         needed = _slice_of(body, [load]).ops

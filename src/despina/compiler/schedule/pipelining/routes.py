@@ -5,16 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from despina.compiler.analysis.aliasing import ACCESSES, Aliasing, writes_among
-from despina.compiler.analysis.guards import Guard
-from despina.compiler.schedule.context import Context, describe
-from despina.compiler.schedule.layouts.rematerialization import is_local, result_layout
+from despina.compiler.schedule.context import Context, Declined, describe
+from despina.compiler.schedule.layouts.rematerialization import result_layout
 from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
 from despina.compiler.schedule.pipelining.tensor_maps import MAX_BOX_EXTENT, Transfer, Transfers
-from despina.core.tensor_map import TensorMap
-from despina.ir import Block, Effect, Function, Op, Value, own_effects
+from despina.ir import CARRYING_LOOPS, THREAD_LOCAL, Block, Effect, Function, Op, Value, own_effects
+from despina.ir.buffers import Boxes, Pipeline, TileBuffer
 from despina.ir.rewrite import blocks_of, carried_of
-from despina.ir.scheduled import Boxes, Pipeline, TileBuffer
 from despina.layout.bits import Shape, axis_bits
 from despina.layout.registers import Layout, leading
 from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
@@ -22,11 +20,6 @@ from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
 # A warp stages one box of its part of an accumulator while the last is sent.
 _STORE_SLOTS = 2
 _STORE_BOX_BYTES = 2048
-
-
-class Declined(Exception):
-    def __init__(self, reason: str, op: Op) -> None:
-        self.reason, self.op = reason, op
 
 
 class Route(NamedTuple):
@@ -54,19 +47,18 @@ def stored_data(store: Op) -> Value:
 
 
 class Router:
-    """`loops` are those whose loads run ahead. The conditions that the routes rely on are added to `guard`."""
+    """`loops` are those whose loads run ahead. What the routes rely on is added to the context's guard."""
 
-    def __init__(self, function: Function, loops: list[Op], context: Context, guard: Guard) -> None:
-        self.body, self.context, self.guard = function.body, context, guard
-        self.transfers, self.aliasing = Transfers(function, guard), Aliasing(function)
+    def __init__(self, function: Function, loops: list[Op], context: Context) -> None:
+        self.body, self.context, self.guard = function.body, context, context.guard
+        self.transfers, self.aliasing = Transfers(function, context.guard), Aliasing(function)
         self.ops = list(function.body.walk())
         self.position = {op: at for at, op in enumerate(self.ops)}
         self.outermost_loop: dict[Op, Op] = {}
-        for loop in (op for op in reversed(self.ops) if op.name in ("for", "while")):
+        for loop in (op for op in reversed(self.ops) if op.name in CARRYING_LOOPS):
             self.outermost_loop.update((inner, loop) for region in loop.regions for inner in region.walk())
         self.writes = writes_among(self.ops)
         self.ordering = [op for op in self.ops if own_effects(op) & Effect.ORDERS]
-        self.maps: list[TensorMap] = []
         self.routes: dict[Op, Route] = {}
         self.pipelines: dict[object, Pipeline] = {}
         # The operations that the producer must not run past, and those that it has to, to be of any use.
@@ -95,7 +87,7 @@ class Router:
                 elif in_loop and load in direct:
                     raise Declined(f"a load cannot run ahead, because {fetch}", load)
             # A ring's slots are taken in order, so only loops that lie side by side can share one.
-            shares = in_loop and not any(op.name in ("for", "while") for op in block.walk())
+            shares = in_loop and not any(op.name in CARRYING_LOOPS for op in block.walk())
             for number, group in enumerate(groups.values()):
                 self._route_group(group, stages.get(block, 1), (parent[block] if shares else block, shares, number))
         if not any(load in self.routes for body in stages for load in body.ops):
@@ -142,7 +134,9 @@ class Router:
             shape, axis, element_bytes = geometry = buffer.type.shape, buffer.contiguous_axis, buffer.type.dtype.bytes
             extents = [min(extent, MAX_BOX_EXTENT) for extent in shape]
             extents[axis] = panel_bytes(*geometry) // element_bytes
-            boxes = transfer.boxes(tuple(extents), swizzle_bytes(*geometry), self.maps) if transfer else None
+            boxes = (
+                transfer.boxes(tuple(extents), swizzle_bytes(*geometry), self.context.tensor_maps) if transfer else None
+            )
             self.guard.conditions |= transfer.conditions if transfer else set()
             self.routes[load] = Route(buffer, transfer, boxes, copy, pipeline, tuple(group))
 
@@ -167,7 +161,7 @@ class Router:
         if ordered or not self.aliasing.separate(store, related, self.guard):
             return "another access may depend on when it finishes"
         type, slots = stored_data(store).type._replace(shape=box), _STORE_SLOTS * self.context.warps
-        boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.maps)
+        boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.context.tensor_maps)
         self.guard.conditions |= transfer.conditions
         self.routes[store] = Route(
             TileBuffer(describe(store, "staging for the store"), type, 1, copies=slots), transfer, boxes
@@ -199,9 +193,11 @@ class Router:
                     visit(region)
                 if is_asynchronous(op, self.context):
                     found[op.result] = self.context.accumulator(op.result.shape)
-                elif is_local(op) and (source := next((value for value in op.operands if value in found), None)):
+                elif op.name in THREAD_LOCAL and (
+                    source := next((value for value in op.operands if value in found), None)
+                ):
                     found.update(dict.fromkeys(op.results, result_layout(op, found[source])))
-                elif op.name in ("for", "while"):
+                elif op.name in CARRYING_LOOPS:
                     found.update((result, found[last]) for _, _, last, result in carried_of(op) if last in found)
 
         visit(self.body)

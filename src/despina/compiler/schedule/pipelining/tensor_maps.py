@@ -19,14 +19,14 @@ from despina.compiler.analysis.addresses import Addresses, Polynomial, iota_axis
 from despina.compiler.analysis.axis_info import Facts
 from despina.compiler.analysis.guards import Bound, Guard, Host
 from despina.compiler.analysis.masks import Test, bounds_of, evaluate, kept_count, unwrapped
-from despina.compiler.schedule.layouts.vectorization import mask_of, pattern_of
+from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.pipelining.async_copies import fills_with_zeros
 from despina.compiler.transforms.descriptors import DescriptorAccess
 from despina.core import dtypes
 from despina.core.tensor_map import TensorMap
-from despina.ir import Function, Op, Value
+from despina.ir import Function, Op, Value, operand
+from despina.ir.buffers import Boxes
 from despina.ir.rewrite import Rewriter
-from despina.ir.scheduled import Boxes
 from despina.ir.table import pointee
 from despina.layout.bits import Shape
 from despina.layout.registers import VECTOR_BYTES
@@ -131,7 +131,7 @@ class Transfers:
             return "its addresses gather, and so form no box"
         if (base := self.host.exact(address.base.value)) is None:
             return _UNKNOWN_BASE
-        bounds = bounds_of(self.addresses, mask_of(access))
+        bounds = bounds_of(self.addresses, operand(access, "mask"))
         if bounds is None:
             return "its mask is not linear in the indices"
         known = [bound for axis in outer if (bound := self._on_host(strides[axis])) is not None]

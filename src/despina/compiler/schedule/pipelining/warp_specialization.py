@@ -13,56 +13,54 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from despina.compiler.analysis.guards import Guard
-from despina.compiler.schedule.context import Context
-from despina.compiler.schedule.layouts.rematerialization import is_local
-from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous, uses_tensor_cores
-from despina.compiler.schedule.pipelining.routes import Declined, Router, stored_data
+from despina.compiler.schedule.context import Context, Declined
+from despina.compiler.schedule.mma.dots import feeding_loads, mma_kind
+from despina.compiler.schedule.pipelining.routes import Router, stored_data
 from despina.compiler.schedule.pipelining.tensor_maps import Transfers
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.short_loops import trip_count
 from despina.core import dtypes
-from despina.core.tensor_map import TensorMap
-from despina.ir import Block, Builder, Effect, Function, Op, Value, effects_of, own_effects
-from despina.ir.rewrite import Rewriter, blocks_of, inputs_of
+from despina.ir import (
+    THREAD_LOCAL,
+    Block,
+    Builder,
+    Effect,
+    Function,
+    Op,
+    Trait,
+    Value,
+    names_with,
+    own_effects,
+)
+from despina.ir.rewrite import Rewriter, copy_function
 
 # With a producer warpgroup beside more warps than this, too few registers are left for an accumulator.
 _CONSUMER_WARPS = (4, 8)
-_PRODUCING = ("producer_acquire", "tma_load", "cp_async", "producer_commit", "cta_barrier")
+_PRODUCING = names_with(Trait.PRODUCES)
 _WHOLE_GROUP = ("cp_async", "cta_barrier")
 # A loop that is known to be this short ends before a producer has paid for its start.
 _MIN_TRIPS = 4
 _REPEATABLE = ("for", "while", "if", "load", "const", "program_id", "num_programs")
 
 
-def warp_specialize(function: Function, context: Context) -> tuple[Function, list[TensorMap]] | None:
-    """The kernel as a `warp_specialize` operation, with the tensor maps that it needs."""
+def warp_specialize(function: Function, context: Context) -> Function:
+    """The kernel as one `warp_specialize` operation, or else a copy of it."""
     wanted = context.choices.warp_specialize and context.guard.allowed and context.target.has("tma")
     if not wanted or not _pipelined_loops(function, context):
-        return None
-    guard = Guard(allowed=True, may_separate=context.guard.may_separate)
-    try:
-        specialized = _split_into_roles(function, context, guard)
-    except Declined as declined:
-        context.notes.add("declined", f"no producer warp is used: {declined.reason}", declined.op)
-        return None
-    context.guard.conditions |= guard.conditions
-    context.guard.disjoint |= guard.disjoint
-    return specialized
+        return copy_function(function)
+    return _split_into_roles(function, context)
 
 
 def _pipelined_loops(function: Function, context: Context) -> list[Op]:
-    def gains(dot: Op) -> bool:
-        """On a target with a faster unit, only small dots use `mma.sync`."""
-        faster = context.target.has("wgmma") or context.target.has("tcgen05")
-        return is_asynchronous(dot, context) if faster else uses_tensor_cores(dot)
-
     loops = (op for op in function.body.walk() if op.name == "for" and context.choices.stages_of(op) > 1)
     loops = (op for op in loops if (trip_count(op) or _MIN_TRIPS + 1) > _MIN_TRIPS)
-    return [op for op in loops if any(gains(dot) for dot in feeding_loads(op.regions[0]).values())]
+    # A dot that is too small for the target's fastest instruction does not gain from a producer.
+    fed = {loop: feeding_loads(loop.regions[0]).values() for loop in loops}
+    return [loop for loop, dots in fed.items() if any(mma_kind(dot, context) is context.mma for dot in dots)]
 
 
-def _split_into_roles(function: Function, context: Context, guard: Guard) -> tuple[Function, list[TensorMap]]:
+def _split_into_roles(function: Function, context: Context) -> Function:
     if context.warps not in _CONSUMER_WARPS or not context.target.has("setmaxnreg"):
         reason = "it needs num_warps of 4 or 8, and a target that can move registers between warps"
         raise Declined(reason, _pipelined_loops(function, context)[0])
@@ -73,7 +71,7 @@ def _split_into_roles(function: Function, context: Context, guard: Guard) -> tup
         transfers = Transfers(function, Guard(allowed=True))
         function = expand_descriptors(function, {op for op in windows if isinstance(transfers.describe(op), str)})
     loops = _pipelined_loops(function, context)
-    router = Router(function, loops, context, guard)
+    router = Router(function, loops, context)
     _check_producer(function, router)
     router.route_stores()
     # Programs are dealt to blocks in advance, which balances only if each runs the same loops, once.
@@ -82,7 +80,7 @@ def _split_into_roles(function: Function, context: Context, guard: Guard) -> tup
     # Programs that order memory may wait for each other, and one that waits would hold up those behind it.
     persistent = persistent and not (router.ordering or router.fenced)
     if persistent:
-        guard.conditions.add(f"g0 * g1 * g2 < {1 << 31}")
+        context.guard.conditions.add(f"g0 * g1 * g2 < {1 << 31}")
     elif set(loops) <= set(function.body.ops):
         unequal = "programs differ in their work, or order memory"
         reason = unequal if context.choices.persistent else "its epilogue then needs the shared memory of its rings"
@@ -91,9 +89,14 @@ def _split_into_roles(function: Function, context: Context, guard: Guard) -> tup
     regions = [role(builder, router).region(function, persistent) for role in (_Producer, _Consumer)]
     remove_dead_code(regions[0], lambda op: op.name in _PRODUCING)
     builder.location = function.location
-    copies = any(op.name in _WHOLE_GROUP for op in regions[0].walk())
-    builder.create("warp_specialize", (), {"pipelines": tuple(router.pipelines.values()), "copies": copies}, regions)
-    return builder.function, router.maps
+    whole_warpgroup = any(op.name in _WHOLE_GROUP for op in regions[0].walk())
+    builder.create(
+        "warp_specialize",
+        (),
+        {"pipelines": tuple(router.pipelines.values()), "whole_warpgroup": whole_warpgroup},
+        regions,
+    )
+    return builder.function
 
 
 def _reads_thread_ids(asm: Op) -> bool:
@@ -111,7 +114,7 @@ def _check_producer(function: Function, router: Router) -> None:
         whole_group = any(op.name in _WHOLE_GROUP for op in kept)
         for op in (op for op in router.ops if any(producer.new(result).op in kept for result in op.results)):
             has_tiles = not op.regions and any(value.shape for value in op.results + op.operands)
-            repeatable = (is_local(op) or op.name in _REPEATABLE) and not own_effects(op) & Effect.ORDERS
+            repeatable = (op.name in THREAD_LOCAL or op.name in _REPEATABLE) and not own_effects(op) & Effect.ORDERS
             if not repeatable or (has_tiles and not whole_group):
                 raise Declined("an address or a loop bound needs more than the producer can compute alone", op)
             if op.name == "load" and not router.keep_order(op, repeated=True):
@@ -191,36 +194,3 @@ class _Consumer(_Role):
                 by_tma = builder.emit("and", by_tma, transfer.applies.build(self))
             builder.create("fence_cp_async", (slot, by_tma), {"copied": tuple(each.buffer for each in copied)})
         return [builder.emit("shared_load", slot, buffer=route.buffer)]
-
-
-def hold_slots_briefly(body: Block) -> None:
-    """Moves each `consumer_wait` down to the first use of its slot, and releases the slot after the last."""
-    for block in list(blocks_of(body)):
-        for receive in [op for op in block.ops if op.name == "consumer_wait"]:
-            uses = [op for op in block.ops if receive.result in inputs_of(op)] or [receive]
-            attrs = {
-                "pipeline": receive.attrs["pipeline"],
-                "after_read": any(_reads(op, receive.result) for op in uses),
-            }
-            release = Op("consumer_release", receive.results, attrs, (), (), receive.location)
-            block.ops.insert(block.ops.index(uses[-1]) + 1, release)
-            if uses[0] is not receive:
-                passed = block.ops[block.ops.index(receive) + 1 : block.ops.index(uses[0])]
-                block.ops.remove(receive)
-                block.ops.insert(block.ops.index(_first_overwrite(receive, passed) or uses[0]), receive)
-
-
-def _reads(op: Op, slot: Value) -> bool:
-    """Whether threads themselves read the slot, and not only the tensor cores."""
-    within = (op, *(inner for region in op.regions for inner in region.walk()))
-    return any(inner.name in ("shared_load", "fma_dot") and slot in inner.operands for inner in within)
-
-
-def _first_overwrite(receive: Op, ops: list[Op]) -> Op | None:
-    """The producer may still be reading global memory until the slot is received.
-
-    A deeper ring belongs to a pipelined loop, whose stores are known to go elsewhere.
-    """
-    if receive.attrs["pipeline"].slots > 1:
-        return None
-    return next((op for op in ops if effects_of(op) & (Effect.WRITES | Effect.ORDERS)), None)

@@ -1,0 +1,162 @@
+"""Fits a kernel to the card, by scheduling it again with other choices until its memory suffices.
+
+The compiler gives up its own choices first: a persistent grid, roomy scratch, then the producer warp. Only then does it
+lower the caller's `num_stages`, and last of all it leaves the asynchronous matrix instructions, whose operands must lie
+whole in shared memory, for `mma.sync`. Block sizes are never changed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from despina.compiler.lowered import LedgerEntry
+from despina.compiler.schedule.context import Choices, Context, Declined
+from despina.compiler.schedule.memory.allocation import footprint
+from despina.compiler.schedule.placement import Schedule
+from despina.core.errors import OutOfResources
+from despina.core.targets import TENSOR_COLUMNS
+from despina.ir import CARRYING_LOOPS, Function
+
+_DEFAULT_STAGES = 3
+# Two warpgroups can hide each other's waits. With fewer, occupancy is worth more than a producer.
+_ENOUGH_WARPS = 8
+
+Scheduler = Callable[[Function, Context], Schedule]
+
+
+class Attempt(NamedTuple):
+    schedule: Schedule
+    context: Context
+
+    @property
+    def fits(self) -> bool:
+        return self.schedule.shared_bytes <= self.context.target.shared_limit
+
+    @property
+    def resident_warps(self) -> int:
+        """About how many of the caller's warps an SM holds at once."""
+        return self.schedule.blocks_per_sm * self.context.warps if self.fits else 0
+
+    def noting(self, text: str) -> Attempt:
+        self.context.notes.add("declined", text)
+        return self
+
+
+def fit(function: Function, common: Context, schedule: Scheduler) -> Attempt:
+    """The first schedule that fits."""
+    options, target = common.options, common.target
+    search = _Search(function, common, schedule)
+    stages = _DEFAULT_STAGES if options.num_stages is None else max(1, options.num_stages)
+    asked = [op.attrs["num_stages"] for op in function.body.walk() if "num_stages" in op.attrs]
+    deepest, by_caller = max([stages, *asked]), options.num_stages is not None or bool(asked)
+    choices = Choices(stages, deepest, warp_specialize=options.maxnreg is None, persistent=True)
+
+    refused = search.best(choices)
+    if refused.fits:
+        return refused
+    smallest = refused
+    for ceiling in range(deepest - 1, 0, -1):
+        smallest = search.best(choices._replace(stage_ceiling=ceiling))
+        if smallest.fits:
+            break
+    if not smallest.fits:
+        in_registers = search.without_asynchronous_mma(smallest)
+        if in_registers is None:
+            raise _out_of(
+                "shared", smallest.schedule, target.shared_limit, "use smaller tiles; num_stages is already 1"
+            )
+        smallest = in_registers
+    if (ceiling := smallest.context.choices.stage_ceiling) == deepest or not _has_loop(function):
+        return smallest
+    if options.strict and by_caller:
+        raise _out_of("shared", refused.schedule, target.shared_limit, f"num_stages={ceiling} would fit")
+    smallest.context.notes.add(
+        "fitted" if by_caller else "chosen",
+        f"num_stages={deepest} needs {refused.schedule.shared_bytes} bytes of shared memory and {target.name} has "
+        f"{target.shared_limit}, so `{function.name}` uses num_stages={ceiling}",
+    )
+    return smallest
+
+
+class _Search:
+    def __init__(self, function: Function, common: Context, schedule: Scheduler) -> None:
+        self.function, self.common, self.schedule = function, common, schedule
+        self.attempt = functools.cache(self._attempt)
+
+    def _attempt(self, choices: Choices) -> Attempt:
+        context = self.common.choosing(choices)
+        try:
+            planned = self.schedule(self.function, context)
+        except Declined as declined:
+            again = self._attempt(choices._replace(warp_specialize=False))
+            again.context.notes.add("declined", f"no producer warp is used: {declined.reason}", declined.op)
+            return again
+        if planned.tensor_columns <= TENSOR_COLUMNS:
+            return Attempt(planned, context)
+        if not choices.asynchronous_mma:
+            raise _out_of("tensor", planned, TENSOR_COLUMNS, "use smaller tiles")
+        again = self._attempt(choices._replace(asynchronous_mma=False))
+        return again.noting("plain dots use mma.sync, because their accumulators do not fit in tensor memory")
+
+    def best(self, choices: Choices) -> Attempt:
+        """The fastest schedule of one pipeline depth that fits, or else the smallest."""
+        for attempt in self._fastest_first(choices):
+            if attempt.fits:
+                break
+        return attempt
+
+    def _fastest_first(self, choices: Choices) -> Iterator[Attempt]:
+        first = self.attempt(choices)
+        if first.schedule.producer is None:
+            yield first
+            yield self.attempt(choices._replace(minimize_smem=True))
+            return
+        # A persistent kernel cannot reuse its ring buffers in its epilogue, which must not cost it occupancy.
+        if first.schedule.persistent and (first.schedule.limited_by_memory or not first.fits):
+            one_program_each = self.attempt(choices._replace(persistent=False))
+            if one_program_each.resident_warps > first.resident_warps:
+                first = one_program_each
+        unspecialized = choices._replace(warp_specialize=False)
+        prefix = "neither TMA nor a producer warp is used: their ring buffers would"
+        if first.resident_warps < _ENOUGH_WARPS and not _walks_tiles(self.function):
+            roomier = self.attempt(unspecialized)
+            if roomier.resident_warps > first.resident_warps:
+                yield roomier.noting(f"{prefix} leave room for fewer warps on an SM")
+        yield first
+        yield self.attempt(choices._replace(persistent=False, minimize_smem=True))
+        smallest = self.attempt(unspecialized._replace(minimize_smem=True))
+        yield smallest.noting(f"{prefix} not fit beside the kernel's other shared memory")
+
+    def without_asynchronous_mma(self, refused: Attempt) -> Attempt | None:
+        if not any(op.name == "async_dot" for op in refused.schedule.function.body.walk()):
+            return None
+        attempt = self.best(refused.context.choices._replace(asynchronous_mma=False, warp_specialize=False))
+        text = (
+            f"dots use mma.sync from registers, because the operands of {self.common.mma} would need "
+            f"{refused.schedule.shared_bytes} bytes of shared memory; smaller tiles would be faster"
+        )
+        return attempt.noting(text) if attempt.fits else None
+
+
+def _has_loop(function: Function) -> bool:
+    return any(op.name == "for" for op in function.body.walk())
+
+
+def _walks_tiles(function: Function) -> bool:
+    """A kernel whose dot loop lies in another is usually launched with one program for each SM, whatever would fit."""
+    loops = [op for op in function.body.walk() if op.name in CARRYING_LOOPS]
+    inner = (op for loop in loops for op in loop.regions[-1].walk() if op.name == "for")
+    return any(op.name == "dot" for loop in inner for op in loop.regions[0].ops)
+
+
+def ledger_of(planned: Schedule) -> tuple[LedgerEntry, ...]:
+    return tuple(LedgerEntry(b.owner, b.offset, b.size, b.memory, b.stages) for b in planned.buffers)
+
+
+def _out_of(memory: str, planned: Schedule, limit: int, remedy: str) -> OutOfResources:
+    unit = "bytes" if memory == "shared" else "columns"
+    entries = [entry for entry in ledger_of(planned) if entry.memory == memory]
+    owners = "\n".join(f"  {entry.size:>8} {unit} at {entry.offset:<8} {entry.owner}" for entry in entries)
+    return OutOfResources(footprint(planned.buffers, memory), limit, f"{memory} memory", owners, remedy)

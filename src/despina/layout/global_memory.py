@@ -1,0 +1,49 @@
+"""Coalescing: which layouts suit an access to global memory."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from despina.core.targets import WARP_SIZE
+from despina.layout.bits import Bits, Shape, axis_bits, log2
+from despina.layout.registers import Layout, blocked, blocked_within_warps, leading
+
+# Memory is fetched in sectors, so a warp that takes less than one at a time wastes the rest.
+SECTOR_BYTES = 32
+
+
+class Pattern(NamedTuple):
+    """Addresses run on for `contiguous` elements along `axis`, of which `width` can be moved as one vector."""
+
+    shape: Shape
+    element_bytes: int
+    axis: int
+    contiguous: int
+    width: int
+    # Whether it runs so seldom that any layout will do.
+    rare: bool = False
+
+    def vector_in(self, layout: Layout) -> Bits:
+        """The register bits that one instruction covers."""
+        return leading(axis_bits(self.shape, self.axis)[: log2(self.width)], layout.registers) if self.shape else ()
+
+    def coalesced(self, warps: int, near: Layout | None = None) -> Layout:
+        """The best layout for it. Where one will do that keeps elements in the warps of `near`, that one."""
+        if near is not None and all(near.warps):
+            local = blocked_within_warps(self.shape, near, self.axis, self.width)
+            if self.suits(local):
+                return local
+        return blocked(self.shape, warps, self.axis, self.width)
+
+    def suits(self, layout: Layout) -> bool:
+        """Whether accessing memory in `layout` costs less than converting to or from the coalesced one."""
+        if self.rare:
+            return True
+        threads = WARP_SIZE << len(layout.warps)
+        size, vector = math.prod(self.shape), self.vector_in(layout)
+        if layout.per_thread >> len(vector) > max(32, 4 * size // (threads * self.width)):
+            return False
+        run = leading(axis_bits(self.shape, self.axis), vector + layout.lanes)
+        whole_sectors = 1 << len(run) >= min(self.contiguous, SECTOR_BYTES // self.element_bytes)
+        return whole_sectors or size <= threads or not all(layout.lanes)
