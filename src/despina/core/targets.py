@@ -33,7 +33,7 @@ CAPABILITIES = {
 }
 
 
-class Multiprocessor(NamedTuple):
+class SM(NamedTuple):
     """The most warps and blocks that one SM holds, and its dense tensor-core FLOPs in a clock (0 for none or unknown).
 
     GeForce cards halve the BF16 and FP8 rates with FP32 accumulation.
@@ -46,7 +46,7 @@ class Multiprocessor(NamedTuple):
     fp4_flops: int = 0
 
 
-class TypicalCard(NamedTuple):
+class Typical(NamedTuple):
     """A common card of a generation, which stands in where none is at hand."""
 
     sms: int
@@ -63,8 +63,8 @@ class Target(NamedTuple):
     arch: str
     ptx_version: str
     shared_limit: int
-    multiprocessor: Multiprocessor
-    typical: TypicalCard
+    multiprocessor: SM
+    typical: Typical
     capabilities: frozenset[str]
 
     @property
@@ -91,16 +91,16 @@ _BLACKWELL = _PORTABLE | {"setmaxnreg", "tcgen05"}
 _WORKSTATION = _PORTABLE | {"setmaxnreg", "fp8_mma", "block_scale"}
 
 _TABLE = (
-    Target(80, "sm_80", "8.0", 163 * KIB, Multiprocessor(64, 32, 2048), TypicalCard(108, 2039), _AMPERE),
-    Target(86, "sm_86", "8.0", 99 * KIB, Multiprocessor(48, 16, 1024), TypicalCard(82, 936), _AMPERE),
-    Target(87, "sm_87", "8.0", 163 * KIB, Multiprocessor(48, 16), TypicalCard(16, 205), _AMPERE),
-    Target(89, "sm_89", "8.0", 99 * KIB, Multiprocessor(48, 24, 1024, 2048), TypicalCard(128, 1008), _ADA),
-    Target(90, "sm_90a", "8.0", 227 * KIB, Multiprocessor(64, 32, 4096, 8192), TypicalCard(132, 3350), _HOPPER),
-    Target(100, "sm_100a", "8.6", 227 * KIB, Multiprocessor(64, 32, 8192, 16384, 32768), TypicalCard(148, 8000), _BLACKWELL),
-    Target(103, "sm_103a", "8.8", 227 * KIB, Multiprocessor(64, 32, 8192, 16384, 49152), TypicalCard(148, 8000), _BLACKWELL),
-    Target(110, "sm_110a", "9.0", 227 * KIB, Multiprocessor(48, 24), TypicalCard(20, 273), _BLACKWELL),
-    Target(120, "sm_120a", "8.7", 99 * KIB, Multiprocessor(48, 24, 1024, 2048, 4096), TypicalCard(170, 1792), _WORKSTATION),
-    Target(121, "sm_121a", "8.8", 99 * KIB, Multiprocessor(48, 24), TypicalCard(48, 273), _WORKSTATION),
+    Target(80, "sm_80", "8.0", 163 * KIB, SM(64, 32, 2048), Typical(108, 2039), _AMPERE),
+    Target(86, "sm_86", "8.0", 99 * KIB, SM(48, 16, 1024), Typical(82, 936), _AMPERE),
+    Target(87, "sm_87", "8.0", 163 * KIB, SM(48, 16), Typical(16, 205), _AMPERE),
+    Target(89, "sm_89", "8.0", 99 * KIB, SM(48, 24, 1024, 2048), Typical(128, 1008), _ADA),
+    Target(90, "sm_90a", "8.0", 227 * KIB, SM(64, 32, 4096, 8192), Typical(132, 3350), _HOPPER),
+    Target(100, "sm_100a", "8.6", 227 * KIB, SM(64, 32, 8192, 16384, 32768), Typical(148, 8000), _BLACKWELL),
+    Target(103, "sm_103a", "8.8", 227 * KIB, SM(64, 32, 8192, 16384, 49152), Typical(148, 8000), _BLACKWELL),
+    Target(110, "sm_110a", "9.0", 227 * KIB, SM(48, 24), Typical(20, 273), _BLACKWELL),
+    Target(120, "sm_120a", "8.7", 99 * KIB, SM(48, 24, 1024, 2048, 4096), Typical(170, 1792), _WORKSTATION),
+    Target(121, "sm_121a", "8.8", 99 * KIB, SM(48, 24), Typical(48, 273), _WORKSTATION),
 )  # fmt: skip
 TARGETS = {target.name: target for target in _TABLE}
 
@@ -125,7 +125,7 @@ def target_of_card(card: str, major: int, minor: int, shared_limit: int) -> Targ
         return known._replace(shared_limit=shared_limit)
     portable = TARGETS["sm_90"]._replace(arch="sm_90", capabilities=_PORTABLE) if sm >= 90 else TARGETS["sm_80"]
     # Its SMs are taken to be the smallest that there are.
-    smallest = Multiprocessor(warps=48, blocks=16)
+    smallest = SM(warps=48, blocks=16)
     return portable._replace(
         sm=sm, shared_limit=shared_limit, multiprocessor=smallest, typical=TARGETS["sm_120"].typical
     )

@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from despina.ir.nodes import Function, Op, Value
 from despina.ir.rewrite import carried_of
+from despina.ir.specs import CARRYING_LOOPS, DESCRIPTOR_ACCESSES, POINTER_ACCESSES, REARRANGEMENTS
 
 # The operations that reach global memory through their first operand.
-ACCESSES = frozenset({"load", "store", "atomic", "cas", "descriptor_load", "descriptor_store", "cp_async"})
+ACCESSES = POINTER_ACCESSES | DESCRIPTOR_ACCESSES
 # These pass elements on without changing them.
-MOVES = frozenset({"hint", "broadcast", "reshape", "permute", "join", "split"})
+MOVES = REARRANGEMENTS | {"hint", "join", "split"}
 # Each pointer that these give is one of their operands' pointers, or is at an offset from one.
-_DERIVING = MOVES | {"addptr", "select", "bitcast", "gather", "convert"}
+_DERIVING = MOVES | {"addptr", "select", "bitcast", "gather", "convert_layout"}
 
 
 def handovers(op: Op) -> Iterator[tuple[Value, Value]]:
@@ -25,7 +26,7 @@ def handovers(op: Op) -> Iterator[tuple[Value, Value]]:
     if op.name == "if":
         for region in op.regions:
             yield from zip(op.results, region.yields)
-    elif op.name in ("for", "while"):
+    elif op.name in CARRYING_LOOPS:
         for initial, args, following, result in carried_of(op):
             for target in (*args, result):
                 yield target, initial

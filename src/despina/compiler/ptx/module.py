@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from despina.compiler.ptx import (
@@ -45,7 +45,7 @@ _FAMILIES: tuple[Any, ...] = (
 )
 LOWERINGS: dict[str, Lowering] = {name: lower for family in _FAMILIES for name, lower in family.LOWERINGS.items()}
 # `acc_init`, `async_dot` and `mma_wait`, for each kind of MMA that has them.
-MMA_LOWERINGS: dict[MmaKind, dict[str, Lowering]] = {WGMMA: wgmma.LOWERINGS, TCGEN05: tcgen05.LOWERINGS}
+MMA_LOWERINGS: dict[MmaKind, Mapping[str, Lowering]] = {WGMMA: wgmma.LOWERINGS, TCGEN05: tcgen05.LOWERINGS}
 _TENSOR_MAP_BYTES = 128
 
 
@@ -62,7 +62,7 @@ def _entry_name(name: str) -> str:
 
 
 def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
-    lowerings = LOWERINGS | MMA_LOWERINGS.get(fastest_mma(target), {})
+    lowerings = {**LOWERINGS, **MMA_LOWERINGS.get(fastest_mma(target), {})}
     function, emitter = schedule.function, Emitter(schedule, target, options, lowerings)
     writer = emitter.writer
     for position, value in enumerate(function.body.args):
