@@ -7,7 +7,7 @@ import torch
 
 import despina
 from despina import ops
-from despina.ops.flash_attention import tiles
+from despina.ops.flash_attention import tuning
 
 from .reference import assert_near, check_attention, dropout_mask, exact_attention, inputs, integers, moved, noise
 
@@ -72,7 +72,7 @@ def test_matches_float64_on_each_target(any_device, name):
 
 
 def test_programs_walk_over_tiles_and_sum_over_a_group(device, two_sms, monkeypatch):
-    monkeypatch.setattr(tiles, "_LEAST_TILES_TO_WALK", 2)
+    monkeypatch.setattr(tuning, "_MIN_TILES_PER_PERSISTENT_PROGRAM", 2)
     options = {"causal": True, "alibi_slopes": torch.rand(4) / 8, "bias": noise(4, 1, 140)}
     check_attention(device, inputs(1, 140, 140, 4, 2, 64, BF16) | options)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from despina import ops
-from despina.ops.flash_attention import tiles
+from despina.ops.flash_attention import tuning
 
 from .reference import TOLERANCES, assert_near, exact_attention, inputs, integers, moved, noise
 
@@ -86,7 +86,7 @@ def test_long_caches(fast_device, page_size, splits):
 
 
 def test_only_a_long_sequence_uses_its_splits(device, two_sms, monkeypatch):
-    monkeypatch.setattr(tiles, "LONG_RUN", 128)
+    monkeypatch.setattr(tuning, "LONG_RUN", 128)
     check_paged(device, inputs(3, 1, 300, 2, 1, 32, BF16), integers(300, 0, 200), 16, sinks=noise(2))
 
 

@@ -5,7 +5,7 @@ import torch
 
 import despina
 from despina import ops
-from despina.ops.flash_attention import launches
+from despina.ops.flash_attention import launch
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def compiled(monkeypatch):
 
             return compile
 
-    for name in ("attend", "query_gradients", "key_gradients", "decode"):
-        monkeypatch.setattr(launches, name, Compiling(getattr(launches, name)))
+    for name in ("flash_fwd_kernel", "flash_bwd_dq_kernel", "flash_bwd_dkdv_kernel", "flash_decode_kernel"):
+        monkeypatch.setattr(launch, name, Compiling(getattr(launch, name)))
     return kernels
 
 

@@ -2,8 +2,7 @@
 
 from despina.ops.flash_attention import attn_bias
 from despina.ops.flash_attention.attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask
-from despina.ops.flash_attention.dense import attention, attention_backward
-from despina.ops.flash_attention.paged import append_to_cache, paged_attention
+from despina.ops.flash_attention.functions import append_to_cache, attention, attention_backward, paged_attention
 from despina.ops.flash_attention.xformers import memory_efficient_attention
 
 __all__ = [

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 
 from despina.ops.checks import OperandError
-from despina.ops.flash_attention.arguments import Window, reach
+from despina.ops.flash_attention.checks import Window, reach
 
 _Bias = TypeVar("_Bias", bound="AttentionBias")
 _Blocks = TypeVar("_Blocks", bound="BlockDiagonalMask")

@@ -10,12 +10,12 @@ import torch
 LOG2_E = math.log2(math.e)
 # Scores are kept in units of log 2, and one below this counts as masked. A running maximum that starts here stays
 # finite, so a row with nothing to see needs no special case, and a bias of `finfo.min` masks as -inf does.
-LEAST_SCORE = -1e38
+MIN_SCORE = -1e38
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Problem(NamedTuple):
-    """`q`, `k` and `v` are [batch, tokens, heads, dim], and packed sequences are one batch.
+    """`q`, `k` and `v` are [batch, tokens, heads, dim], and packed (varlen) sequences are one batch.
 
     With a `table`, `k` and `v` are [pages, page size, heads, dim] instead, and `key_offsets` count its entries.
     Query i sees the keys from `i + shift - left` to `i + shift + right`, where None is no limit. The shift is 0, or
@@ -82,14 +82,15 @@ class Gradients(NamedTuple):
     sinks: torch.Tensor
 
     @classmethod
-    def empty(cls, problem: Problem, of_bias: bool) -> Gradients:
-        inputs = problem.q, problem.k, problem.v, problem.bias if of_bias else None, problem.sinks
+    def empty(cls, problem: Problem, needs_grad_bias: bool) -> Gradients:
+        inputs = problem.q, problem.k, problem.v, problem.bias if needs_grad_bias else None, problem.sinks
         return cls(*(problem.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs))
 
 
 TENSORS = Problem._fields.index("scale")
 SCHEMA = (
-    ", ".join(f"Tensor{'?' * (name in Problem._field_defaults)} {name}" for name in Problem._fields[:TENSORS])
+    "Tensor q, Tensor k, Tensor v, "
+    + ", ".join(f"Tensor? {name}" for name in Problem._fields[3:TENSORS])
     + ", float? scale, SymInt? left, SymInt? right, bool bottom_right, float? softcap, float dropout, SymInt? splits"
     + ", ScalarType dtype"
 )

@@ -8,7 +8,7 @@ import torch
 
 from despina.ops.checks import OperandError, check_shape, check_tensor
 from despina.ops.flash_attention.attn_bias import AttentionBias, PackedMask
-from despina.ops.flash_attention.dense import attention
+from despina.ops.flash_attention.functions import attention
 
 
 def memory_efficient_attention(

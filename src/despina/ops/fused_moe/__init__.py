@@ -1,6 +1,5 @@
 """Mixture of experts."""
 
-from despina.ops.fused_moe.layer import experts, moe
-from despina.ops.fused_moe.routing import route
+from despina.ops.fused_moe.functions import experts, moe, route
 
 __all__ = ["experts", "moe", "route"]

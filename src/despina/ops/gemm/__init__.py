@@ -1,6 +1,5 @@
-"""Matrix products of dense and quantised operands, and their planner."""
+"""GEMM: matrix products of dense and quantised operands, and their planner."""
 
-from despina.ops.gemm import gradients  # noqa: F401
 from despina.ops.gemm.functions import linear, matmul, plan
 from despina.ops.gemm.plans import Plan
 

@@ -17,9 +17,9 @@ _USUAL = {
     "swapped": (False, True),
     "warps": (4, 8),
 }
-_LARGEST_EXTENT = 512
-_MOST_WARPS = 16
-MOST_SPLITS = 64
+_MAX_EXTENT = 512
+_MAX_WARPS = 16
+MAX_SPLITS = 64
 
 
 def tilings(problem: Problem, fixed: Mapping[str, int]) -> Iterator[Choice]:
@@ -30,43 +30,43 @@ def tilings(problem: Problem, fixed: Mapping[str, int]) -> Iterator[Choice]:
         for m, n, k, parts, swapped, warps in itertools.product(*values)
     ]
     obstacles = [_obstacle(problem, choice) for choice in every]
-    if fixed.get("split_k", 1) > MOST_SPLITS:
-        raise OperandError(f"the constraint `split_k` is {fixed['split_k']}, and can be at most {MOST_SPLITS}")
+    if fixed.get("split_k", 1) > MAX_SPLITS:
+        raise OperandError(f"the constraint `split_k` is {fixed['split_k']}, and can be at most {MAX_SPLITS}")
     if all(obstacles):
         reason = max(obstacles, key=obstacles.count)
         raise OperandError(f"no tiling of this product keeps the constraints {dict(fixed)}: {reason}")
     return (choice for choice, obstacle in zip(every, obstacles) if not obstacle)
 
 
-def _is_power_of_two(value: int, least: int, most: int = _LARGEST_EXTENT) -> bool:
+def _is_power_of_two(value: int, least: int, most: int = _MAX_EXTENT) -> bool:
     return least <= value <= most and value & (value - 1) == 0
 
 
 def _obstacle(problem: Problem, choice: Choice) -> str:
     part_n, rest = divmod(choice.block_n, choice.parts)
     if not _is_power_of_two(choice.block_m, 8):
-        return f"block_m is a power of two from 8 to {_LARGEST_EXTENT}"
-    if not _is_power_of_two(choice.warps, 1, _MOST_WARPS):
-        return f"warps is a power of two up to {_MOST_WARPS}"
-    least_k = max(_least_run(problem, along_k=True), 32 if problem.arithmetic.dtype.is_fp8() else 16)
-    if not _is_power_of_two(choice.block_k, least_k):
-        return f"for these formats, block_k is a power of two from {least_k} to {_LARGEST_EXTENT}"
+        return f"block_m is a power of two from 8 to {_MAX_EXTENT}"
+    if not _is_power_of_two(choice.warps, 1, _MAX_WARPS):
+        return f"warps is a power of two up to {_MAX_WARPS}"
+    min_k = max(_min_run(problem, k_major=True), 32 if problem.mma.dtype.is_fp8() else 16)
+    if not _is_power_of_two(choice.block_k, min_k):
+        return f"for these formats, block_k is a power of two from {min_k} to {_MAX_EXTENT}"
     if (
-        problem.arithmetic.method == "promoted"
+        problem.mma.method == "promoted"
         and "fp8_block" in (problem.a.format, problem.b.format)
         and choice.block_k > 128
     ):
         return "block_k is at most 128, where FP8 scales change"
-    least_n = max(16, problem.least_part_n, _least_run(problem, along_k=False))
-    if rest or not _is_power_of_two(part_n, least_n):
-        return f"block_n is `parts` times a power of two from {least_n} to {_LARGEST_EXTENT}"
+    min_n = max(16, problem.min_part_n, _min_run(problem, k_major=False))
+    if rest or not _is_power_of_two(part_n, min_n):
+        return f"block_n is `parts` times a power of two from {min_n} to {_MAX_EXTENT}"
     if problem.halves and choice.parts != 2:
         return "parts is 2, for the gates and their values"
     return ""
 
 
-def _least_run(problem: Problem, along_k: bool) -> int:
+def _min_run(problem: Problem, k_major: bool) -> int:
     """The fewest elements of an axis that the operands can be read in."""
-    if problem.b.layout == "fragments" and problem.b.along_k == along_k:
+    if problem.b.layout == "fragments" and problem.b.k_major == k_major:
         return UNIT_COLUMNS
-    return 64 if along_k and problem.arithmetic.method == "scaled" else 1
+    return 64 if k_major and problem.mma.method == "scaled" else 1

@@ -9,12 +9,12 @@ import torch
 
 from despina.core.targets import Target
 from despina.language.source import KernelFunction
-from despina.ops.checks import OperandError, check_tensor, common_device
+from despina.ops.checks import FLOATS, INDICES, OperandError, check_choice, check_shape, check_tensor, common_device
 from despina.ops.device import DeviceInfo, device_info, has_kernels
-from despina.ops.gemm import operator
+from despina.ops.gemm import custom_ops
 from despina.ops.gemm.launch import Launch
 from despina.ops.gemm.plans import Plan, checked_constraints
-from despina.ops.gemm.request import Matrix, Request, check, check_matrix, default_dtype
+from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization import QuantizedTensor, quantize
 from despina.ops.quantization.formats import Scheme, scheme_of
 from despina.ops.rowwise.activation import Activation, as_activation
@@ -108,20 +108,17 @@ def plan(
     if target is None and a.device.type != "meta":
         gpu = device_info(a.device)
     else:
-        gpu = (resolved := resolve_target(target)) and DeviceInfo.typical(resolved)
+        resolved = resolve_target(target)
+        gpu = None if resolved is None else DeviceInfo.typical(resolved)
     if gpu is None:
         raise OperandError('there is no GPU to plan for; name one, as in `target="sm_90"`')
     if sms is not None and (not isinstance(sms, int) or sms < 1):
         raise OperandError(f"`sms` is {sms!r}, and must be a positive integer")
-    scheme, out = (
-        _out_scheme(request, out_format, out_scale),
-        torch.empty(request.out_shape, dtype=request.out_dtype, device="meta"),
-    )
+    scheme = _out_scheme(request, out_format, out_scale)
+    out = torch.empty(request.out_shape, dtype=request.out_dtype, device="meta")
     if scheme is not None and _can_fuse(request, scheme, out_scale):
-        request, out = (
-            request._replace(out_scheme=scheme),
-            QuantizedTensor.empty(out.shape, scheme, out.dtype, out.device),
-        )
+        request = request._replace(out_scheme=scheme)
+        out = QuantizedTensor.empty(out.shape, scheme, out.dtype, out.device)
     return Launch(request, gpu._replace(sms=sms or gpu.sms), out).plan
 
 
@@ -146,12 +143,12 @@ def _request(
     request = Request(
         a,
         b,
-        out_dtype or default_dtype(a, b),
+        out_dtype or _default_dtype(a, b),
         activation=None if activation is None else as_activation(activation),
         constraints=checked_constraints(constraints),
         **options,
     )
-    check(request, *names)
+    _check(request, *names)
     return request
 
 
@@ -175,13 +172,82 @@ def _out_scheme(request: Request, out_format: str | None, out_scale: torch.Tenso
 def _result(request: Request, out_format: str | None, out_scale: torch.Tensor | None) -> Matrix:
     scheme = _out_scheme(request, out_format, out_scale)
     if scheme is None:
-        return operator.run(request)
+        return custom_ops.run(request)
     if has_kernels(request.a.device) and _can_fuse(request, scheme, out_scale):
-        return operator.run_quantized(request, scheme, out_scale)
-    return quantize(operator.run(request), scheme.format, block=scheme.stored_block, scale=out_scale, layout="plain")
+        return custom_ops.run_quantized(request, scheme, out_scale)
+    return quantize(custom_ops.run(request), scheme.format, block=scheme.stored_block, scale=out_scale, layout="plain")
 
 
 def _can_fuse(request: Request, scheme: Scheme, scale: torch.Tensor | None) -> bool:
     """A scale that depends on the whole result takes a second pass, and so do rows that hold only the residual."""
     keeps_residual = request.residual is not None and (request.ragged_m is not None or request.scatter is not None)
     return (scale is not None or not scheme.is_scaled) and not keeps_residual
+
+
+def check_matrix(name: str, matrix: Matrix, min_axes: int) -> None:
+    if not isinstance(matrix, QuantizedTensor):
+        check_tensor(name, matrix)
+    if matrix.ndim < min_axes:
+        raise OperandError(f"`{name}` has shape {list(matrix.shape)}, and needs {min_axes} or more axes")
+
+
+def _default_dtype(a: Matrix, b: Matrix) -> torch.dtype:
+    return b.dtype if isinstance(a, QuantizedTensor) and not isinstance(b, QuantizedTensor) else a.dtype
+
+
+def _check(request: Request, a_name: str = "a", b_name: str = "b") -> None:
+    a, b = request.a, request.b
+    if not isinstance(a, QuantizedTensor) and not isinstance(b, QuantizedTensor) and a.dtype != b.dtype:
+        raise OperandError(f"`{a_name}` has dtype {a.dtype} and `{b_name}` {b.dtype}; convert one to the other's")
+    if a.shape[-1] != b.shape[-2]:
+        given = list(b.shape) if b_name == "b" else list(b.mT.shape)
+        raise OperandError(
+            f"`{a_name}` has shape {list(a.shape)} and `{b_name}` {given}, so they sum over {a.shape[-1]} and "
+            f"{b.shape[-2]} elements; `matmul` takes b as [K, N], and `linear` its weight as [N, K]"
+        )
+    check_choice("out_dtype", request.out_dtype, FLOATS)
+    vectors = {name: tensor for name, tensor in request.vectors.items() if tensor is not None}
+    for name, tensor in vectors.items():
+        check_tensor(name, tensor, FLOATS if name in ("bias", "gammas", "residual") else INDICES)
+        if name not in ("bias", "residual"):
+            check_shape(a_name, a.shape, (None, None), f"one matrix, since `{name}` is given")
+            check_shape(name, tensor.shape, (None,), "a vector")
+            if name != "ragged_m" and request.ragged_m is None:
+                check_shape(b_name, b.shape, (None, None), f"one matrix, since `{name}` is given without `ragged_m`")
+    for position, tensor in enumerate(request.epilogue_args):
+        check_tensor(f"epilogue_args[{position}]", tensor, (getattr(tensor, "dtype", None),))
+        vectors[f"epilogue_args[{position}]"] = tensor
+    common_device(**{a_name: a, b_name: b}, **vectors)
+    _check_groups(request, b_name)
+    _check_epilogue(request)
+
+
+def _check_groups(request: Request, b_name: str) -> None:
+    if request.ragged_m is not None:
+        if request.ragged_k is not None:
+            raise OperandError("a product is ragged in M or in K, but both are given; leave one out")
+        check_shape(b_name, request.b.shape, (None, None, None), "a matrix for each group of `ragged_m`")
+        check_shape("ragged_m", request.ragged_m.shape, (request.b.shape[0] + 1,), "[groups + 1] offsets")
+    if request.ragged_k is not None and not request.ragged_k.shape[0]:
+        raise OperandError("`ragged_k` is empty, and must be [groups + 1] offsets")
+
+
+def _check_epilogue(request: Request) -> None:
+    columns, bias = request.b.shape[-1], request.bias
+    if bias is not None:
+        groups = request.batch if request.ragged_m is None else (request.b.shape[0],)
+        wanted = (*groups, columns) if bias.ndim > 1 and groups else (columns,)
+        check_shape("bias", bias.shape, wanted, "[N], or one such for each matrix or group")
+    for name, tensor in (("scatter", request.scatter), ("gammas", request.gammas)):
+        if tensor is not None:
+            check_shape(name, tensor.shape, (request.rows,), "one number for each row of the product")
+    if request.out_rows is not None and (request.scatter is None or request.out_rows < 0):
+        raise OperandError(f"`out_rows` is {request.out_rows}; it counts the rows that `scatter` chooses from")
+    if request.activation is not None and request.activation.is_gated and columns % 2:
+        raise OperandError(f"a gated activation needs as many gates as values, but the product has {columns} columns")
+    # This also finds leading axes that do not broadcast.
+    shape = request.out_shape
+    if request.residual is not None:
+        check_shape("residual", request.residual.shape, shape, "that of the result")
+    if len(request.epilogue_args) and request.epilogue is None:
+        raise OperandError("`epilogue_args` are given without an `epilogue`; give one, or leave them out")

@@ -1,4 +1,4 @@
-"""Runs a product as kernels, on a GPU or in the simulator."""
+"""Runs a GEMM as kernels, on a GPU or in the simulator."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ import torch
 import despina.language as tl
 from despina.compiler.lowered import LoweredKernel
 from despina.ops.device import KERNEL_DTYPES, DeviceInfo, launching_on
-from despina.ops.gemm import describing
-from despina.ops.gemm.kernels import tiles
-from despina.ops.gemm.kernels.arguments import Ending, Finish, Operand, Tiling, Work
-from despina.ops.gemm.kernels.ending import sum_and_finish
-from despina.ops.gemm.kernels.product import multiply
+from despina.ops.gemm import kernel_arguments
+from despina.ops.gemm.kernels import tile_scheduler
+from despina.ops.gemm.kernels.epilogue import split_k_reduce_kernel
+from despina.ops.gemm.kernels.gemm import gemm_kernel
+from despina.ops.gemm.kernels.params import EpilogueArgs, EpilogueConfig, GemmShape, Operand, Tiling
 from despina.ops.gemm.planner import make_plan
 from despina.ops.gemm.plans import Choice, Plan, Problem
 from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization.formats import FOUR_BIT
 from despina.ops.quantization.tensor import QuantizedTensor
 from despina.runtime.ahead import lower_launch
-from despina.runtime.helpers import next_power_of_2
+from despina.runtime.helpers import cdiv, next_power_of_2
 
-_MOST_PLANS = 4096
+_MAX_PLANS = 4096
 _plans: dict[Hashable, Plan] = {}
-_NOTHING_MORE = Finish(tl.float32)
-_FINISHING_COLUMNS = 128
-_FINISHING_ROWS = 8
+_STORE_PARTIALS = EpilogueConfig(tl.float32)
+_REDUCE_COLUMNS = 128
+_REDUCE_ROWS = 8
 
 
 def unwritten_rows(request: Request) -> torch.Tensor:
@@ -61,9 +61,10 @@ def compute_quantized(request: Request, gpu: DeviceInfo, scale: torch.Tensor | N
     out = QuantizedTensor.empty(request.out_shape, request.out_scheme, request.out_dtype, request.a.device)
     if scale is not None and out.scale is not None:
         out.scale.copy_(scale.reshape(()))
-    for part in (out.data, out.block_scales) if _has_gaps(request) else ():
-        if part is not None:
-            part.zero_()
+    if _has_gaps(request):
+        out.data.zero_()
+        if out.block_scales is not None:
+            out.block_scales.zero_()
     _write(request, gpu, out)
     return out
 
@@ -72,20 +73,20 @@ def _write(request: Request, gpu: DeviceInfo, out: Matrix) -> None:
     if _has_work(request):
         launch = Launch(request, gpu, out)
         with launching_on(out.device):
-            launch.run(_tabulated(request, launch.plan.block_m))
+            launch.run(_tile_table(request, launch.plan.block_m))
 
 
-def table_for(groups: int, rows: int, block_m: int, device: torch.device) -> torch.Tensor:
+def empty_tile_table(groups: int, rows: int, block_m: int, device: torch.device) -> torch.Tensor:
     """Room for the tiles of a ragged M."""
-    return torch.empty(tiles.ENTRY_WORDS * (1 + groups + rows // block_m), dtype=torch.int32, device=device)
+    return torch.empty(tile_scheduler.ENTRY_WORDS * (1 + groups + rows // block_m), dtype=torch.int32, device=device)
 
 
-def _tabulated(request: Request, block_m: int) -> torch.Tensor | None:
+def _tile_table(request: Request, block_m: int) -> torch.Tensor | None:
     if request.ragged_m is None:
         return None
     groups = request.b.shape[0]
-    table = table_for(groups, request.rows, block_m, request.a.device)
-    tiles.tabulate[(groups,)](
+    table = empty_tile_table(groups, request.rows, block_m, request.a.device)
+    tile_scheduler.tile_table_kernel[(groups,)](
         request.ragged_m.contiguous(), table, groups, request.rows, block_m, next_power_of_2(groups)
     )
     return table
@@ -94,14 +95,29 @@ def _tabulated(request: Request, block_m: int) -> torch.Tensor | None:
 def _bits(matrix: Matrix) -> float:
     if not isinstance(matrix, QuantizedTensor):
         return float(8 * matrix.element_size())
-    scales = 0 if matrix.block_scales is None else 16 if matrix.format == "int4" else 8
-    return (4 if matrix.format in FOUR_BIT else 8) + scales / (matrix.block[0] * matrix.block[1])
+    code_bits = 4 if matrix.format in FOUR_BIT else 8
+    if matrix.block_scales is None:
+        return code_bits
+    scale_bits = 16 if matrix.format == "int4" else 8
+    return code_bits + scale_bits / (matrix.block[0] * matrix.block[1])
 
 
-def _outline(operands: tuple[Operand, Operand], ending: Ending) -> Hashable:
+def _ragged_axis(request: Request) -> str:
+    if request.ragged_m is not None:
+        return "m"
+    return "" if request.ragged_k is None else "k"
+
+
+def _outline(operands: tuple[Operand, Operand], epilogue_args: EpilogueArgs) -> Hashable:
     """What decides, beside the problem, how the compiler moves the tiles and so how much memory it needs."""
     arrays = [(*operand.data[1:], operand.data.at.data_ptr() & 15) for operand in operands]
-    return *arrays, ending.bias is None, ending.residual is None, ending.scatter is None, len(ending.extra)
+    return (
+        *arrays,
+        epilogue_args.bias is None,
+        epilogue_args.residual is None,
+        epilogue_args.scatter is None,
+        len(epilogue_args.extra),
+    )
 
 
 class Launch:
@@ -109,31 +125,31 @@ class Launch:
 
     def __init__(self, request: Request, gpu: DeviceInfo, out: Matrix) -> None:
         self.request, self.device = request, out.device
-        self.a, self.b, self.work, batch = describing.describe(request)
-        self.ending = describing.ending_of(request, out, batch)
-        halves = describing.takes_halves(request)
-        pairs_halves = halves and describing.can_pair_halves(self.b.storage, self.work.n)
+        self.a, self.b, self.shape, batch = kernel_arguments.describe(request)
+        self.epilogue_args = kernel_arguments.epilogue_args_of(request, out, batch)
+        halves = kernel_arguments.takes_halves(request)
+        pairs_halves = halves and kernel_arguments.can_pair_halves(self.b.storage, self.shape.n)
         self.needs_second_pass = halves and not pairs_halves
-        ragged = "m" if request.ragged_m is not None else "k" if request.ragged_k is not None else ""
+        ragged = _ragged_axis(request)
         self.problem = Problem(
             gpu,
-            *self.work[:4],
+            *self.shape[:4],
             ragged,
-            request.b.shape[0] if ragged == "m" else self.work.matrices,
+            request.b.shape[0] if ragged == "m" else self.shape.matrices,
             self.a.storage,
             self.b.storage,
             _bits(request.a),
             _bits(request.b),
-            _bits(out) * out.shape[-1] / max(1, self.work.n),
-            describing.arithmetic_of(request, self.a, self.b, gpu.target),
+            _bits(out) * out.shape[-1] / max(1, self.shape.n),
+            kernel_arguments.mma_config(request, self.a, self.b, gpu.target),
             pairs_halves,
             request.gather is not None,
-            describing.least_part_n(request),
+            kernel_arguments.min_part_n(request),
         )
-        outline = _outline((self.a.operand, self.b.operand), self.ending)
-        key = self.problem, request.constraints, _finish_of(request), request.epilogue, outline
+        outline = _outline((self.a.operand, self.b.operand), self.epilogue_args)
+        key = self.problem, request.constraints, _epilogue_config(request), request.epilogue, outline
         if (plan := _plans.get(key)) is None:
-            if len(_plans) >= _MOST_PLANS:
+            if len(_plans) >= _MAX_PLANS:
                 _plans.clear()
             plan = _plans[key] = make_plan(self.problem, request.constraints, self._allocate)
         self.plan = plan
@@ -141,71 +157,73 @@ class Launch:
     def _partials(self, choice: Choice, device: torch.device | str) -> torch.Tensor | None:
         if choice.split_k == 1 and not self.needs_second_pass:
             return None
-        shape = choice.split_k * self.work.matrices, self.work.m, -(-self.work.n // 16) * 16
-        return torch.empty(shape, dtype=torch.float32, device=device)
+        sizes = choice.split_k * self.shape.matrices, self.shape.m, cdiv(self.shape.n, 16) * 16
+        return torch.empty(sizes, dtype=torch.float32, device=device)
 
-    def _arguments(self, choice: Choice, work: Work, partials: torch.Tensor | None) -> tuple[Any, ...]:
-        ending, finish, epilogue = self.ending, _finish_of(self.request), self.request.epilogue
+    def _arguments(self, choice: Choice, shape: GemmShape, partials: torch.Tensor | None) -> tuple[Any, ...]:
+        epilogue_args, epilogue, user_fn = self.epilogue_args, _epilogue_config(self.request), self.request.epilogue
         if partials is not None:
-            ending = Ending(describing.stacked(partials, ()), work.m)
-            finish, epilogue = _NOTHING_MORE, None
+            epilogue_args = EpilogueArgs(kernel_arguments.stacked(partials, ()), shape.m)
+            epilogue, user_fn = _STORE_PARTIALS, None
         constants = _constants(self.problem, choice)
-        return self.a.operand, self.b.operand, work, ending, *constants, finish, epilogue
+        return self.a.operand, self.b.operand, shape, epilogue_args, *constants, epilogue, user_fn
 
     def _allocate(self, choice: Choice, stages: int, strict: bool = False) -> LoweredKernel:
-        work = self.work
+        shape = self.shape
         if self.problem.ragged == "m":
-            work = work._replace(row_tiles=torch.empty(0, dtype=torch.int32, device="meta"))
-        arguments = self._arguments(choice, work, self._partials(choice, "meta"))
+            shape = shape._replace(row_tiles=torch.empty(0, dtype=torch.int32, device="meta"))
+        arguments = self._arguments(choice, shape, self._partials(choice, "meta"))
         return lower_launch(
-            multiply, arguments, self.problem.gpu.target, strict, num_warps=choice.warps, num_stages=stages
+            gemm_kernel, arguments, self.problem.gpu.target, strict, num_warps=choice.warps, num_stages=stages
         )
 
     def run(self, row_tiles: torch.Tensor | None) -> None:
         """Where M is ragged, `row_tiles` lists tiles of the plan's `block_m`."""
         plan, choice = self.plan, self.plan.choice
-        work = self.work if row_tiles is None else self.work._replace(row_tiles=row_tiles)
+        shape = self.shape if row_tiles is None else self.shape._replace(row_tiles=row_tiles)
         partials = self._partials(choice, self.device)
-        multiply[(plan.programs,)](
-            *self._arguments(choice, work, partials), num_warps=plan.warps, num_stages=plan.stages
+        gemm_kernel[(plan.programs,)](
+            *self._arguments(choice, shape, partials), num_warps=plan.warps, num_stages=plan.stages
         )
         if partials is not None:
-            _sum_and_finish(partials, work, self.ending, self.request, plan.block_m, plan.split_k)
+            _reduce_split_k(partials, shape, self.epilogue_args, self.request, plan.block_m, plan.split_k)
 
 
-@functools.lru_cache(maxsize=_MOST_PLANS)
+@functools.lru_cache(maxsize=_MAX_PLANS)
 def _constants(problem: Problem, choice: Choice) -> tuple[Any, ...]:
     """The same objects each time, which a launch then knows without looking into them."""
-    return problem.a, problem.b, choice.tiling(problem.halves), problem.arithmetic
+    return problem.a, problem.b, choice.tiling(problem.halves), problem.mma
 
 
-_finish = functools.cache(Finish)
-_tiling = functools.cache(Tiling)
+_interned_epilogue = functools.cache(EpilogueConfig)
+_interned_tiling = functools.cache(Tiling)
 
 
-def _finish_of(request: Request) -> Finish:
-    return _finish(KERNEL_DTYPES[request.out_dtype], request.activation, request.out_scheme)
+def _epilogue_config(request: Request) -> EpilogueConfig:
+    return _interned_epilogue(KERNEL_DTYPES[request.out_dtype], request.activation, request.out_scheme)
 
 
-def _sum_and_finish(
-    partials: torch.Tensor, work: Work, ending: Ending, request: Request, block_m: int, split_k: int
+def _reduce_split_k(
+    partials: torch.Tensor, shape: GemmShape, epilogue_args: EpilogueArgs, request: Request, block_m: int, split_k: int
 ) -> None:
-    halves = describing.takes_halves(request)
-    rows = min(_FINISHING_ROWS, next_power_of_2(work.m))
-    block_m = rows if work.row_tiles is None else block_m
-    columns = max(_FINISHING_COLUMNS, describing.least_part_n(request))
-    tiling = _tiling(rows, columns, 1, 1 + halves, False, split_k, halves)
-    programs = work.matrices * -(-work.m // rows) * -(-work.n // (columns * tiling.parts))
-    arguments = describing.stacked(partials, ()), work, ending, block_m, tiling
-    sum_and_finish[(programs,)](*arguments, _finish_of(request), request.epilogue)
+    halves = kernel_arguments.takes_halves(request)
+    rows = min(_REDUCE_ROWS, next_power_of_2(shape.m))
+    block_m = rows if shape.row_tiles is None else block_m
+    columns = max(_REDUCE_COLUMNS, kernel_arguments.min_part_n(request))
+    tiling = _interned_tiling(rows, columns, 1, 2 if halves else 1, False, split_k, halves)
+    programs = shape.matrices * cdiv(shape.m, rows) * cdiv(shape.n, columns * tiling.parts)
+    arguments = kernel_arguments.stacked(partials, ()), shape, epilogue_args, block_m, tiling
+    split_k_reduce_kernel[(programs,)](*arguments, _epilogue_config(request), request.epilogue)
 
 
-def finish_alone(product: torch.Tensor, request: Request) -> torch.Tensor:
-    """Ends a product that PyTorch computed on the CPU. The interpreter runs the user's epilogue."""
+def run_epilogue(product: torch.Tensor, request: Request) -> torch.Tensor:
+    """The epilogue alone, of a product that PyTorch computed. The interpreter runs the user's function."""
     out = unwritten_rows(request)
     if _has_work(request):
-        *_, work, batch = describing.describe(request)
-        work = work._replace(row_tiles=_tabulated(request, _FINISHING_ROWS))
-        partials = product.reshape(work.matrices, work.m, work.n)
-        _sum_and_finish(partials, work, describing.ending_of(request, out, batch), request, _FINISHING_ROWS, 1)
+        *_, shape, batch = kernel_arguments.describe(request)
+        shape = shape._replace(row_tiles=_tile_table(request, _REDUCE_ROWS))
+        partials = product.reshape(shape.matrices, shape.m, shape.n)
+        _reduce_split_k(
+            partials, shape, kernel_arguments.epilogue_args_of(request, out, batch), request, _REDUCE_ROWS, 1
+        )
     return out

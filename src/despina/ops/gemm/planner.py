@@ -14,7 +14,7 @@ from despina.ops.gemm.request import Constraints
 # Compiles the product with a choice and a number of stages. If told to be strict, it refuses a depth that does not fit.
 Allocator = Callable[[Choice, int, bool], LoweredKernel]
 
-_FEWEST_STAGES = 2
+_MIN_STAGES = 2
 # So many tilings are put to the allocator in order of speed, and then the smallest of all.
 _BY_SPEED = 12
 _METHODS = {
@@ -31,7 +31,7 @@ def make_plan(problem: Problem, constraints: Constraints, allocator: Allocator) 
     for choice in (*ranking[:_BY_SPEED], smallest):
         try:
             if "blocks_per_sm" not in fixed and choice.blocks_per_sm > 1:
-                held = allocator(choice, _FEWEST_STAGES, False).blocks_per_sm
+                held = allocator(choice, _MIN_STAGES, False).blocks_per_sm
                 if held < choice.blocks_per_sm:
                     passed_over.append(f"{_named(choice)} was passed over: an SM holds only {held} of its blocks")
                     continue
@@ -61,13 +61,13 @@ def _budget(target: Target, blocks: int) -> int:
 def _deepest(problem: Problem, choice: Choice, stages: int | None, allocator: Allocator) -> tuple[int, LoweredKernel]:
     """The most stages that fit a block's share of an SM, unless their number is given."""
     budget = _budget(problem.gpu.target, choice.blocks_per_sm)
-    shallow = allocator(choice, _FEWEST_STAGES, False)
+    shallow = allocator(choice, _MIN_STAGES, False)
     rings = [entry for entry in shallow.ledger if entry.stages > 1]
     per_stage = sum(entry.size // entry.stages for entry in rings)
     if stages is None:
-        stages = _FEWEST_STAGES
+        stages = _MIN_STAGES
         room = (budget - shallow.shared_bytes) // per_stage if rings else 0
-        for depth in range(min(tuning.most_stages(problem, choice), stages + room), stages, -1):
+        for depth in range(min(tuning.max_stages(problem, choice), stages + room), stages, -1):
             lowered = allocator(choice, depth, False)
             # The compiler gives up its producer before it refuses a depth.
             if _fits(lowered, budget) and lowered.threads == shallow.threads:
@@ -96,15 +96,16 @@ def _fits(lowered: LoweredKernel, budget: int) -> bool:
 def _plan(
     problem: Problem, choice: Choice, stages: int, lowered: LoweredKernel, fixed: Mapping[str, int], passed: list[str]
 ) -> Plan:
-    gpu, tiles = problem.gpu, choice.most_tiles(problem)
+    gpu, tiles = problem.gpu, choice.max_tiles(problem)
     resident = gpu.sms * max(1, lowered.blocks_per_sm)
     persistent = bool(fixed.get("persistent", tiles > resident))
+    tile_count = f"at most {tiles}" if problem.ragged == "m" else str(tiles)
     reasons = [
         f"{problem.a.format} x {problem.b.format}: "
-        + _METHODS[problem.arithmetic.method].format(
-            dtype="FP8" if problem.arithmetic.dtype.is_fp8() else problem.arithmetic.dtype.name.upper()
+        + _METHODS[problem.mma.method].format(
+            dtype="FP8" if problem.mma.dtype.is_fp8() else problem.mma.dtype.name.upper()
         ),
-        f"{'at most ' * (problem.ragged == 'm')}{tiles} tiles for {gpu.sms} SMs, which hold {resident} at once",
+        f"{tile_count} tiles for {gpu.sms} SMs, which hold {resident} at once",
     ]
     if fixed:
         reasons.append("kept as asked: " + ", ".join(f"{name}={value}" for name, value in fixed.items()))

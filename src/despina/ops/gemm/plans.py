@@ -8,8 +8,9 @@ from typing import NamedTuple
 from despina.compiler.lowered import LedgerEntry, Note
 from despina.ops.checks import OperandError, check_choice
 from despina.ops.device import DeviceInfo
-from despina.ops.gemm.kernels.arguments import Arithmetic, Storage, Tiling
+from despina.ops.gemm.kernels.params import MmaConfig, Storage, Tiling
 from despina.ops.gemm.request import Constraints
+from despina.runtime.helpers import cdiv
 
 
 class Problem(NamedTuple):
@@ -30,12 +31,12 @@ class Problem(NamedTuple):
     a_bits: float
     b_bits: float
     out_bits: float
-    arithmetic: Arithmetic
+    mma: MmaConfig
     halves: bool
     gathers: bool
-    least_part_n: int
+    min_part_n: int
 
-    def most_row_tiles(self, block_m: int) -> int:
+    def max_row_tiles(self, block_m: int) -> int:
         spare = self.groups * (block_m - 1) if self.ragged == "m" else block_m - 1
         return min(self.m, (self.m + spare) // block_m)
 
@@ -59,8 +60,8 @@ class Choice(NamedTuple):
         part_n = self.block_n // self.parts
         return Tiling(self.block_m, part_n, self.block_k, self.parts, self.swapped, self.split_k, halves)
 
-    def most_tiles(self, problem: Problem) -> int:
-        return problem.matrices * problem.most_row_tiles(self.block_m) * -(-problem.n // self.block_n) * self.split_k
+    def max_tiles(self, problem: Problem) -> int:
+        return problem.matrices * problem.max_row_tiles(self.block_m) * cdiv(problem.n, self.block_n) * self.split_k
 
 
 class Plan(NamedTuple):

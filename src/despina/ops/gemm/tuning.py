@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from despina.core.targets import Target
 from despina.ops.gemm.choices import tilings
-from despina.ops.gemm.kernels.arguments import Storage
+from despina.ops.gemm.kernels.params import Storage
 from despina.ops.gemm.plans import Choice, Problem
 
 
@@ -44,7 +44,7 @@ class Costs(NamedTuple):
 
 _COSTS = Costs()
 _SPLITS = (1, 2, 3, 4, 6, 8, 16)
-_MOST_STAGES = 12
+_MAX_STAGES = 12
 _STREAMED_BYTES = 112 << 10
 _GROUP_THREADS = 128
 _SM_REGISTERS = 1 << 16
@@ -67,12 +67,11 @@ def _left_and_right(choice: Choice) -> tuple[int, int]:
 
 def _is_decoded(storage: Storage, problem: Problem) -> bool:
     """Whether an operand passes through registers."""
-    arithmetic = problem.arithmetic
-    return arithmetic.masks_k or (storage.format != "dense" and not arithmetic.dtype.is_fp8())
+    return problem.mma.masks_k or (storage.format != "dense" and not problem.mma.dtype.is_fp8())
 
 
 def _operand_bytes(problem: Problem) -> int:
-    return max(1, problem.arithmetic.dtype.primitive_bitwidth // 8)
+    return max(1, problem.mma.dtype.primitive_bitwidth // 8)
 
 
 def _decoded_registers(problem: Problem, choice: Choice) -> float:
@@ -84,7 +83,7 @@ def _decoded_registers(problem: Problem, choice: Choice) -> float:
 def _registers(problem: Problem, choice: Choice) -> float:
     """A thread's accumulators, scales and decoded operands."""
     left, right = _left_and_right(choice)
-    sums = left * right * (choice.parts + (problem.arithmetic.method == "promoted"))
+    sums = left * right * (choice.parts + (problem.mma.method == "promoted"))
     # A thread holds a quarter of the columns, and each may have its own scale.
     on_right = problem.a if choice.swapped else problem.b
     scales = choice.parts * right / 4 if on_right.format == "fp8_block" and on_right.block[0] == 1 else 0
@@ -95,13 +94,13 @@ def _stage_bytes(problem: Problem, choice: Choice) -> float:
     return (choice.block_m * problem.a_bits + choice.block_n * problem.b_bits) * choice.block_k / 8
 
 
-def _least_rows(target: Target) -> int:
+def _min_rows(target: Target) -> int:
     return 128 if target.has("tcgen05") else 64 if target.has("wgmma") else 16
 
 
 def _is_sensible(problem: Problem, choice: Choice) -> bool:
     target, (left, right) = problem.gpu.target, _left_and_right(choice)
-    least_rows, method = _least_rows(target), problem.arithmetic.method
+    min_rows, method = _min_rows(target), problem.mma.method
     decodes_a, decodes_b = _is_decoded(problem.a, problem), _is_decoded(problem.b, problem)
     # Only wgmma's left operand can come from registers, and warpgroups that share its rows would each decode them.
     decodes_right = decodes_a != decodes_b and choice.swapped != decodes_b
@@ -118,10 +117,10 @@ def _is_sensible(problem: Problem, choice: Choice) -> bool:
         has_use.get(choice.parts, True)
         and _registers(problem, choice) <= (192 if target.has("wgmma") else 160)
         and _decoded_registers(problem, choice) <= 64
-        and left >= least_rows
-        and right >= (32 if method == "scaled" else max(8, least_rows // 8))
-        and choice.block_m < 2 * max(problem.m, 8 if choice.swapped and least_rows < 128 else least_rows)
-        and choice.block_k * _operand_bytes(problem) >= (128 if least_rows > 16 else 64)
+        and left >= min_rows
+        and right >= (32 if method == "scaled" else max(8, min_rows // 8))
+        and choice.block_m < 2 * max(problem.m, 8 if choice.swapped and min_rows < 128 else min_rows)
+        and choice.block_k * _operand_bytes(problem) >= (128 if min_rows > 16 else 64)
         and 3 * _stage_bytes(problem, choice) <= target.shared_limit
     )
 
@@ -145,10 +144,10 @@ def _spread(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> Itera
             yield choice._replace(blocks_per_sm=blocks, split_k=split_k)
 
 
-def most_stages(problem: Problem, choice: Choice) -> int:
+def max_stages(problem: Problem, choice: Choice) -> int:
     """No more than there are steps. A narrow weight streams fastest with only enough of it in flight."""
-    tiles = math.ceil(choice.most_tiles(problem) / (problem.gpu.sms * choice.blocks_per_sm))
-    most = min(_MOST_STAGES, tiles * math.ceil(problem.k / (choice.block_k * choice.split_k)))
+    tiles = math.ceil(choice.max_tiles(problem) / (problem.gpu.sms * choice.blocks_per_sm))
+    most = min(_MAX_STAGES, tiles * math.ceil(problem.k / (choice.block_k * choice.split_k)))
     if _is_decoded(problem.b, problem) and choice.block_m <= 16:
         return min(most, max(4, int(_STREAMED_BYTES / (choice.blocks_per_sm * _stage_bytes(problem, choice)))))
     return most
@@ -187,14 +186,14 @@ def _tensor_cycles(problem: Problem, choice: Choice) -> float:
 
 def _thread_cycles(problem: Problem, choice: Choice, costs: Costs) -> float:
     """What a step costs in arithmetic outside the tensor cores."""
-    total = costs.promote * choice.block_m * choice.block_n * (problem.arithmetic.method == "promoted")
+    total = costs.promote * choice.block_m * choice.block_n * (problem.mma.method == "promoted")
     for storage, rows, is_left in (
         (problem.a, choice.block_m, not choice.swapped),
         (problem.b, choice.block_n, choice.swapped),
     ):
         if _is_decoded(storage, problem):
             each = costs.decode_fragments if storage.layout == "fragments" else costs.decode_plain
-            total += rows * choice.block_k * each * (1 if is_left and storage.along_k else 3)
+            total += rows * choice.block_k * each * (1 if is_left and storage.k_major else 3)
     return total / 1024
 
 

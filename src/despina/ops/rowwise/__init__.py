@@ -1,10 +1,17 @@
-"""Operators that work on one row at a time."""
+"""Operators that work on one row at a time: norms, activations, RoPE and sampling."""
 
-from despina.ops.rowwise.activating import activate, activate_backward
 from despina.ops.rowwise.activation import Activation
-from despina.ops.rowwise.norms import Normalized, layer_norm, norm_backward, norm_forward, rms_norm
-from despina.ops.rowwise.rotary import rope
-from despina.ops.rowwise.sampling import sample
+from despina.ops.rowwise.functions import (
+    Normalized,
+    activate,
+    activate_backward,
+    layer_norm,
+    norm_backward,
+    norm_forward,
+    rms_norm,
+    rope,
+    sample,
+)
 
 __all__ = [
     "Activation",

@@ -101,6 +101,16 @@ def _number(name: str, value: float | None, default: float | None) -> float | No
     return float(value)
 
 
+def activated_shape(x: torch.Tensor, activation: Activation | str) -> tuple[int, ...]:
+    return (*x.shape[:-1], x.shape[-1] // 2 if as_activation(activation).is_gated else x.shape[-1])
+
+
+def seam_of(x: torch.Tensor, activation: Activation | str) -> int:
+    """The column at which the second of two halves starts, or 0."""
+    activation = as_activation(activation)
+    return x.shape[-1] // 2 if activation.is_gated and not activation.interleaved else 0
+
+
 def gate_and_up(x: torch.Tensor, activation: Activation) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the two parts of a gated activation's input."""
     half = x.shape[-1] // 2
@@ -122,11 +132,11 @@ def activation_gradient(gradient: torch.Tensor, x: torch.Tensor, activation: Act
     if not activation.is_gated:
         return gradient * _slope(x, activation)
     gate, up = gate_and_up(x, activation)
-    of_gate = gradient * _linear(up, activation) * _slope(gate, activation)
-    of_up = gradient * _value(gate, activation)
+    grad_gate = gradient * _linear(up, activation) * _slope(gate, activation)
+    grad_up = gradient * _value(gate, activation)
     if activation.limit is not None:
-        of_up = of_up.masked_fill(up.abs() > activation.limit, 0)
-    return torch.stack((of_gate, of_up), -1 if activation.interleaved else -2).flatten(-2)
+        grad_up = grad_up.masked_fill(up.abs() > activation.limit, 0)
+    return torch.stack((grad_gate, grad_up), -1 if activation.interleaved else -2).flatten(-2)
 
 
 def _linear(up: torch.Tensor, activation: Activation) -> torch.Tensor:

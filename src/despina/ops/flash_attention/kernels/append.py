@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import despina.language as tl
-from despina.ops.flash_attention.kernels.decode import page_of
-from despina.ops.flash_attention.kernels.tensors import load_or, load_tokens, store_tokens
+from despina.ops.flash_attention.kernels.decode import PageTable, page_of
+from despina.ops.flash_attention.kernels.tensors import Tokens, Vector, load_or, load_tokens, store_tokens
 from despina.runtime.jit import jit
 
 
 @jit
-def _stored(new: Any, cache: Any, scale: Any, sequence: Any, token: Any, head: Any, inside: Any) -> Any:
+def _stored(
+    new: Tokens,
+    cache: Tokens,
+    scale: Vector | None,
+    sequence: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
     """Tokens as their cache will hold them. A conversion to FP8 saturates."""
     tile = load_tokens(new, sequence, head, token, inside)
     if scale is not None:
@@ -20,19 +26,19 @@ def _stored(new: Any, cache: Any, scale: Any, sequence: Any, token: Any, head: A
 
 
 @jit(do_not_specialize=["k_scale", "v_scale", "pages", "lengths", "slots", "tokens", "heads", "capacity"])
-def append(
-    k: Any,
-    v: Any,
-    k_cache: Any,
-    v_cache: Any,
-    k_scale: Any,
-    v_scale: Any,
-    pages: Any,
-    lengths: Any,
-    slots: Any,
-    tokens: Any,
-    heads: Any,
-    capacity: Any,
+def append_kv_kernel(
+    k: Tokens,
+    v: Tokens,
+    k_cache: Tokens,
+    v_cache: Tokens,
+    k_scale: Vector | None,
+    v_scale: Vector | None,
+    pages: PageTable,
+    lengths: Vector | None,
+    slots: Vector | None,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    capacity: tl.tensor,
     HEADS: tl.constexpr,
 ) -> None:
     """A program takes `HEADS` heads of one token. `capacity` is the tokens that one sequence's pages hold."""

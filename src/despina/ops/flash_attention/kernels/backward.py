@@ -1,61 +1,76 @@
-"""The backward pass, as one kernel for the gradient of the queries and then one for those of the keys and values.
+"""The backward pass, as one kernel for dQ and then one for dK and dV. With S = scale * Q @ K.T:
 
-Each recomputes the weights from the log-sum-exp. That makes seven dots where five would do, but no gradient of `q`,
-`k` or `v` is summed by atomics, so they are the same in every run.
+    P  = exp(S - lse)              delta = rowsum(dO * O) - dLSE
+    dP = dO @ V.T                  dS = P * (dP - delta)
+    dQ = scale * dS @ K            dK = scale * dS.T @ Q            dV = P.T @ dO
+
+Both kernels compute S and dP. That makes seven dots where five would do, but no gradient of `q`, `k` or `v` is summed
+by atomics, so they are the same in every run. The second kernel works on transposed tiles.
 
 The first kernel leaves two numbers about each row for the second, in whole slots, so that tiles of them are aligned and
-need no mask: the log-sum-exp in units of log 2, which is +inf for a row without weights, and the *baseline* that the
-softmax takes off the gradient of each weight.
+need no mask: delta, and the log-sum-exp in units of log 2, which is +inf for a row without weights.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 import despina.language as tl
 from despina.ops.flash_attention.kernels.scores import (
-    HIDDEN,
     LOG2_E,
-    band_of,
-    head_of,
-    hide_unseen,
-    is_cut,
-    pair_of,
-    score_places,
-    scored,
+    NEG_INF,
+    BiasAndMask,
+    Params,
+    SeqlenInfo,
+    apply_mask,
+    block_info,
+    compute_scores,
+    dropout_keep_mask,
+    head_info,
+    needs_mask,
+    score_addresses,
     seed_of,
-    survives,
+    seqlen_info,
 )
-from despina.ops.flash_attention.kernels.sequences import first_slot, locate, span_of, tile_at, without_padding
-from despina.ops.flash_attention.kernels.softmax import row_places
-from despina.ops.flash_attention.kernels.tensors import load_or, load_tokens, product, store_tokens
+from despina.ops.flash_attention.kernels.softmax import row_addresses
+from despina.ops.flash_attention.kernels.tensors import Scores, Tokens, dot, load_or, load_tokens, store_tokens
+from despina.ops.flash_attention.kernels.tile_scheduler import TileScheduler, scheduled_tile
+from despina.ops.flash_attention.kernels.varlen import Sequences, first_slot, locate, span_of, without_padding
 from despina.runtime.jit import jit
 
 
-class Statistics(NamedTuple):
+class SoftmaxStats(NamedTuple):
     """Two contiguous FP32 tensors of [batch, heads, rows], where `rows` are whole slots of `tile` queries."""
 
-    logarithms: Any
-    baselines: Any
-    rows: Any
+    lse_log2: torch.Tensor
+    deltas: torch.Tensor
+    rows: int
     tile: tl.constexpr
 
 
 @jit
-def _statistics_of(statistics: Any, rule: Any, batch: Any, head: Any) -> Any:
-    return (tl.cast(batch, tl.int64) * rule.heads + head) * statistics.rows
+def _stats_offset(stats: SoftmaxStats, params: Params, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return (tl.cast(batch, tl.int64) * params.heads + head) * stats.rows
 
 
 @jit
 def _record_bias_gradient(
-    x: Any, pair: Any, head: Any, rows: Any, columns: Any, gradient: Any, SHARED: tl.constexpr
+    x: Scores,
+    seqlen: SeqlenInfo,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    gradient: tl.tensor,
+    SHARED: tl.constexpr,
 ) -> None:
     """With `SHARED`, other scores have the same element of the bias."""
     if x.query is None:
         gradient = tl.sum(gradient, axis=0, keep_dims=True)
     if x.key is None:
         gradient = tl.sum(gradient, axis=1, keep_dims=True)
-    addresses, inside = score_places(x, pair, head, rows, columns)
+    addresses, inside = score_addresses(x, seqlen, head, rows, columns)
     addresses = tl.broadcast_to(addresses, gradient.shape)
     if SHARED:
         tl.atomic_add(addresses, gradient, mask=inside, sem="relaxed")
@@ -63,136 +78,135 @@ def _record_bias_gradient(
         tl.store(addresses, gradient, mask=inside)
 
 
-@jit(do_not_specialize=["rule", "queries", "keys", "order", "lse", "lse_gradient", "sink_parts"])
-def query_gradients(
-    q: Any,
-    k: Any,
-    v: Any,
-    out: Any,
-    upstream: Any,
-    lse: Any,
-    lse_gradient: Any,
-    of_q: Any,
-    of_bias: Any,
-    sink_parts: Any,
-    statistics: Any,
-    rule: Any,
-    terms: Any,
-    queries: Any,
-    keys: Any,
-    order: Any,
+@jit(do_not_specialize=["params", "queries", "keys", "scheduler", "lse", "dlse", "dsink_parts"])
+def flash_bwd_dq_kernel(
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    out: Tokens,
+    dout: Tokens,
+    lse: tl.tensor,
+    dlse: tl.tensor | None,
+    dq: Tokens,
+    dbias: Scores | None,
+    dsink_parts: tl.tensor | None,
+    stats: SoftmaxStats,
+    params: Params,
+    bias_and_mask: BiasAndMask,
+    queries: Sequences,
+    keys: Sequences,
+    scheduler: TileScheduler,
     SHARED_BIAS: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    batch, head, slot = tile_at(order, tl.program_id(0), LAST_IS_LONGEST=True)
-    sequence, top = locate(queries, batch, slot, QUERIES)
-    own, other, key_head = span_of(queries, sequence), span_of(keys, sequence), head // rule.group
-    pair = pair_of(rule, sequence, own, other)
-    band = band_of(queries, own, other, top, QUERIES, pair.shift, rule.left, rule.right)
-    rows = top + tl.arange(0, QUERIES)[:, None]
-    own_tokens = (batch, head, own.start + rows, rows < own.length)
-    q_tile, upstream_tile = load_tokens(q, *own_tokens), load_tokens(upstream, *own_tokens)
+    batch, head, slot = scheduled_tile(scheduler, tl.program_id(0), LAST_IS_LONGEST=True)
+    sequence, tile_start = locate(queries, batch, slot, BLOCK_M)
+    q_seq, kv_seq, kv_head = span_of(queries, sequence), span_of(keys, sequence), head // params.group
+    seqlen = seqlen_info(params, sequence, q_seq, kv_seq)
+    block = block_info(queries, q_seq, kv_seq, tile_start, BLOCK_M, seqlen.shift, params.left, params.right)
+    rows = tile_start + tl.arange(0, BLOCK_M)[:, None]
+    q_tokens = (batch, head, q_seq.start + rows, rows < q_seq.length)
+    q_tile, dout_tile = load_tokens(q, *q_tokens), load_tokens(dout, *q_tokens)
 
-    baseline = tl.sum(upstream_tile.to(tl.float32) * load_tokens(out, *own_tokens).to(tl.float32), 1, keep_dims=True)
-    by_row = row_places(0, rule, queries, batch, head, own.start + rows)
-    if lse_gradient is not None:
-        baseline -= tl.load(lse_gradient + by_row, mask=rows < own.length, other=0.0)
-    logarithm = tl.load(lse + by_row, mask=rows < own.length, other=HIDDEN)
-    logarithm = tl.where(logarithm == HIDDEN, -HIDDEN, logarithm * LOG2_E)
-    recorded = _statistics_of(statistics, rule, batch, head) + slot * QUERIES + tl.arange(0, QUERIES)[:, None]
-    tl.store(statistics.logarithms + recorded, logarithm)
-    tl.store(statistics.baselines + recorded, baseline)
-    if sink_parts is not None:
-        part = tl.sum(tl.exp2(load_or(rule.sinks, head, None) * LOG2_E - logarithm) * baseline)
-        tl.store(sink_parts + (batch * rule.heads + head) * order.slots + slot, -part)
+    delta = tl.sum(dout_tile.to(tl.float32) * load_tokens(out, *q_tokens).to(tl.float32), 1, keep_dims=True)
+    by_row = row_addresses(0, params, queries, batch, head, q_seq.start + rows)
+    if dlse is not None:
+        delta -= tl.load(dlse + by_row, mask=rows < q_seq.length, other=0.0)
+    row_lse = tl.load(lse + by_row, mask=rows < q_seq.length, other=NEG_INF)
+    row_lse = tl.where(row_lse == NEG_INF, -NEG_INF, row_lse * LOG2_E)
+    recorded = _stats_offset(stats, params, batch, head) + slot * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    tl.store(stats.lse_log2 + recorded, row_lse)
+    tl.store(stats.deltas + recorded, delta)
+    if dsink_parts is not None:
+        part = tl.sum(tl.exp2(load_or(params.sinks, head, None) * LOG2_E - row_lse) * delta)
+        tl.store(dsink_parts + (batch * params.heads + head) * scheduler.slots + slot, -part)
 
-    scoring, seed = head_of(rule, pair, head, key_head), seed_of(rule)
-    total = tl.zeros((QUERIES, q.width), tl.float32)
-    for first in range(band.start // KEYS * KEYS, band.stop, KEYS):
-        tokens = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-        key_tokens = (batch, key_head, other.start + tokens[:, None], tokens[:, None] < other.length)
-        k_tile, columns = load_tokens(k, *key_tokens), tokens[None, :]
-        products = product(q_tile, k_tile.T)
-        of_weights = product(upstream_tile, load_tokens(v, *key_tokens).T)
-        scores, factor, slope = scored(rule, terms, pair, scoring, rows, columns, products)
-        if is_cut(band, first, KEYS):
-            scores = hide_unseen(rule, pair, rows, columns, scores)
-        weights = tl.exp2(scores * factor - logarithm)
+    this_head, seed = head_info(params, seqlen, head, kv_head), seed_of(params)
+    acc = tl.zeros((BLOCK_M, q.width), tl.float32)
+    for first in range(block.start // BLOCK_N * BLOCK_N, block.stop, BLOCK_N):
+        tokens = tl.multiple_of(first, BLOCK_N) + tl.arange(0, BLOCK_N)
+        kv_tokens = (batch, kv_head, kv_seq.start + tokens[:, None], tokens[:, None] < kv_seq.length)
+        k_tile, columns = load_tokens(k, *kv_tokens), tokens[None, :]
+        qk = dot(q_tile, k_tile.T)
+        dp = dot(dout_tile, load_tokens(v, *kv_tokens).T)
+        scores, factor, softcap_slope = compute_scores(params, bias_and_mask, seqlen, this_head, rows, columns, qk)
+        if needs_mask(block, first, BLOCK_N):
+            scores = apply_mask(params, seqlen, rows, columns, scores)
+        p = tl.exp2(scores * factor - row_lse)
         if seed is not None:
-            kept = survives(rule, seed, pair, head, rows, columns)
-            of_weights = tl.where(kept, of_weights * rule.survivors_gain, 0.0)
-        of_scores = weights * (of_weights - baseline)
-        if of_bias is not None:
-            _record_bias_gradient(of_bias, pair, head, rows, columns, of_scores, SHARED_BIAS)
-        if slope is not None:
-            of_scores *= slope
-        total = product(of_scores.to(k_tile.dtype), k_tile, total)
+            keep = dropout_keep_mask(params, seed, seqlen, head, rows, columns)
+            dp = tl.where(keep, dp * params.dropout_scale, 0.0)
+        ds = p * (dp - delta)
+        if dbias is not None:
+            _record_bias_gradient(dbias, seqlen, head, rows, columns, ds, SHARED_BIAS)
+        if softcap_slope is not None:
+            ds *= softcap_slope
+        acc = dot(ds.to(k_tile.dtype), k_tile, acc)
 
-    total = without_padding(queries, own, rows, total * rule.scale, 0.0)
-    store_tokens(of_q, batch, head, own.start + rows, rows < own.room, total)
+    acc = without_padding(queries, q_seq, rows, acc * params.scale, 0.0)
+    store_tokens(dq, batch, head, q_seq.start + rows, rows < q_seq.room, acc)
 
 
-@jit(do_not_specialize=["rule", "queries", "keys", "order", "heads_each"])
-def key_gradients(
-    q: Any,
-    k: Any,
-    v: Any,
-    upstream: Any,
-    of_k: Any,
-    of_v: Any,
-    statistics: Any,
-    rule: Any,
-    terms: Any,
-    queries: Any,
-    keys: Any,
-    order: Any,
-    heads_each: Any,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+@jit(do_not_specialize=["params", "queries", "keys", "scheduler", "heads_each"])
+def flash_bwd_dkdv_kernel(
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    dout: Tokens,
+    dk: Tokens,
+    dv: Tokens,
+    stats: SoftmaxStats,
+    params: Params,
+    bias_and_mask: BiasAndMask,
+    queries: Sequences,
+    keys: Sequences,
+    scheduler: TileScheduler,
+    heads_each: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """A program sums over `heads_each` query heads of one group. `of_k` and `of_v` have a head for each such part."""
-    batch, part, slot = tile_at(order, tl.program_id(0), LAST_IS_LONGEST=False)
-    sequence, top = locate(keys, batch, slot, KEYS)
-    own, other, key_head = span_of(keys, sequence), span_of(queries, sequence), part * heads_each // rule.group
-    pair = pair_of(rule, sequence, other, own)
-    band = band_of(keys, own, other, top, KEYS, -pair.shift, rule.right, rule.left)
-    columns = top + tl.arange(0, KEYS)[:, None]
-    own_tokens = (batch, key_head, own.start + columns, columns < own.length)
-    k_tile, v_tile = load_tokens(k, *own_tokens), load_tokens(v, *own_tokens)
-    origin = first_slot(queries, sequence, statistics.tile) * statistics.tile
+    """A program sums over `heads_each` query heads of one group. `dk` and `dv` have a head for each such part."""
+    batch, part, slot = scheduled_tile(scheduler, tl.program_id(0), LAST_IS_LONGEST=False)
+    sequence, tile_start = locate(keys, batch, slot, BLOCK_N)
+    kv_seq, q_seq, kv_head = span_of(keys, sequence), span_of(queries, sequence), part * heads_each // params.group
+    seqlen = seqlen_info(params, sequence, q_seq, kv_seq)
+    block = block_info(keys, kv_seq, q_seq, tile_start, BLOCK_N, -seqlen.shift, params.right, params.left)
+    columns = tile_start + tl.arange(0, BLOCK_N)[:, None]
+    kv_tokens = (batch, kv_head, kv_seq.start + columns, columns < kv_seq.length)
+    k_tile, v_tile = load_tokens(k, *kv_tokens), load_tokens(v, *kv_tokens)
+    origin = first_slot(queries, sequence, stats.tile) * stats.tile
 
-    k_total, v_total = tl.zeros((KEYS, k.width), tl.float32), tl.zeros((KEYS, v.width), tl.float32)
-    start, seed = band.start // QUERIES * QUERIES, seed_of(rule)
+    dk_acc, dv_acc = tl.zeros((BLOCK_N, k.width), tl.float32), tl.zeros((BLOCK_N, v.width), tl.float32)
+    start, seed = block.start // BLOCK_M * BLOCK_M, seed_of(params)
     head, first = part * heads_each, start
     # One loop goes through the tiles of all the heads, so that its pipeline never drains.
-    for _ in range(heads_each * tl.cdiv(tl.maximum(band.stop - start, 0), QUERIES)):
-        tokens = tl.multiple_of(first, QUERIES) + tl.arange(0, QUERIES)
-        query_tokens = (batch, head, other.start + tokens[:, None], tokens[:, None] < other.length)
-        q_tile, upstream_tile, rows = (
-            load_tokens(q, *query_tokens),
-            load_tokens(upstream, *query_tokens),
-            tokens[None, :],
+    for _ in range(heads_each * tl.cdiv(tl.maximum(block.stop - start, 0), BLOCK_M)):
+        tokens = tl.multiple_of(first, BLOCK_M) + tl.arange(0, BLOCK_M)
+        q_tokens = (batch, head, q_seq.start + tokens[:, None], tokens[:, None] < q_seq.length)
+        q_tile, dout_tile = load_tokens(q, *q_tokens), load_tokens(dout, *q_tokens)
+        rows = tokens[None, :]
+        recorded = _stats_offset(stats, params, batch, head) + origin + tokens
+        qk = dot(k_tile, q_tile.T)
+        dp = dot(v_tile, dout_tile.T)
+        scores, factor, softcap_slope = compute_scores(
+            params, bias_and_mask, seqlen, head_info(params, seqlen, head, kv_head), rows, columns, qk
         )
-        recorded = _statistics_of(statistics, rule, batch, head) + origin + tokens
-        products = product(k_tile, q_tile.T)
-        of_weights = product(v_tile, upstream_tile.T)
-        scores, factor, slope = scored(rule, terms, pair, head_of(rule, pair, head, key_head), rows, columns, products)
-        if is_cut(band, first, QUERIES):
-            scores = hide_unseen(rule, pair, rows, columns, scores)
-        weights = tl.exp2(scores * factor - tl.load(statistics.logarithms + recorded)[None, :])
-        used = weights
+        if needs_mask(block, first, BLOCK_M):
+            scores = apply_mask(params, seqlen, rows, columns, scores)
+        p = tl.exp2(scores * factor - tl.load(stats.lse_log2 + recorded)[None, :])
+        p_dropped = p
         if seed is not None:
-            kept = survives(rule, seed, pair, head, rows, columns)
-            used, of_weights = tl.where(kept, weights, 0.0), tl.where(kept, of_weights * rule.survivors_gain, 0.0)
-        of_scores = weights * (of_weights - tl.load(statistics.baselines + recorded)[None, :])
-        if slope is not None:
-            of_scores *= slope
-        v_total = product(used.to(q_tile.dtype), upstream_tile, v_total)
-        k_total = product(of_scores.to(q_tile.dtype), q_tile, k_total)
-        more = first + QUERIES < band.stop
-        head, first = tl.where(more, head, head + 1), tl.where(more, first + QUERIES, start)
+            keep = dropout_keep_mask(params, seed, seqlen, head, rows, columns)
+            p_dropped, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * params.dropout_scale, 0.0)
+        ds = p * (dp - tl.load(stats.deltas + recorded)[None, :])
+        if softcap_slope is not None:
+            ds *= softcap_slope
+        dv_acc = dot(p_dropped.to(q_tile.dtype), dout_tile, dv_acc)
+        dk_acc = dot(ds.to(q_tile.dtype), q_tile, dk_acc)
+        more = first + BLOCK_M < block.stop
+        head, first = tl.where(more, head, head + 1), tl.where(more, first + BLOCK_M, start)
 
-    results = (batch, part, own.start + columns, columns < own.room)
-    store_tokens(of_k, *results, without_padding(keys, own, columns, k_total * rule.scale, 0.0))
-    store_tokens(of_v, *results, without_padding(keys, own, columns, v_total * rule.survivors_gain, 0.0))
+    results = (batch, part, kv_seq.start + columns, columns < kv_seq.room)
+    store_tokens(dk, *results, without_padding(keys, kv_seq, columns, dk_acc * params.scale, 0.0))
+    store_tokens(dv, *results, without_padding(keys, kv_seq, columns, dv_acc * params.dropout_scale, 0.0))

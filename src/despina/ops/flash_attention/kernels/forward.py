@@ -1,74 +1,76 @@
-"""The forward pass. A program takes a tile of one head's queries through all the keys that they see."""
+"""FlashAttention's forward pass. A program takes a tile of one head's queries through all the keys that they see."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import despina.language as tl
+from despina.ops.flash_attention.kernels import softmax
 from despina.ops.flash_attention.kernels.scores import (
-    HIDDEN,
-    band_of,
-    head_of,
-    hide_unseen,
-    is_cut,
-    pair_of,
-    scored,
+    NEG_INF,
+    BiasAndMask,
+    Params,
+    apply_mask,
+    block_info,
+    compute_scores,
+    dropout_keep_mask,
+    head_info,
+    needs_mask,
     seed_of,
-    survives,
+    seqlen_info,
 )
-from despina.ops.flash_attention.kernels.sequences import locate, span_of, tile_at, without_padding
-from despina.ops.flash_attention.kernels.softmax import absorb, conclude, nothing_seen, row_places
-from despina.ops.flash_attention.kernels.tensors import load_or, load_tokens, product, store_tokens
+from despina.ops.flash_attention.kernels.softmax import online_softmax, row_addresses
+from despina.ops.flash_attention.kernels.tensors import Tokens, dot, load_or, load_tokens, store_tokens
+from despina.ops.flash_attention.kernels.tile_scheduler import TileScheduler, scheduled_tile
+from despina.ops.flash_attention.kernels.varlen import Sequences, locate, span_of, without_padding
 from despina.runtime.jit import jit
 
 
-@jit(do_not_specialize=["rule", "queries", "keys", "order", "lse"])
-def attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    out: Any,
-    lse: Any,
-    rule: Any,
-    terms: Any,
-    queries: Any,
-    keys: Any,
-    order: Any,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+@jit(do_not_specialize=["params", "queries", "keys", "scheduler", "lse"])
+def flash_fwd_kernel(
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    out: Tokens,
+    lse: tl.tensor,
+    params: Params,
+    bias_and_mask: BiasAndMask,
+    queries: Sequences,
+    keys: Sequences,
+    scheduler: TileScheduler,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     program, step = tl.program_id(0), tl.num_programs(0)
-    # The compiler inlines a loop of one trip.
-    for index in range(program, order.heads_in_all * order.slots, step) if order.walks else range(1):
-        batch, head, slot = tile_at(order, index if order.walks else program, LAST_IS_LONGEST=True)
-        sequence, top = locate(queries, batch, slot, QUERIES)
-        own, other, key_head = span_of(queries, sequence), span_of(keys, sequence), head // rule.group
-        pair = pair_of(rule, sequence, own, other)
-        band = band_of(queries, own, other, top, QUERIES, pair.shift, rule.left, rule.right)
-        rows = top + tl.arange(0, QUERIES)[:, None]
-        q_tile = load_tokens(q, batch, head, own.start + rows, rows < own.length)
-        scoring, seed = head_of(rule, pair, head, key_head), seed_of(rule)
+    # A program that is not persistent makes one trip, and the compiler inlines such a loop.
+    for index in range(program, scheduler.heads_in_all * scheduler.slots, step) if scheduler.persistent else range(1):
+        batch, head, slot = scheduled_tile(scheduler, index if scheduler.persistent else program, LAST_IS_LONGEST=True)
+        sequence, tile_start = locate(queries, batch, slot, BLOCK_M)
+        q_seq, kv_seq, kv_head = span_of(queries, sequence), span_of(keys, sequence), head // params.group
+        seqlen = seqlen_info(params, sequence, q_seq, kv_seq)
+        block = block_info(queries, q_seq, kv_seq, tile_start, BLOCK_M, seqlen.shift, params.left, params.right)
+        rows = tile_start + tl.arange(0, BLOCK_M)[:, None]
+        q_tile = load_tokens(q, batch, head, q_seq.start + rows, rows < q_seq.length)
+        this_head, seed = head_info(params, seqlen, head, kv_head), seed_of(params)
 
-        total, peak, mass = nothing_seen(QUERIES, v.width)
-        for first in range(band.start // KEYS * KEYS, band.stop, KEYS):
-            tokens = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-            at, present, columns = other.start + tokens[:, None], tokens[:, None] < other.length, tokens[None, :]
-            products = product(q_tile, load_tokens(k, batch, key_head, at, present).T)
-            scores, factor, _ = scored(rule, terms, pair, scoring, rows, columns, products)
+        acc, row_max, row_sum = softmax.init(BLOCK_M, v.width)
+        for first in range(block.start // BLOCK_N * BLOCK_N, block.stop, BLOCK_N):
+            tokens = tl.multiple_of(first, BLOCK_N) + tl.arange(0, BLOCK_N)
+            at, present, columns = kv_seq.start + tokens[:, None], tokens[:, None] < kv_seq.length, tokens[None, :]
+            qk = dot(q_tile, load_tokens(k, batch, kv_head, at, present).T)
+            scores, factor, _ = compute_scores(params, bias_and_mask, seqlen, this_head, rows, columns, qk)
             # With the softmax inside both branches, the assembler cannot lift the wait for the other dot above it.
-            if is_cut(band, first, KEYS):
-                peak, mass, weights, decay = absorb(peak, mass, hide_unseen(rule, pair, rows, columns, scores), factor)
+            if needs_mask(block, first, BLOCK_N):
+                masked = apply_mask(params, seqlen, rows, columns, scores)
+                row_max, row_sum, p, row_scale = online_softmax(row_max, row_sum, masked, factor)
             else:
-                peak, mass, weights, decay = absorb(peak, mass, scores, factor)
+                row_max, row_sum, p, row_scale = online_softmax(row_max, row_sum, scores, factor)
             if seed is not None:
-                weights = tl.where(survives(rule, seed, pair, head, rows, columns), weights, 0.0)
-            values = load_tokens(v, batch, key_head, at, present)
-            total = product(weights.to(values.dtype), values, total * decay)
+                p = tl.where(dropout_keep_mask(params, seed, seqlen, head, rows, columns), p, 0.0)
+            values = load_tokens(v, batch, kv_head, at, present)
+            acc = dot(p.to(values.dtype), values, acc * row_scale)
 
-        share, logarithm = conclude(peak, mass, load_or(rule.sinks, head, None))
-        total *= share * (rule.survivors_gain * load_or(rule.v_scale, key_head, 1.0))
-        store_tokens(
-            out, batch, head, own.start + rows, rows < own.room, without_padding(queries, own, rows, total, 0.0)
-        )
-        logarithm = without_padding(queries, own, rows, logarithm, HIDDEN)
-        tl.store(row_places(lse, rule, queries, batch, head, own.start + rows), logarithm, mask=rows < own.room)
+        norm, row_lse = softmax.finalize(row_max, row_sum, load_or(params.sinks, head, None))
+        acc *= norm * (params.dropout_scale * load_or(params.v_scale, kv_head, 1.0))
+        out_rows, written = q_seq.start + rows, rows < q_seq.room
+        store_tokens(out, batch, head, out_rows, written, without_padding(queries, q_seq, rows, acc, 0.0))
+        row_lse = without_padding(queries, q_seq, rows, row_lse, NEG_INF)
+        tl.store(row_addresses(lse, params, queries, batch, head, out_rows), row_lse, mask=written)

@@ -1,42 +1,54 @@
-"""The running softmax: each row keeps the `peak` of its scores so far, and the `mass` of its weights below that."""
+"""Online softmax (Milakov and Gimelshein, 2018), in base 2. Each tile of scores S updates a row's state:
+
+    new_max   = max(row_max, max(S))
+    row_scale = exp2(row_max - new_max)
+    P         = exp2(S - new_max)
+    row_sum   = row_sum * row_scale + sum(P)
+    acc       = acc * row_scale + P @ V
+
+At the end the output is `acc / row_sum`, and the log-sum-exp is `(row_max + log2(row_sum)) * ln(2)`.
+"""
 
 from __future__ import annotations
 
-from typing import Any
-
 import despina.language as tl
 from despina.ops.flash_attention import problem
-from despina.ops.flash_attention.kernels.scores import LOG2_E
+from despina.ops.flash_attention.kernels.scores import LOG2_E, Params
+from despina.ops.flash_attention.kernels.varlen import Sequences
 from despina.runtime.jit import jit
 
-LEAST_SCORE = tl.constexpr(problem.LEAST_SCORE)
+MIN_SCORE = tl.constexpr(problem.MIN_SCORE)
 
 
 @jit
-def nothing_seen(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Any:
-    """The weighted sum, the peak and the mass."""
-    column = tl.zeros((ROWS, 1), tl.float32)
-    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS, 1), LEAST_SCORE, tl.float32), column
+def init(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`acc`, `row_max` and `row_sum` before any key."""
+    row_sum = tl.zeros((ROWS, 1), tl.float32)
+    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS, 1), MIN_SCORE, tl.float32), row_sum
 
 
 @jit
-def absorb(peak: Any, mass: Any, scores: Any, factor: Any) -> Any:
-    """The new peak and mass, the tile's weights, and what the earlier weights shrink by."""
-    top = tl.maximum(peak, tl.max(scores, axis=1, keep_dims=True) * factor)
-    weights, decay = tl.exp2(scores * factor - top), tl.exp2(peak - top)
-    return top, mass * decay + tl.sum(weights, axis=1, keep_dims=True), weights, decay
+def online_softmax(
+    row_max: tl.tensor, row_sum: tl.tensor, scores: tl.tensor, factor: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The new `row_max` and `row_sum`, P and `row_scale`, where S is `scores * factor`."""
+    new_max = tl.maximum(row_max, tl.max(scores, axis=1, keep_dims=True) * factor)
+    p, row_scale = tl.exp2(scores * factor - new_max), tl.exp2(row_max - new_max)
+    return new_max, row_sum * row_scale + tl.sum(p, axis=1, keep_dims=True), p, row_scale
 
 
 @jit
-def conclude(peak: Any, mass: Any, sink: Any) -> Any:
-    """What normalises the weighted sum, and the log-sum-exp."""
-    decay = 1.0
+def finalize(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor | None) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that normalises `acc`, and the log-sum-exp. A `sink` is one more score, which has no value."""
+    row_scale = 1.0
     if sink is not None:
-        peak, mass, _, decay = absorb(peak, mass, tl.zeros_like(peak) + sink * LOG2_E, 1.0)
-    return tl.where(mass == 0, 0.0, decay / mass), (peak + tl.log2(mass)) * (1 / LOG2_E)
+        row_max, row_sum, _, row_scale = online_softmax(row_max, row_sum, tl.zeros_like(row_max) + sink * LOG2_E, 1.0)
+    return tl.where(row_sum == 0, 0.0, row_scale / row_sum), (row_max + tl.log2(row_sum)) * (1 / LOG2_E)
 
 
 @jit
-def row_places(pointer: Any, rule: Any, side: Any, batch: Any, head: Any, token: Any) -> Any:
+def row_addresses(
+    pointer: tl.tensor, params: Params, sequences: Sequences, batch: tl.tensor, head: tl.tensor, token: tl.tensor
+) -> tl.tensor:
     """In a contiguous [batch, heads, queries]."""
-    return pointer + (tl.cast(batch, tl.int64) * rule.heads + head) * side.tokens + token
+    return pointer + (tl.cast(batch, tl.int64) * params.heads + head) * sequences.tokens + token

@@ -1,8 +1,8 @@
-"""Tensors as kernels take them, and tiles of their tokens."""
+"""Tensors as kernels take them, and tiles of their tokens. In a kernel, a field that holds a tensor is a pointer."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,22 +11,22 @@ from despina.runtime.helpers import next_power_of_2
 from despina.runtime.jit import jit
 
 # One matrix instruction consumes this much of a row.
-_LEAST_ROW_BYTES = 32
+_MIN_ROW_BYTES = 32
 
 
 def padded_size(tensor: torch.Tensor) -> int:
     """The width of a tile that holds a head."""
-    return max(16, _LEAST_ROW_BYTES // tensor.element_size(), next_power_of_2(tensor.shape[3]))
+    return max(16, _MIN_ROW_BYTES // tensor.element_size(), next_power_of_2(tensor.shape[3]))
 
 
 class Tokens(NamedTuple):
     """[batch, tokens, heads, size], by its strides. All but the last are multiples of `multiple`."""
 
-    pointer: Any
-    batch: Any
-    token: Any
-    head: Any
-    dim: Any
+    pointer: torch.Tensor
+    batch: int
+    token: int
+    head: int
+    dim: int
     size: tl.constexpr
     width: tl.constexpr
     multiple: tl.constexpr
@@ -43,12 +43,14 @@ class Tokens(NamedTuple):
 
 
 @jit
-def _stride(x: Any, stride: Any) -> Any:
+def _stride(x: Tokens, stride: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.cast(stride, tl.int64), x.multiple)
 
 
 @jit
-def places(x: Any, batch: Any, head: Any, token: Any, inside: Any) -> Any:
+def token_addresses(
+    x: Tokens, batch: tl.tensor, head: tl.tensor, token: tl.tensor, inside: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The addresses and the mask of some tokens. `inside` is a column, and each index is a column or a scalar."""
     dims = tl.arange(0, x.width)[None, :]
     rows = x.pointer + batch * _stride(x, x.batch) + head * _stride(x, x.head) + token * _stride(x, x.token)
@@ -58,26 +60,28 @@ def places(x: Any, batch: Any, head: Any, token: Any, inside: Any) -> Any:
 
 
 @jit
-def load_tokens(x: Any, batch: Any, head: Any, token: Any, inside: Any) -> Any:
-    addresses, mask = places(x, batch, head, token, inside)
+def load_tokens(x: Tokens, batch: tl.tensor, head: tl.tensor, token: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    addresses, mask = token_addresses(x, batch, head, token, inside)
     return tl.load(addresses, mask=mask, other=0.0)
 
 
 @jit
-def store_tokens(x: Any, batch: Any, head: Any, token: Any, inside: Any, tile: Any) -> None:
-    addresses, mask = places(x, batch, head, token, inside)
+def store_tokens(
+    x: Tokens, batch: tl.tensor, head: tl.tensor, token: tl.tensor, inside: tl.tensor, tile: tl.tensor
+) -> None:
+    addresses, mask = token_addresses(x, batch, head, token, inside)
     tl.store(addresses, tile.to(x.pointer.dtype.element_ty), mask=mask)
 
 
 class Scores(NamedTuple):
     """What broadcasts to [batch, heads, queries, keys], by its strides. None is the stride of a broadcast axis."""
 
-    pointer: Any
-    batch: Any
-    head: Any
-    query: Any
-    key: Any
-    keys: Any
+    pointer: torch.Tensor
+    batch: int
+    head: int
+    query: int | None
+    key: int | None
+    keys: int
 
     @classmethod
     def of(cls, tensor: torch.Tensor | None) -> Scores | None:
@@ -88,8 +92,8 @@ class Scores(NamedTuple):
 
 
 class Vector(NamedTuple):
-    pointer: Any
-    stride: Any
+    pointer: torch.Tensor
+    stride: int
 
     @classmethod
     def of(cls, tensor: torch.Tensor | None) -> Vector | None:
@@ -97,7 +101,7 @@ class Vector(NamedTuple):
 
 
 @jit
-def load_or(vector: Any, index: Any, absent: tl.constexpr) -> Any:
+def load_or(vector: Vector | None, index: tl.tensor, absent: tl.constexpr) -> tl.tensor:
     """An element as FP32, or `absent` where there is no vector."""
     if vector is None:
         return absent
@@ -105,6 +109,6 @@ def load_or(vector: Any, index: Any, absent: tl.constexpr) -> Any:
 
 
 @jit
-def product(a: Any, b: Any, total: Any = None) -> Any:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor | None = None) -> tl.tensor:
     """FP32 operands keep all their bits."""
-    return tl.dot(a, b, total, input_precision="ieee")
+    return tl.dot(a, b, acc, input_precision="ieee")

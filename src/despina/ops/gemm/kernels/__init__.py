@@ -1,1 +1,1 @@
-"""The kernels of a matrix product."""
+"""The GEMM kernel: its parameters, tile scheduler, operand loads, main loop and epilogue."""

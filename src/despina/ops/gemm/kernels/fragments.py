@@ -4,10 +4,9 @@ Every reshape and permutation here only renames registers: a thread reads whole 
 the tensor cores' left operand.
 """
 
-from typing import Any
-
 import despina
 import despina.language as tl
+from despina.ops.gemm.kernels.params import Array, Operand, Span
 
 _PAIR = tl.constexpr(0x00010001)
 # The sign, the two lowest bits of the exponent and the highest of the mantissa, in both halves of a word.
@@ -16,13 +15,13 @@ _LINE_WORDS = tl.constexpr(32)
 
 
 @despina.jit
-def _halves(words: Any, DTYPE: tl.constexpr) -> Any:
+def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Adds a last axis with the low and the high half of each word."""
     return tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
 
 
 @despina.jit
-def _codes(data: Any, matrix: Any, rows: Any, columns: Any) -> Any:
+def _codes(data: Array, matrix: tl.tensor, rows: Span, columns: Span) -> tl.tensor:
     """Words, as [band, unit, g, t, step]. As lines of 128 bytes, the tile is one box for TMA."""
     BANDS: tl.constexpr = rows.indices.shape[0] // 16
     LINES: tl.constexpr = columns.indices.shape[0] // 16
@@ -35,7 +34,9 @@ def _codes(data: Any, matrix: Any, rows: Any, columns: Any) -> Any:
 
 
 @despina.jit
-def _per_block(array: Any, matrix: Any, rows: Any, columns: Any, WIDTH: tl.constexpr, CELLS: tl.constexpr) -> Any:
+def _per_block(
+    array: Array, matrix: tl.tensor, rows: Span, columns: Span, WIDTH: tl.constexpr, CELLS: tl.constexpr
+) -> tl.tensor:
     """The `CELLS` elements that a band has for each `WIDTH` columns, as [band, run of columns, cell]."""
     BANDS: tl.constexpr = rows.indices.shape[0] // 16
     RUNS: tl.constexpr = max(1, columns.indices.shape[0] // WIDTH)
@@ -47,7 +48,9 @@ def _per_block(array: Any, matrix: Any, rows: Any, columns: Any, WIDTH: tl.const
 
 
 @despina.jit
-def _as_operand(first: Any, second: Any, third: Any, fourth: Any, DTYPE: tl.constexpr) -> Any:
+def _as_operand(
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
     """The four registers of each step, as [band, h, g, columns]. The weight's row is 16 * band + 2 * g + h."""
     # [band, unit, g, t, step, h, upper eight columns, column of a pair]
     values = _halves(tl.join(tl.join(first, third), tl.join(second, fourth)), DTYPE).permute(0, 1, 2, 3, 4, 6, 5, 7)
@@ -55,7 +58,7 @@ def _as_operand(first: Any, second: Any, third: Any, fourth: Any, DTYPE: tl.cons
 
 
 @despina.jit
-def _stretched(values: Any, COLUMNS: tl.constexpr) -> Any:
+def _stretched(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """From [band, block, row] to [band, h, g, columns]."""
     BANDS: tl.constexpr = values.shape[0]
     BLOCKS: tl.constexpr = values.shape[1]
@@ -64,7 +67,9 @@ def _stretched(values: Any, COLUMNS: tl.constexpr) -> Any:
 
 
 @despina.jit
-def _fp4(operand: Any, words: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr) -> Any:
+def _fp4(
+    operand: Operand, words: tl.tensor, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr
+) -> tl.tensor:
     """Masking leaves 2**-126 times each value as a BF16, and the stored scales make up for that."""
     # The last pair has the bits that the others left. One product copies them to three places, without a carry.
     scattered = ((words >> 7) & (0xD8 * _PAIR)) * 0x821
@@ -87,8 +92,14 @@ def _fp4(operand: Any, words: Any, matrix: Any, rows: Any, columns: Any, STORAGE
 
 @despina.jit
 def _int4(
-    operand: Any, words: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr, DTYPE: tl.constexpr
-) -> Any:
+    operand: Operand,
+    words: tl.tensor,
+    matrix: tl.tensor,
+    rows: Span,
+    columns: Span,
+    STORAGE: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
     """A code in the mantissa of the number whose last place is 1 reads as that number plus the code."""
     HALF: tl.constexpr = tl.float16 if tl.float16 == DTYPE else tl.bfloat16
     BASE: tl.constexpr = (0x6400 if tl.float16 == DTYPE else 0x4300) * _PAIR
@@ -111,7 +122,9 @@ def _int4(
 
 
 @despina.jit
-def decoded(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr, DTYPE: tl.constexpr) -> Any:
+def decoded(
+    operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
     """Codes times block scales, with each band's rows in the tensor cores' order, which `in_row_order` undoes."""
     words = _codes(operand.data, matrix, rows, columns)
     if STORAGE.format == "int4":
@@ -122,6 +135,6 @@ def decoded(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.cons
 
 
 @despina.jit
-def in_row_order(tile: Any) -> Any:
+def in_row_order(tile: tl.tensor) -> tl.tensor:
     """A thread has rows g and g + 8 of a product. They stand for neighbours, so it can apply an interleaved gate."""
     return tile.reshape(tile.shape[0] // 16, 2, 8, tile.shape[1]).permute(0, 2, 1, 3).reshape(tile.shape)

@@ -1,19 +1,17 @@
 """Loads a tile of an operand, in any format, layout and orientation."""
 
-from typing import Any
-
 import despina
 import despina.language as tl
 from despina.ops.gemm.kernels import fragments
-from despina.ops.gemm.kernels.arguments import Span
-from despina.ops.gemm.kernels.tiles import span
+from despina.ops.gemm.kernels.params import Array, Operand, Span
+from despina.ops.gemm.kernels.tile_scheduler import span
 from despina.ops.quantization.kernels.tiles import common_divisor
 
 _SWIZZLED_ROWS = tl.constexpr(128)
 
 
 @despina.jit
-def _widened(places: Any) -> Any:
+def _widened(places: Span) -> tl.tensor:
     """Widening the start, and not the sum, shows the compiler a run that cannot wrap around."""
     if places.start is None:
         return places.indices.to(tl.int64)
@@ -22,33 +20,33 @@ def _widened(places: Any) -> Any:
 
 
 @despina.jit
-def address(array: Any, matrix: Any, rows: Any, columns: Any) -> Any:
+def address(array: Array, matrix: tl.tensor, rows: Span, columns: Span) -> tl.tensor:
     along_rows = _widened(rows)[:, None] * array.row_stride
     return array.at + matrix * array.matrix_stride + along_rows + _widened(columns)[None, :] * array.column_stride
 
 
 @despina.jit
-def load(array: Any, matrix: Any, rows: Any, columns: Any) -> Any:
+def load(array: Array, matrix: tl.tensor, rows: Span, columns: Span) -> tl.tensor:
     inside = rows.valid[:, None] & columns.valid[None, :]
     return tl.load(address(array, matrix, rows, columns), inside, 0.0)
 
 
 @despina.jit
-def _coarse(columns: Any, WIDTH: tl.constexpr) -> Any:
+def _coarse(columns: Span, WIDTH: tl.constexpr) -> Span:
     """The span of the bytes or blocks of `WIDTH` that hold these columns."""
     return span(columns.start // WIDTH, tl.cdiv(columns.end, WIDTH), max(1, columns.indices.shape[0] // WIDTH))
 
 
 @despina.jit
-def _each(places: Any, WIDTH: tl.constexpr) -> Any:
+def _each(places: Span, WIDTH: tl.constexpr) -> Span:
     """The byte or block of `WIDTH` that holds each of these, wherever they lie."""
     return Span(None, None, places.indices // WIDTH, places.valid)
 
 
 @despina.jit
-def _nibbles(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr) -> Any:
+def _nibbles(operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr) -> tl.tensor:
     """Each 4-bit code, in the low bits of 16."""
-    if STORAGE.along_k or STORAGE.aligned:
+    if STORAGE.k_major or STORAGE.aligned:
         pairs = codes(operand, matrix, rows, columns, STORAGE).to(tl.uint16)
         return tl.interleave(pairs, pairs >> 4)
     else:
@@ -57,7 +55,7 @@ def _nibbles(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.con
 
 
 @despina.jit
-def codes(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr) -> Any:
+def codes(operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr) -> tl.tensor:
     """As they are stored, so 4-bit ones come two to a byte."""
     if STORAGE.format in ("mxfp4", "nvfp4", "int4"):
         columns = _coarse(columns, 2)
@@ -65,7 +63,7 @@ def codes(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.conste
 
 
 @despina.jit
-def _swizzled(array: Any, matrix: Any, rows: Any, blocks: Any, ALIGNED: tl.constexpr) -> Any:
+def _swizzled(array: Array, matrix: tl.tensor, rows: Span, blocks: Span, ALIGNED: tl.constexpr) -> tl.tensor:
     """Each 512 bytes hold 4 scales of 128 rows, in the order [row % 32, row // 32, scale]."""
     ROWS: tl.constexpr = rows.indices.shape[0]
     BLOCKS: tl.constexpr = blocks.indices.shape[0]
@@ -84,12 +82,12 @@ def _swizzled(array: Any, matrix: Any, rows: Any, blocks: Any, ALIGNED: tl.const
 
 
 @despina.jit
-def per_block(array: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr) -> Any:
+def per_block(array: Array, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr) -> tl.tensor:
     """Scales or zero points, one for each of the longest runs of the tile's columns that stay within a block."""
     HEIGHT: tl.constexpr = STORAGE.block[0]
     WIDTH: tl.constexpr = STORAGE.block[1]
     RUN: tl.constexpr = common_divisor(WIDTH, columns.indices.shape[0])
-    if not STORAGE.along_k and not STORAGE.aligned:
+    if not STORAGE.k_major and not STORAGE.aligned:
         blocks = _each(columns, WIDTH)
     elif RUN in (WIDTH, columns.indices.shape[0]):
         blocks = _coarse(columns, WIDTH)
@@ -97,35 +95,37 @@ def per_block(array: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.cons
         firsts = columns.start + RUN * tl.arange(0, columns.indices.shape[0] // RUN)
         blocks = Span(None, None, firsts // WIDTH, firsts < columns.end)
     if STORAGE.layout == "swizzled":
-        return _swizzled(array, matrix, rows, blocks, STORAGE.aligned and STORAGE.along_k)
+        return _swizzled(array, matrix, rows, blocks, STORAGE.aligned and STORAGE.k_major)
     elif HEIGHT == 1:
         return load(array, matrix, rows, blocks)
-    elif STORAGE.aligned and STORAGE.along_k and HEIGHT % rows.indices.shape[0] == 0:
+    elif STORAGE.aligned and STORAGE.k_major and HEIGHT % rows.indices.shape[0] == 0:
         return load(array, matrix, _coarse(rows, HEIGHT), blocks)
     else:
         return load(array, matrix, _each(rows, HEIGHT), blocks)
 
 
 @despina.jit
-def _stretched(values: Any, COLUMNS: tl.constexpr) -> Any:
+def _stretched(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     runs = values[:, :, None].broadcast_to(values.shape[0], values.shape[1], COLUMNS // values.shape[1])
     return runs.reshape(values.shape[0], COLUMNS)
 
 
 @despina.jit
-def _e2m1(nibbles: Any) -> Any:
+def _e2m1(nibbles: tl.tensor) -> tl.tensor:
     return (((nibbles & 7) << 6) | ((nibbles & 8) << 12)).to(tl.bfloat16, bitcast=True) * 2.0**126
 
 
 @despina.jit
-def _e8m0(scales: Any) -> Any:
+def _e8m0(scales: tl.tensor) -> tl.tensor:
     """As BF16, in which the code 0 is subnormal."""
     bits = scales.to(tl.uint16) << 7
     return (bits | tl.where((scales == 0) | (scales == 255), 0x40, 0).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
 
 
 @despina.jit
-def _plain(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr, DTYPE: tl.constexpr) -> Any:
+def _plain(
+    operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
     """Codes times block scales."""
     COLUMNS: tl.constexpr = columns.indices.shape[0]
     if STORAGE.format == "int4":
@@ -151,7 +151,9 @@ def _plain(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.const
 
 
 @despina.jit
-def _stored(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.constexpr, DTYPE: tl.constexpr) -> Any:
+def _stored(
+    operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
     if STORAGE.layout == "fragments":
         return fragments.in_row_order(fragments.decoded(operand, matrix, rows, columns, STORAGE, DTYPE))
     else:
@@ -159,26 +161,28 @@ def _stored(operand: Any, matrix: Any, rows: Any, columns: Any, STORAGE: tl.cons
 
 
 @despina.jit
-def _scales_of_rows(scale: Any, matrix: Any, rows: Any) -> Any:
+def _scales_of_rows(scale: Array, matrix: tl.tensor, rows: Span) -> tl.tensor:
     return tl.load(scale.at + matrix * scale.matrix_stride + rows.indices * scale.row_stride, rows.valid, 0.0)
 
 
 @despina.jit
-def decoded(operand: Any, matrix: Any, rows: Any, depth: Any, STORAGE: tl.constexpr, DTYPE: tl.constexpr) -> Any:
-    """[rows, depth], but for the factor that `outer_scale` gives."""
-    if STORAGE.along_k:
-        return _stored(operand, matrix, rows, depth, STORAGE, DTYPE)
+def decoded(
+    operand: Operand, matrix: tl.tensor, rows: Span, k_span: Span, STORAGE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """[rows, k_span], but for the factor that `outer_scale` gives."""
+    if STORAGE.k_major:
+        return _stored(operand, matrix, rows, k_span, STORAGE, DTYPE)
     elif STORAGE.scaled_by_row:
-        values = _stored(operand, matrix, depth, rows, STORAGE, tl.float32)
-        return (values * _scales_of_rows(operand.scale, matrix, depth)[:, None]).to(DTYPE).T
+        values = _stored(operand, matrix, k_span, rows, STORAGE, tl.float32)
+        return (values * _scales_of_rows(operand.scale, matrix, k_span)[:, None]).to(DTYPE).T
     else:
-        return _stored(operand, matrix, depth, rows, STORAGE, DTYPE).T
+        return _stored(operand, matrix, k_span, rows, STORAGE, DTYPE).T
 
 
 @despina.jit
-def outer_scale(operand: Any, matrix: Any, rows: Any, STORAGE: tl.constexpr) -> Any:
+def outer_scale(operand: Operand, matrix: tl.tensor, rows: Span, STORAGE: tl.constexpr) -> tl.tensor | None:
     """What is constant along K, and so can wait for the end: a vector, or None."""
-    if operand.scale is None or (STORAGE.scaled_by_row and not STORAGE.along_k):
+    if operand.scale is None or (STORAGE.scaled_by_row and not STORAGE.k_major):
         return None
     elif STORAGE.scaled_by_row:
         return _scales_of_rows(operand.scale, matrix, rows)

@@ -1,7 +1,6 @@
 """Activations of FP32 tiles, for any kernel to fuse. `ACTIVATION` is an `Activation` or a string. NaN propagates."""
 
 import math
-from typing import Any
 
 import despina
 import despina.language as tl
@@ -16,14 +15,14 @@ _TANH_CUBIC = tl.constexpr(activation.TANH_CUBIC)
 
 
 @despina.jit
-def _logistic(exponent: Any) -> Any:
+def _logistic(exponent: tl.tensor) -> tl.tensor:
     """1 / (1 + 2**exponent), in two special-function instructions. The hardware's tanh takes one, but has 11 bits."""
     # A fast division would spend four more on a subnormal divisor, which this one never is.
     return special("rcp", 1.0 + tl.exp2(exponent))
 
 
 @despina.jit
-def _value_and_slope(x: Any, ACTIVATION: tl.constexpr) -> Any:
+def _value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Whichever of the two a caller does not use costs nothing."""
     how: tl.constexpr = _resolved(ACTIVATION)
     given = x
@@ -54,7 +53,7 @@ def _value_and_slope(x: Any, ACTIVATION: tl.constexpr) -> Any:
 
 
 @despina.jit
-def _linear(up: Any, ACTIVATION: tl.constexpr) -> Any:
+def _linear(up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     how: tl.constexpr = _resolved(ACTIVATION)
     if how.limit is not None:
         up = tl.clamp(up, -how.limit, how.limit, tl.PropagateNan.ALL)
@@ -62,29 +61,31 @@ def _linear(up: Any, ACTIVATION: tl.constexpr) -> Any:
 
 
 @despina.jit
-def plain(x: Any, ACTIVATION: tl.constexpr) -> Any:
+def plain(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """`f(x)`."""
     return _value_and_slope(x, ACTIVATION)[0]
 
 
 @despina.jit
-def gated(gate: Any, up: Any, ACTIVATION: tl.constexpr) -> Any:
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """`f(gate) * up`, with the activation's limit and offset."""
     return plain(gate, ACTIVATION) * _linear(up, ACTIVATION)
 
 
 @despina.jit
-def plain_gradient(gradient: Any, x: Any, ACTIVATION: tl.constexpr) -> Any:
+def plain_gradient(gradient: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """The gradient of `x`, given that of `plain(x)`."""
     return gradient * _value_and_slope(x, ACTIVATION)[1]
 
 
 @despina.jit
-def gated_gradients(gradient: Any, gate: Any, up: Any, ACTIVATION: tl.constexpr) -> Any:
+def gated_gradients(
+    gradient: tl.tensor, gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of `gate` and `up`, given that of `gated(gate, up)`."""
     limit: tl.constexpr = _resolved(ACTIVATION).limit
     value, slope = _value_and_slope(gate, ACTIVATION)
-    of_up = gradient * value
+    grad_up = gradient * value
     if limit is not None:
-        of_up = tl.where(tl.abs(up) > limit, 0.0, of_up)
-    return gradient * _linear(up, ACTIVATION) * slope, of_up
+        grad_up = tl.where(tl.abs(up) > limit, 0.0, grad_up)
+    return gradient * _linear(up, ACTIVATION) * slope, grad_up

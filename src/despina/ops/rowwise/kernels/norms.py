@@ -1,15 +1,24 @@
-"""RMSNorm and LayerNorm. `means` is None for the former. With `WHOLE`, a row fits in a tile and is read once."""
+"""RMSNorm and LayerNorm. `means` is None for the former. With `WHOLE`, a row fits in a tile and is read once.
 
-from typing import Any
+    y  = (x - mean) * rstd        rstd = 1 / sqrt(mean((x - mean)**2) + eps)        out = y * gain + bias
+    g  = d_out * gain             dx   = rstd * (g - y * mean(g * y) - mean(g))
+
+RMSNorm has neither `mean` nor `mean(g)`.
+"""
 
 import despina
 import despina.language as tl
-from despina.ops.rowwise.kernels.output import emit
-from despina.ops.rowwise.kernels.rows import load_rows, load_vector, tile_columns, tile_rows
+from despina.ops.rowwise.kernels.output import Sink, emit
+from despina.ops.rowwise.kernels.rows import Strided, load_rows, load_vector, tile_columns, tile_rows
+
+# x, the residual, and where their sum goes.
+Terms = tuple[Strided, Strided | None, tl.tensor | None]
+# The result's gradient, what was normalised, and each row's mean and rstd.
+Saved = tuple[Strided, Strided, tl.tensor | None, tl.tensor]
 
 
 @despina.jit
-def _gain(weight: Any, column: Any, width: Any, ZERO_CENTERED: tl.constexpr) -> Any:
+def _gain(weight: Strided | None, column: tl.tensor, width: tl.tensor, ZERO_CENTERED: tl.constexpr) -> tl.tensor:
     if weight is None:
         return 1.0
     gain = load_vector(weight, column, column < width)
@@ -17,19 +26,23 @@ def _gain(weight: Any, column: Any, width: Any, ZERO_CENTERED: tl.constexpr) -> 
 
 
 @despina.jit
-def _gain_and_shift(weight: Any, bias: Any, column: Any, width: Any, ZERO_CENTERED: tl.constexpr) -> Any:
+def _gain_and_shift(
+    weight: Strided | None, bias: Strided | None, column: tl.tensor, width: tl.tensor, ZERO_CENTERED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     # Adding -0.0 changes nothing, not even the sign of a zero.
     shift = -0.0 if bias is None else load_vector(bias, column, column < width)
     return _gain(weight, column, width, ZERO_CENTERED), shift
 
 
 @despina.jit
-def _row_sums(values: Any) -> Any:
+def _row_sums(values: tl.tensor) -> tl.tensor:
     return tl.sum(values, 1, keep_dims=True)
 
 
 @despina.jit
-def _summed(terms: Any, row: Any, column: Any, rows: Any, width: Any, KEEP: tl.constexpr) -> Any:
+def _summed(
+    terms: Terms, row: tl.tensor, column: tl.tensor, rows: tl.tensor, width: tl.tensor, KEEP: tl.constexpr
+) -> tl.tensor:
     """`x + residual`, rounded as it is stored, so that the backward pass sees the values that were normalised."""
     x, residual, total = terms
     inside = (row < rows) & (column < width)
@@ -43,16 +56,16 @@ def _summed(terms: Any, row: Any, column: Any, rows: Any, width: Any, KEEP: tl.c
 
 
 @despina.jit(do_not_specialize=["rows"])
-def forward(
-    terms: Any,
-    weight: Any,
-    bias: Any,
-    means: Any,
-    rstds: Any,
-    rows: Any,
-    width: Any,
-    eps: Any,
-    sink: Any,
+def norm_kernel(
+    terms: Terms,
+    weight: Strided | None,
+    bias: Strided | None,
+    means: tl.tensor | None,
+    rstds: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    sink: Sink,
     FORM: tl.constexpr,
     ZERO_CENTERED: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -99,7 +112,7 @@ def forward(
 
 
 @despina.jit
-def _fetch(saved: Any, row: Any, column: Any, rows: Any, width: Any) -> Any:
+def _fetch(saved: Saved, row: tl.tensor, column: tl.tensor, rows: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
     """A tile's operands as they are stored, which takes the fewest registers."""
     gradient, total, means, rstds = saved
     inside = (row < rows) & (column < width)
@@ -109,58 +122,60 @@ def _fetch(saved: Any, row: Any, column: Any, rows: Any, width: Any) -> Any:
 
 
 @despina.jit
-def _unpacked(fetched: Any) -> Any:
+def _unpacked(fetched: tuple[tl.tensor, ...]) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     gradient, total, mean, rstd = fetched
     return gradient.to(tl.float32), (total.to(tl.float32) - mean) * rstd, rstd
 
 
 @despina.jit
-def _added(first: Any, second: Any, other_first: Any, other_second: Any) -> Any:
+def _added(
+    first: tl.tensor, second: tl.tensor, other_first: tl.tensor, other_second: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     return first + other_first, second + other_second
 
 
 @despina.jit
-def _projections(along_values: Any, along_ones: Any, width: Any) -> Any:
-    """The means of both, from one exchange between the warps."""
-    along_values, along_ones = tl.reduce((along_values, along_ones), 1, _added, keep_dims=True)
-    return along_values / width, along_ones / width
+def _row_means(gy: tl.tensor, g: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The means of `g * y` and of `g`, from one exchange between the warps."""
+    sum_gy, sum_g = tl.reduce((gy, g), 1, _added, keep_dims=True)
+    return sum_gy / width, sum_g / width
 
 
 @despina.jit(do_not_specialize=["rows"])
-def project(
-    saved: Any,
-    weight: Any,
-    projections: Any,
-    rows: Any,
-    width: Any,
+def row_means_kernel(
+    saved: Saved,
+    weight: Strided | None,
+    row_means: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
     ZERO_CENTERED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Gives `backward` the two means that it needs of a row that is wider than its tile."""
+    """Gives `norm_backward_kernel` the two means that it needs of a row that is wider than its tile."""
     row = tile_rows(tl.program_id(0).to(tl.int64) * ROWS, ROWS)
-    along_values, along_ones = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    gy, g = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, width, COLUMNS):
         column = tile_columns(first, COLUMNS)
         gradient, normalized, _ = _unpacked(_fetch(saved, row, column, rows, width))
         scaled = gradient * _gain(weight, column, width, ZERO_CENTERED)
-        along_values, along_ones = along_values + scaled * normalized, along_ones + scaled
-    along_values, along_ones = _projections(along_values, along_ones, width)
-    tl.store(projections + 2 * row, along_values, mask=row < rows)
-    tl.store(projections + 2 * row + 1, along_ones, mask=row < rows)
+        gy, g = gy + scaled * normalized, g + scaled
+    mean_gy, mean_g = _row_means(gy, g, width)
+    tl.store(row_means + 2 * row, mean_gy, mask=row < rows)
+    tl.store(row_means + 2 * row + 1, mean_g, mask=row < rows)
 
 
 @despina.jit(do_not_specialize=["rows"])
-def backward(
-    saved: Any,
-    weight: Any,
-    projections: Any,
-    grad_total: Any,
-    of_total: Any,
-    weight_sums: Any,
-    bias_sums: Any,
-    rows: Any,
-    width: Any,
+def norm_backward_kernel(
+    saved: Saved,
+    weight: Strided | None,
+    row_means: tl.tensor | None,
+    grad_total: Strided | None,
+    grad_x: tl.tensor,
+    weight_sums: tl.tensor | None,
+    bias_sums: tl.tensor | None,
+    rows: tl.tensor,
+    width: tl.tensor,
     ZERO_CENTERED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -173,7 +188,7 @@ def backward(
     column = tile_columns(tl.program_id(1) * COLUMNS, COLUMNS)
     start, step = tl.program_id(0).to(tl.int64) * ROWS, tl.num_programs(0) * ROWS
     gain = _gain(weight, column, width, ZERO_CENTERED)
-    of_weight, of_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    grad_weight, grad_bias = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     fetched = _fetch(saved, tile_rows(start, ROWS), column, rows, width)
     for first in range(start, rows, step):
         row = tile_rows(first, ROWS)
@@ -182,24 +197,24 @@ def backward(
         if grad_total is not None:
             passed_on = load_rows(grad_total, row, column, inside)
         fetched = _fetch(saved, row + step, column, rows, width)
-        of_weight, of_bias = of_weight + gradient * normalized, of_bias + gradient
+        grad_weight, grad_bias = grad_weight + gradient * normalized, grad_bias + gradient
         scaled = gradient * gain
-        if projections is not None:
-            along_values = tl.load(projections + 2 * row, mask=row < rows, other=0.0)
-            along_ones = tl.load(projections + 2 * row + 1, mask=row < rows, other=0.0)
+        if row_means is not None:
+            mean_gy = tl.load(row_means + 2 * row, mask=row < rows, other=0.0)
+            mean_g = tl.load(row_means + 2 * row + 1, mask=row < rows, other=0.0)
         elif subtracts_mean:
-            along_values, along_ones = _projections(scaled * normalized, scaled, width)
+            mean_gy, mean_g = _row_means(scaled * normalized, scaled, width)
         else:
-            along_values = _row_sums(scaled * normalized) / width
-        result = scaled - normalized * along_values
+            mean_gy = _row_sums(scaled * normalized) / width
+        result = scaled - normalized * mean_gy
         if subtracts_mean:
-            result -= along_ones
+            result -= mean_g
         result *= rstd
         if grad_total is not None:
             result += passed_on.to(tl.float32)
-        tl.store(of_total + row * width + column, result, mask=inside)
+        tl.store(grad_x + row * width + column, result, mask=inside)
     place = tl.program_id(0).to(tl.int64) * width + column
     if weight_sums is not None:
-        tl.store(weight_sums + place, tl.sum(of_weight, 0, keep_dims=True), mask=column < width)
+        tl.store(weight_sums + place, tl.sum(grad_weight, 0, keep_dims=True), mask=column < width)
     if bias_sums is not None:
-        tl.store(bias_sums + place, tl.sum(of_bias, 0, keep_dims=True), mask=column < width)
+        tl.store(bias_sums + place, tl.sum(grad_bias, 0, keep_dims=True), mask=column < width)

@@ -1,6 +1,8 @@
-"""The end of a kernel whose result may be quantised."""
+"""The epilogue of a kernel whose result may be quantised."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 import despina
 import despina.language as tl
@@ -16,9 +18,9 @@ class Sink(NamedTuple):
 
     out: tiles.Plain
     turned: tiles.Plain | None
-    given: Any
-    peaks: Any
-    amax: Any
+    given: torch.Tensor | None
+    peaks: torch.Tensor | None
+    amax: torch.Tensor | None
 
 
 class Form(NamedTuple):
@@ -30,7 +32,7 @@ class Form(NamedTuple):
 
 
 @despina.jit
-def _outer_scale(sink: Any, row: Any, live: Any, leads: Any, SCHEME: tl.constexpr) -> Any:
+def _outer_scale(sink: Sink, row: tl.tensor, live: tl.tensor, leads: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     """Of "fp8" or "nvfp4". The tile that `leads` its rows stores it."""
     by_row: tl.constexpr = SCHEME.per == "row"
     source = sink.peaks if sink.given is None else sink.given
@@ -42,7 +44,14 @@ def _outer_scale(sink: Any, row: Any, live: Any, leads: Any, SCHEME: tl.constexp
 
 
 @despina.jit
-def emit(sink: Any, values: Any, corner: Any, rows: Any, FORM: tl.constexpr, HALF: tl.constexpr = None) -> None:
+def emit(
+    sink: Sink,
+    values: tl.tensor,
+    corner: tuple[tl.tensor, tl.tensor],
+    rows: tl.tensor,
+    FORM: tl.constexpr,
+    HALF: tl.constexpr = None,
+) -> None:
     """Takes an FP32 tile at `corner` = (row, column). With `HALF`, each half of a row is a row of `sink.out`."""
     out, (first_row, first_column) = sink.out, corner
     row, column = first_row + tl.arange(0, values.shape[0]), first_column + tl.arange(0, values.shape[1])

@@ -1,34 +1,42 @@
-"""The rotary embedding. Each tensor is a pointer and then its strides, and tiles are [tokens, heads, elements]."""
+"""The rotary embedding, which turns each pair (a, b) into (a * cos - b * sin, b * cos + a * sin).
 
-from typing import Any
+Each tensor is `Strided`, a pointer and then its strides. Tiles are [tokens, heads, elements].
+"""
 
 import despina
 import despina.language as tl
 
+Strided = tuple[tl.tensor, ...]
 _NAN = tl.constexpr(float("nan"))
 
 
 @despina.jit
-def _elements(first: tl.constexpr, COUNT: tl.constexpr) -> Any:
+def _elements(first: tl.constexpr, COUNT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Indices from `first` on, and which of them are among the first `COUNT`."""
     index = tl.arange(0, despina.next_power_of_2(COUNT))[None, None, :]
     return (first + index).to(tl.int64), index < COUNT
 
 
 @despina.jit
-def _load(start: Any, stride: Any, inside: Any, first: tl.constexpr, COUNT: tl.constexpr) -> Any:
+def _load(
+    start: tl.tensor, stride: tl.tensor, inside: tl.tensor, first: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
     index, present = _elements(first, COUNT)
     return tl.load(start + index * stride, mask=inside & present, other=0.0)
 
 
 @despina.jit
-def _store(start: Any, stride: Any, values: Any, inside: Any, first: tl.constexpr, COUNT: tl.constexpr) -> None:
+def _store(
+    start: tl.tensor, stride: tl.tensor, values: tl.tensor, inside: tl.tensor, first: tl.constexpr, COUNT: tl.constexpr
+) -> None:
     index, present = _elements(first, COUNT)
     tl.store(start + index * stride, values, mask=inside & present)
 
 
 @despina.jit
-def _load_pairs(start: Any, stride: Any, inside: Any, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr) -> Any:
+def _load_pairs(
+    start: tl.tensor, stride: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if INTERLEAVED:
         both = _load(start, stride, inside, 0, WIDTH)
         a, b = both.reshape(both.shape[0], both.shape[1], both.shape[2] // 2, 2).split()
@@ -39,8 +47,14 @@ def _load_pairs(start: Any, stride: Any, inside: Any, WIDTH: tl.constexpr, INTER
 
 @despina.jit
 def _entries(
-    table: Any, batch: Any, row: Any, known: Any, WIDTH: tl.constexpr, PAIRED: tl.constexpr, INTERLEAVED: tl.constexpr
-) -> Any:
+    table: Strided,
+    batch: tl.tensor,
+    row: tl.tensor,
+    known: tl.tensor,
+    WIDTH: tl.constexpr,
+    PAIRED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """For the first and for the second element of each pair."""
     start = table[0] + batch * table[1] + row * table[2]
     if PAIRED:
@@ -50,15 +64,15 @@ def _entries(
 
 
 @despina.jit(do_not_specialize=["batches", "tokens", "table_rows"])
-def rotate(
-    jobs: Any,
-    cos: Any,
-    sin: Any,
-    positions: Any,
-    batches: Any,
-    tokens: Any,
-    table_rows: Any,
-    head_tiles: Any,
+def rope_kernel(
+    jobs: tuple[tuple[Strided, Strided, tl.tensor], ...],
+    cos: Strided,
+    sin: Strided,
+    positions: Strided | None,
+    batches: tl.tensor,
+    tokens: tl.tensor,
+    table_rows: tl.tensor,
+    head_tiles: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     PAIRED_TABLES: tl.constexpr,

@@ -10,12 +10,12 @@ import torch
 from despina.ops.checks import OperandError
 from despina.ops.custom_op import CustomOp, custom_op
 from despina.ops.device import device_info, launching_on
-from despina.ops.flash_attention import launches, portable
+from despina.ops.flash_attention import launch, reference
 from despina.ops.flash_attention.problem import FP8, SCHEMA, TENSORS, Gradients, Problem
 
 _FORWARD_SCHEMA = f"({SCHEMA}) -> (Tensor, Tensor)"
 _BACKWARD_SCHEMA = (
-    f"(Tensor out_gradient, Tensor? lse_gradient, Tensor out, Tensor lse, bool of_bias, {SCHEMA}) "
+    f"(Tensor out_gradient, Tensor? lse_gradient, Tensor out, Tensor lse, bool needs_grad_bias, {SCHEMA}) "
     f"-> ({', '.join(['Tensor'] * len(Gradients._fields))})"
 )
 
@@ -27,10 +27,10 @@ def _forward(*fields: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if lse.numel() == 0 or problem.sequences == 0:
         return out.zero_(), lse.fill_(-math.inf)
     if gpu is None:
-        portable.forward(problem, out, lse)
+        reference.forward(problem, out, lse)
     else:
         with launching_on(out.device):
-            launches.forward(problem, out, lse, gpu)
+            launch.forward(problem, out, lse, gpu)
     return out, lse
 
 
@@ -44,20 +44,20 @@ def attention_backward(
     lse_gradient: torch.Tensor | None,
     out: torch.Tensor,
     lse: torch.Tensor,
-    of_bias: bool,
+    needs_grad_bias: bool,
     *fields: Any,
 ) -> tuple[torch.Tensor, ...]:
     problem = Problem(*fields)
     if problem.q.dtype in FP8:
         raise OperandError("attention on FP8 inputs has no backward pass; detach `bias` and `sinks`, or dequantise")
-    gradients, gpu = Gradients.empty(problem, of_bias), device_info(out.device)
+    gradients, gpu = Gradients.empty(problem, needs_grad_bias), device_info(out.device)
     if lse.numel() == 0 or problem.sequences == 0:
         return tuple(gradient.zero_() for gradient in gradients)
     if gpu is None:
-        portable.backward(problem, out_gradient, lse_gradient, out, lse, gradients)
+        reference.backward(problem, out_gradient, lse_gradient, out, lse, gradients)
     else:
         with launching_on(out.device):
-            launches.backward(problem, out_gradient, lse_gradient, out, lse, gradients, gpu)
+            launch.backward(problem, out_gradient, lse_gradient, out, lse, gradients, gpu)
     return tuple(gradients)
 
 
@@ -73,7 +73,7 @@ def _append(
     v_scale: torch.Tensor | None,
 ) -> None:
     if k.shape[:3].numel() and k_cache.shape[:2].numel():
-        append = portable.append if device_info(k.device) is None else launches.append
+        append = reference.append if device_info(k.device) is None else launch.append
         with launching_on(k.device):
             append(((k, k_cache, k_scale), (v, v_cache, v_scale)), block_table, lengths, slots)
 
@@ -87,22 +87,22 @@ def attend(problem: Problem, paged: bool) -> tuple[torch.Tensor, torch.Tensor]:
     return operator(*problem)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:TENSORS])
     ctx.settings = inputs[TENSORS:]
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, out_gradient: torch.Tensor | None, lse_gradient: torch.Tensor | None) -> tuple[Any, ...]:
+def _backward(ctx: Any, out_gradient: torch.Tensor | None, lse_gradient: torch.Tensor | None) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
     out_gradient = torch.zeros_like(out) if out_gradient is None else out_gradient
-    of_bias = ctx.needs_input_grad[Problem._fields.index("bias")]
-    gradients = attention_backward(out_gradient, lse_gradient, out, lse, of_bias, *tensors, *ctx.settings)
+    needs_grad_bias = ctx.needs_input_grad[Problem._fields.index("bias")]
+    gradients = attention_backward(out_gradient, lse_gradient, out, lse, needs_grad_bias, *tensors, *ctx.settings)
     wanted = [gradient if needed else None for gradient, needed in zip(gradients, ctx.needs_input_grad)]
     return (*wanted, *[None] * (len(Problem._fields) - len(wanted)))
 
 
 _attention.register_fake(lambda *fields: Problem(*fields).empty_results())
-_attention.register_autograd(_differentiate, setup_context=_save)
+_attention.register_autograd(_backward, setup_context=_setup_context)
 _paged_attention.register_fake(lambda *fields: Problem(*fields).empty_results())
 attention_backward.register_fake(lambda *given: tuple(Gradients.empty(Problem(*given[5:]), given[4])))

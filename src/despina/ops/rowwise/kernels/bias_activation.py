@@ -1,23 +1,28 @@
-"""Activations of a matrix. `width` and a tile's columns count the activation's results: half of a gated input."""
-
-from typing import Any
+"""`activation(x + bias)`. `width` and a tile's columns count the activation's results: half of a gated input."""
 
 import despina
 import despina.language as tl
 from despina.ops.quantization.kernels import tiles
 from despina.ops.rowwise.kernels import activations
-from despina.ops.rowwise.kernels.output import emit
-from despina.ops.rowwise.kernels.rows import load_vector, tile_columns
+from despina.ops.rowwise.kernels.output import Sink, emit
+from despina.ops.rowwise.kernels.rows import Strided, load_vector, tile_columns
 
 
 @despina.jit
-def _corner(width: Any, TILE: tl.constexpr) -> Any:
+def _corner(width: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     strips = tl.cdiv(width, TILE[1])
     return (tl.program_id(0) // strips).to(tl.int64) * TILE[0], tl.program_id(0) % strips * TILE[1]
 
 
 @despina.jit
-def _biased(x: Any, bias: Any, corner: Any, ends: Any, TILE: tl.constexpr, PATCH: tl.constexpr) -> Any:
+def _biased(
+    x: Strided,
+    bias: Strided | None,
+    corner: tuple[tl.tensor, tl.tensor],
+    ends: tuple[tl.tensor, tl.tensor],
+    TILE: tl.constexpr,
+    PATCH: tl.constexpr,
+) -> tl.tensor:
     values = tiles.load_tile(x[0], corner, ends, x[1:], TILE, PATCH)
     if bias is not None:
         column = tile_columns(corner[1], TILE[1])
@@ -27,8 +32,14 @@ def _biased(x: Any, bias: Any, corner: Any, ends: Any, TILE: tl.constexpr, PATCH
 
 @despina.jit
 def _gate_and_up(
-    x: Any, bias: Any, corner: Any, shape: Any, INTERLEAVED: tl.constexpr, TILE: tl.constexpr, PATCH: tl.constexpr
-) -> Any:
+    x: Strided,
+    bias: Strided | None,
+    corner: tuple[tl.tensor, tl.tensor],
+    shape: tuple[tl.tensor, tl.tensor],
+    INTERLEAVED: tl.constexpr,
+    TILE: tl.constexpr,
+    PATCH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     (first_row, first), (rows, width) = corner, shape
     if INTERLEAVED:
         both = _biased(x, bias, (first_row, 2 * first), (rows, 2 * width), _doubled(TILE), _doubled(PATCH))
@@ -43,12 +54,12 @@ def _doubled(extents: tuple[int, int]) -> tuple[int, int]:
 
 
 @despina.jit(do_not_specialize=["rows"])
-def forward(
-    x: Any,
-    bias: Any,
-    rows: Any,
-    width: Any,
-    sink: Any,
+def bias_activation_kernel(
+    x: Strided,
+    bias: Strided | None,
+    rows: tl.tensor,
+    width: tl.tensor,
+    sink: Sink,
     FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILE: tl.constexpr,
@@ -64,7 +75,15 @@ def forward(
 
 
 @despina.jit
-def _finish(sink: Any, sums: Any, values: Any, corner: Any, rows: Any, FORM: tl.constexpr, HALF: tl.constexpr) -> None:
+def _epilogue(
+    sink: Sink,
+    sums: tl.tensor | None,
+    values: tl.tensor,
+    corner: tuple[tl.tensor, tl.tensor],
+    rows: tl.tensor,
+    FORM: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
     emit(sink, values, corner, rows, FORM, HALF)
     if sums is not None and not FORM.measures:
         band = corner[0] // values.shape[0]
@@ -72,14 +91,14 @@ def _finish(sink: Any, sums: Any, values: Any, corner: Any, rows: Any, FORM: tl.
 
 
 @despina.jit(do_not_specialize=["rows"])
-def backward(
-    gradients: Any,
-    x: Any,
-    bias: Any,
-    bias_sums: Any,
-    rows: Any,
-    width: Any,
-    sink: Any,
+def bias_activation_backward_kernel(
+    gradients: Strided,
+    x: Strided,
+    bias: Strided | None,
+    bias_sums: tl.tensor | None,
+    rows: tl.tensor,
+    width: tl.tensor,
+    sink: Sink,
     FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILE: tl.constexpr,
@@ -90,12 +109,12 @@ def backward(
     gradient = tiles.load_tile(gradients[0], corner, (rows, width), gradients[1:], TILE, PATCH)
     if ACTIVATION.is_gated:
         gate, up = _gate_and_up(x, bias, corner, (rows, width), ACTIVATION.interleaved, TILE, PATCH)
-        of_gate, of_up = activations.gated_gradients(gradient, gate, up, ACTIVATION)
+        grad_gate, grad_up = activations.gated_gradients(gradient, gate, up, ACTIVATION)
         if ACTIVATION.interleaved:
-            _finish(sink, bias_sums, tl.interleave(of_gate, of_up), (corner[0], 2 * corner[1]), rows, FORM, None)
+            _epilogue(sink, bias_sums, tl.interleave(grad_gate, grad_up), (corner[0], 2 * corner[1]), rows, FORM, None)
         else:
-            _finish(sink, bias_sums, of_gate, corner, rows, FORM, 0)
-            _finish(sink, bias_sums, of_up, corner, rows, FORM, 1)
+            _epilogue(sink, bias_sums, grad_gate, corner, rows, FORM, 0)
+            _epilogue(sink, bias_sums, grad_up, corner, rows, FORM, 1)
     else:
         values = activations.plain_gradient(gradient, _biased(x, bias, corner, (rows, width), TILE, PATCH), ACTIVATION)
-        _finish(sink, bias_sums, values, corner, rows, FORM, None)
+        _epilogue(sink, bias_sums, values, corner, rows, FORM, None)

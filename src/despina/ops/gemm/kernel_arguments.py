@@ -11,7 +11,7 @@ import torch
 import despina.language as tl
 from despina.core.targets import Target
 from despina.ops.device import KERNEL_DTYPES
-from despina.ops.gemm.kernels.arguments import Arithmetic, Array, Ending, Operand, Storage, Work
+from despina.ops.gemm.kernels.params import Array, EpilogueArgs, GemmShape, MmaConfig, Operand, Storage
 from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization import layouts
 from despina.ops.quantization.kernels.tiles import Plain
@@ -24,17 +24,17 @@ _WHOLE_ROW = 1 << 30
 _ANY_TILE = 512
 
 
-class Side(NamedTuple):
+class OperandArgs(NamedTuple):
     operand: Operand
     storage: Storage
 
 
-class Described(NamedTuple):
+class GemmArgs(NamedTuple):
     """`batch` is the result's leading axes, or () where they were folded into the rows."""
 
-    a: Side
-    b: Side
-    work: Work
+    a: OperandArgs
+    b: OperandArgs
+    shape: GemmShape
     batch: tuple[int, ...]
 
 
@@ -72,25 +72,25 @@ def _folded_matrix(matrix: Matrix) -> Matrix:
     return QuantizedTensor.unflatten(parts, matrix.flatten()[1])
 
 
-def side(matrix: Matrix, batch: tuple[int, ...], aligned: bool) -> Side:
+def operand_args(matrix: Matrix, batch: tuple[int, ...], aligned: bool) -> OperandArgs:
     """`matrix` is [..., rows, K]."""
     rows = matrix.shape[-2]
     if not isinstance(matrix, QuantizedTensor):
-        return Side(Operand(stacked(matrix, batch), None, None, None, rows), Storage("dense"))
+        return OperandArgs(Operand(stacked(matrix, batch), None, None, None, rows), Storage("dense"))
     data, block_scales, scale, zero_points = matrix.parts
     by_row = scale is not None and scale.ndim > 1 and scale.shape[-2] > 1
-    along_k = not matrix.transposed
-    if matrix.format == "fp8" and not along_k and not by_row:
-        data, along_k = data.mT, True
+    k_major = not matrix.transposed
+    if matrix.format == "fp8" and not k_major and not by_row:
+        data, k_major = data.mT, True
     height, width = matrix.block
     if matrix.format == "int4" and width >= matrix.stored_shape[-1]:
         width = _WHOLE_ROW
     arrays = [None if part is None else stacked(part, batch) for part in (data, block_scales, zero_points, scale)]
-    storage = Storage(matrix.format, matrix.layout, (height, width), along_k, by_row, aligned)
-    return Side(Operand._make([*arrays, rows]), storage)
+    storage = Storage(matrix.format, matrix.layout, (height, width), k_major, by_row, aligned)
+    return OperandArgs(Operand._make([*arrays, rows]), storage)
 
 
-def describe(request: Request) -> Described:
+def describe(request: Request) -> GemmArgs:
     a, batch, rows = request.a, request.batch, request.rows
     if isinstance(a, QuantizedTensor) and a.layout == "fragments":
         # That order serves only weights, whose rows are read 16 at a time.
@@ -101,12 +101,12 @@ def describe(request: Request) -> Described:
     if a.ndim != 2 and _can_fold(a) and (shares_weight or a.ndim == 1):
         a = _folded_matrix(a)
         batch, rows = () if shares_weight else batch, a.shape[0]
-    depth, columns = request.b.shape[-2:]
+    k, columns = request.b.shape[-2:]
     b_aligned = not takes_halves(request) or columns // 2 % _ANY_TILE == 0
     gather, k_offsets = _consecutive(request.gather), _consecutive(request.ragged_k)
-    work = Work(math.prod(batch), rows, columns, depth, None, k_offsets, gather)
-    a_side = side(a, batch, gather is None and request.ragged_m is None)
-    return Described(a_side, side(_with_scales_by_step(request.b.mT, rows), batch, b_aligned), work, batch)
+    shape = GemmShape(math.prod(batch), rows, columns, k, None, k_offsets, gather)
+    a_args = operand_args(a, batch, gather is None and request.ragged_m is None)
+    return GemmArgs(a_args, operand_args(_with_scales_by_step(request.b.mT, rows), batch, b_aligned), shape, batch)
 
 
 def _with_scales_by_step(weight: Matrix, rows: int) -> Matrix:
@@ -127,25 +127,29 @@ def takes_halves(request: Request) -> bool:
     return activation is not None and activation.is_gated and not activation.interleaved
 
 
-def least_part_n(request: Request) -> int:
+def min_part_n(request: Request) -> int:
     """A tile of a quantised result holds whole blocks."""
     interleaved = request.activation is not None and request.activation.interleaved
-    return 1 if request.out_scheme is None else request.out_scheme.block_columns * (1 + interleaved)
+    if request.out_scheme is None:
+        return 1
+    return request.out_scheme.block_columns * (2 if interleaved else 1)
 
 
 def can_pair_halves(weight: Storage, columns: int) -> bool:
     """Whether the second half of the columns starts where a tile of this weight can."""
-    if weight.along_k:
+    if weight.k_major:
         return weight.layout != "fragments" or columns // 2 % layouts.BAND_ROWS == 0
     return weight.aligned
 
 
-def ending_of(request: Request, out: Matrix, batch: tuple[int, ...]) -> Ending:
+def epilogue_args_of(request: Request, out: Matrix, batch: tuple[int, ...]) -> EpilogueArgs:
     def rows_of(tensor: torch.Tensor) -> torch.Tensor:
-        return _folded(tensor) if not batch else tensor[..., None, :] if request.a.ndim == 1 else tensor
+        if not batch:
+            return _folded(tensor)
+        return tensor[..., None, :] if request.a.ndim == 1 else tensor
 
     rows = rows_of(out.data if isinstance(out, QuantizedTensor) else out)
-    return Ending(
+    return EpilogueArgs(
         Plain.of(out.parts, out.shape[-1]) if isinstance(out, QuantizedTensor) else stacked(rows, batch),
         rows.shape[-2],
         None if request.bias is None else stacked(request.bias.flatten(0, max(0, request.bias.ndim - 2)), ()),
@@ -156,23 +160,23 @@ def ending_of(request: Request, out: Matrix, batch: tuple[int, ...]) -> Ending:
     )
 
 
-def arithmetic_of(request: Request, a: Side, b: Side, target: Target) -> Arithmetic:
+def mma_config(request: Request, a: OperandArgs, b: OperandArgs, target: Target) -> MmaConfig:
     storages, formats = (a.storage, b.storage), {a.storage.format, b.storage.format}
     # A group's range of K starts anywhere, so tiles that run along K, in memory or in blocks, start before it.
     masks_k = request.ragged_k is not None and any(
-        storage.format not in ("dense", "fp8") or not storage.along_k or operand.data.row_stride != 1
+        storage.format not in ("dense", "fp8") or not storage.k_major or operand.data.row_stride != 1
         for operand, storage in (a, b)
     )
-    along_k = all(storage.along_k for storage in storages)
+    k_major = all(storage.k_major for storage in storages)
     dense = [matrix.dtype for matrix in (request.a, request.b) if not isinstance(matrix, QuantizedTensor)]
-    if along_k and formats <= set(_FP8_FORMATS):
+    if k_major and formats <= set(_FP8_FORMATS):
         # Before tcgen05, FP8 products are summed with fewer bits than FP32 has.
         is_precise = request.fast_accumulation or target.has("tcgen05") or not target.has("fp8")
-        return Arithmetic("decoded" if is_precise and formats == {"fp8"} else "promoted", tl.float8e4nv, masks_k)
+        return MmaConfig("decoded" if is_precise and formats == {"fp8"} else "promoted", tl.float8e4nv, masks_k)
     has_unit = target.has("tcgen05") or target.has("block_scale")
     native = len(formats) == 1 and formats <= {"mxfp8", "mxfp4", "nvfp4"} and b.storage.layout != "fragments"
-    if has_unit and native and along_k and not masks_k:
-        return Arithmetic("scaled", tl.float8e4nv)
+    if has_unit and native and k_major and not masks_k:
+        return MmaConfig("scaled", tl.float8e4nv)
     dtype = KERNEL_DTYPES[dense[0]] if dense else tl.bfloat16
-    blocked = [storage.along_k for storage in storages if storage.format == "fp8_block"]
-    return Arithmetic("promoted" if blocked and all(blocked) else "decoded", dtype, masks_k)
+    blocked = [storage.k_major for storage in storages if storage.format == "fp8_block"]
+    return MmaConfig("promoted" if blocked and all(blocked) else "decoded", dtype, masks_k)

@@ -10,9 +10,9 @@ import torch
 from despina.ops.checks import FLOATS, INDICES, OperandError, check_shape, check_tensor, common_device
 from despina.ops.flash_attention.problem import TENSORS, Problem
 
-MOST_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 256
 # Positions and their differences are 32-bit numbers in the kernels.
-_MOST_TOKENS = 1 << 29
+_MAX_TOKENS = 1 << 29
 
 Window = tuple[int | None, int | None]
 
@@ -38,8 +38,8 @@ def check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, k_name: str =
             "the axes are [batch, tokens, heads, dim]"
         )
     for name, size in (("q", q.shape[3]), (v_name, v.shape[3])):
-        if size > MOST_HEAD_SIZE:
-            raise OperandError(f"`{name}` has heads of size {size}, and the most is {MOST_HEAD_SIZE}")
+        if size > MAX_HEAD_SIZE:
+            raise OperandError(f"`{name}` has heads of size {size}, and the most is {MAX_HEAD_SIZE}")
 
 
 def reach(causal: bool, window: Window | None) -> Window:
@@ -52,7 +52,7 @@ def reach(causal: bool, window: Window | None) -> Window:
             f"`window` is {window!r}, and must be (left, right): how many keys a query sees on each side of its own, "
             "with None or -1 for all. The last n keys are (n - 1, 0)"
         )
-    left, right = (None if side is None or not 0 <= side < _MOST_TOKENS else side for side in window)
+    left, right = (None if side is None or not 0 <= side < _MAX_TOKENS else side for side in window)
     return left, 0 if causal else right
 
 
@@ -115,8 +115,8 @@ def _over_scores(
 def completed(problem: Problem) -> Problem:
     """Checks the fields that every entry point passes on as the caller gave them."""
     heads, sinks, slopes = problem.q.shape[2], problem.sinks, problem.slopes
-    if max(problem.q.shape[1], problem.key_capacity) >= _MOST_TOKENS:
-        raise OperandError(f"attention takes fewer than {_MOST_TOKENS} tokens in a row of the batch; split the call")
+    if max(problem.q.shape[1], problem.key_capacity) >= _MAX_TOKENS:
+        raise OperandError(f"attention takes fewer than {_MAX_TOKENS} tokens in a row of the batch; split the call")
     if isinstance(problem.bias, torch.Tensor) and problem.bias.dtype == torch.bool:
         raise OperandError("`bias` is added to the scores, and has dtype torch.bool; pass it as `mask`")
     if sinks is not None:

@@ -1,4 +1,4 @@
-"""A product on the CPU, where no target is set. It sums in FP32, as the kernels do."""
+"""The GEMM in PyTorch, for the CPU, where no target is set. It sums in FP32, as the kernels do."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def compute(request: Request) -> torch.Tensor:
             product[start:end] = _times(a[start:end], request.b[group])
     else:
         product = _times(a, request.b)
-    return _finished(product, request) if request.epilogue is None else launch.finish_alone(product, request)
+    return _epilogue(product, request) if request.epilogue is None else launch.run_epilogue(product, request)
 
 
 def rows_at(matrix: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -45,11 +45,11 @@ def _widened(matrix: Matrix) -> torch.Tensor:
 
 
 def _times(a: torch.Tensor, b: Matrix) -> torch.Tensor:
-    depth, columns = b.shape[-2:]
+    k, columns = b.shape[-2:]
     by_rows = b.transposed and b.layout == "plain" if isinstance(b, QuantizedTensor) else b.dtype != torch.float32
-    if b.ndim > 2 or not by_rows or depth * columns <= _PIECE:
+    if b.ndim > 2 or not by_rows or k * columns <= _PIECE:
         return a @ _widened(b)
-    step = 128 * max(1, _PIECE // (128 * depth))
+    step = 128 * max(1, _PIECE // (128 * k))
     return torch.cat([a @ _widened(b.mT[first : first + step]).mT for first in range(0, columns, step)], -1)
 
 
@@ -60,7 +60,7 @@ def _groups(request: Request) -> list[tuple[int, int, int]]:
     return [(group, start, end) for group, (start, end) in enumerate(pairs) if end > start]
 
 
-def _finished(values: torch.Tensor, request: Request) -> torch.Tensor:
+def _epilogue(values: torch.Tensor, request: Request) -> torch.Tensor:
     bias, kept = request.bias, None
     if request.ragged_m is not None:
         kept = torch.zeros(request.rows, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""Launches attention's kernels. Each function here has a twin in `portable.py`."""
+"""Launches attention's kernels. Each function here has a twin in `reference.py`."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ import torch
 
 import despina.language as tl
 from despina.ops.device import DeviceInfo
-from despina.ops.flash_attention import tiles
-from despina.ops.flash_attention.kernels.append import append as append_kernel
-from despina.ops.flash_attention.kernels.backward import Statistics, key_gradients, query_gradients
-from despina.ops.flash_attention.kernels.decode import Pages, Shares, decode, merge
-from despina.ops.flash_attention.kernels.forward import attend
-from despina.ops.flash_attention.kernels.scores import Rule, Terms
-from despina.ops.flash_attention.kernels.sequences import Order, Side
+from despina.ops.flash_attention import tuning
+from despina.ops.flash_attention.kernels.append import append_kv_kernel
+from despina.ops.flash_attention.kernels.backward import SoftmaxStats, flash_bwd_dkdv_kernel, flash_bwd_dq_kernel
+from despina.ops.flash_attention.kernels.decode import DecodeGrid, PageTable, combine_kernel, flash_decode_kernel
+from despina.ops.flash_attention.kernels.forward import flash_fwd_kernel
+from despina.ops.flash_attention.kernels.scores import BiasAndMask, Params
 from despina.ops.flash_attention.kernels.tensors import Scores, Tokens, Vector, padded_size
+from despina.ops.flash_attention.kernels.tile_scheduler import TileScheduler
+from despina.ops.flash_attention.kernels.varlen import Sequences
 from despina.ops.flash_attention.problem import FP8, Gradients, Problem
-from despina.runtime.helpers import next_power_of_2
+from despina.runtime.helpers import cdiv, next_power_of_2
 
 # What the programs in flight may read between them, for it to stay in any card's L2 cache.
 _SECTION_BYTES = 8 << 20
@@ -25,10 +26,10 @@ _TILE_ELEMENTS = 4096
 _ALIGNMENT = 16
 
 
-def _sides(problem: Problem) -> tuple[Side, Side]:
+def _sequences(problem: Problem) -> tuple[Sequences, Sequences]:
     return (
-        Side.of(problem.q.shape[1], problem.sequences, problem.query_offsets, problem.query_lengths),
-        Side.of(problem.key_capacity, problem.sequences, problem.key_offsets, problem.key_lengths),
+        Sequences.of(problem.q.shape[1], problem.sequences, problem.query_offsets, problem.query_lengths),
+        Sequences.of(problem.key_capacity, problem.sequences, problem.key_offsets, problem.key_lengths),
     )
 
 
@@ -40,75 +41,79 @@ def _streamable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if aligned or tensor.shape[3] % each else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _order(problem: Problem, slots: int, heads: int, streamed_tokens: int, sharing: int) -> Order:
+def _scheduler(problem: Problem, slots: int, heads: int, streamed_tokens: int, sharing: int) -> TileScheduler:
     """For one program to each tile. `sharing` neighbouring heads stream the same tokens."""
     heads_in_all, section = problem.q.shape[0] * heads, 1
     if problem.right is not None or problem.left is not None:
         streamed = streamed_tokens * (problem.q.shape[3] + problem.v.shape[3]) * problem.v.element_size()
         section = min(heads_in_all, sharing * max(1, _SECTION_BYTES // max(1, streamed)))
-    return Order(slots, heads, heads_in_all, section, tl.constexpr(False))
+    return TileScheduler(slots, heads, heads_in_all, section, tl.constexpr(False))
 
 
 def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceInfo) -> None:
-    few = tiles.rows_for_a_key_head(problem) <= tiles.FEW_ROWS and problem.seed is None
+    has_few_rows = tuning.rows_per_kv_head(problem) <= tuning.FEW_ROWS and problem.seed is None
     is_fp8_cache = problem.q.dtype not in FP8 and not problem.q.dtype == problem.k.dtype == problem.v.dtype
-    if few or is_fp8_cache or problem.table is not None or problem.splits is not None:
+    if has_few_rows or is_fp8_cache or problem.table is not None or problem.splits is not None:
         _decode(problem, out, lse, gpu)
         return
     # Tensor cores take FP8 values only transposed. Widening them once also spares the weights a rounding to FP8.
     v = problem.v.half() if problem.v.dtype in FP8 else problem.v
-    plan, (queries, keys) = tiles.plans_for(problem, gpu.target).forward, _sides(problem)
-    order = _order(problem, queries.slots(plan.queries), problem.q.shape[2], keys.tokens, problem.group)
-    if walkers := tiles.walkers(problem, gpu, plan, order.tiles):
-        order = order._replace(section=max(1, round(walkers / order.slots)), walks=tl.constexpr(True))
-    attend[(walkers or order.tiles,)](
+    plan, (queries, keys) = tuning.tiles_for(problem, gpu.target).forward, _sequences(problem)
+    scheduler = _scheduler(problem, queries.slots(plan.queries), problem.q.shape[2], keys.tokens, problem.group)
+    programs = scheduler.tiles
+    if resident := tuning.persistent_programs(problem, gpu, plan, scheduler.tiles):
+        programs, section = resident, max(1, round(resident / scheduler.slots))
+        scheduler = scheduler._replace(section=section, persistent=tl.constexpr(True))
+    flash_fwd_kernel[(programs,)](
         *(Tokens.of(_streamable(tensor)) for tensor in (problem.q, problem.k, v)),
         Tokens.of(out, like=v),
         lse,
-        Rule.of(problem),
-        Terms.of(problem),
+        Params.of(problem),
+        BiasAndMask.of(problem),
         queries,
         keys,
-        order,
+        scheduler,
         **plan.keywords,
     )
 
 
-def _pages(table: torch.Tensor | None, cache: torch.Tensor) -> Pages:
-    row, entry = (0, 0) if table is None else (0, *table.stride())[-2:]
-    return Pages(table, row, entry, cache.shape[0], tl.constexpr(max(1, cache.shape[1])))
+def _pages(table: torch.Tensor | None, cache: torch.Tensor) -> PageTable:
+    """All sequences share the one row of a table that is a vector."""
+    row_stride = table.stride(0) if table is not None and table.ndim == 2 else 0
+    entry_stride = 0 if table is None else table.stride(-1)
+    return PageTable(table, row_stride, entry_stride, cache.shape[0], tl.constexpr(max(1, cache.shape[1])))
 
 
 def _decode(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceInfo) -> None:
-    plan, (queries, keys) = tiles.decode_tiles(problem, gpu.target), _sides(problem)
+    plan, (queries, keys) = tuning.decode_tiles(problem, gpu.target), _sequences(problem)
     (batch, tokens, heads, size), group = out.shape, problem.group
     tokens_in_a_tile = max(1, plan.queries // group)
-    head_tiles = problem.k.shape[2] * -(-group // plan.queries)
+    head_tiles = problem.k.shape[2] * cdiv(group, plan.queries)
     slots = queries.slots(tokens_in_a_tile)
-    busy_slots = slots if queries.offsets is None else max(problem.sequences, tokens // tokens_in_a_tile)
-    least_splits, splits = tiles.splits_for(problem, gpu, plan, batch * busy_slots * head_tiles)
+    busy_slots = slots if queries.cu_seqlens is None else max(problem.sequences, tokens // tokens_in_a_tile)
+    min_splits, splits = tuning.kv_splits(problem, gpu, plan, batch * busy_slots * head_tiles)
     parts, part_lse = out, lse
     if splits > 1:
         parts, part_lse = (x.new_empty((splits * batch, *x.shape[1:]), dtype=torch.float32) for x in (out, lse))
-    decode[(batch * slots * splits * head_tiles,)](
+    flash_decode_kernel[(batch * slots * splits * head_tiles,)](
         Tokens.of(problem.q, like=problem.k),
         Tokens.of(problem.k),
         Tokens.of(problem.v),
         Tokens.of(parts, like=problem.v),
         part_lse,
-        Rule.of(problem),
-        Terms.of(problem),
+        Params.of(problem),
+        BiasAndMask.of(problem),
         queries,
         keys,
         None if problem.table is None else _pages(problem.table, problem.k),
-        Shares(head_tiles, slots, batch, splits, least_splits, tl.constexpr(tiles.LONG_RUN)),
+        DecodeGrid(head_tiles, slots, batch, splits, min_splits, tl.constexpr(tuning.LONG_RUN)),
         GROUP=group,
         **plan.keywords,
     )
     if splits > 1:
         padded_splits = max(4, next_power_of_2(splits))
         dims = min(padded_size(out), _TILE_ELEMENTS // padded_splits)
-        merge[(lse.numel(), max(1, -(-size // dims)))](
+        combine_kernel[(lse.numel(), max(1, cdiv(size, dims)))](
             parts, part_lse, out, lse, splits, tokens, heads, SIZE=size, SPLITS=padded_splits, DIMS=dims
         )
 
@@ -122,58 +127,59 @@ def backward(
     gradients: Gradients,
     gpu: DeviceInfo,
 ) -> None:
-    _, by_query, by_key = tiles.plans_for(problem, gpu.target)
-    (batch, _, heads, _), (queries, keys) = problem.q.shape, _sides(problem)
-    q, k, v, upstream = (Tokens.of(_streamable(x)) for x in (problem.q, problem.k, problem.v, out_gradient))
-    shared = Rule.of(problem), Terms.of(problem), queries, keys
+    _, by_query, by_key = tuning.tiles_for(problem, gpu.target)
+    (batch, _, heads, _), (queries, keys) = problem.q.shape, _sequences(problem)
+    q, k, v, dout = (Tokens.of(_streamable(x)) for x in (problem.q, problem.k, problem.v, out_gradient))
+    shared = Params.of(problem), BiasAndMask.of(problem), queries, keys
     slots = queries.slots(by_query.queries)
     rows = slots * by_query.queries
-    logarithms, baselines = (lse.new_empty((batch, heads, rows)) for _ in range(2))
-    statistics = Statistics(logarithms, baselines, rows, tl.constexpr(by_query.queries))
-    sink_parts = None if problem.sinks is None else lse.new_empty((batch, heads, slots))
+    lse_log2, deltas = (lse.new_empty((batch, heads, rows)) for _ in range(2))
+    stats = SoftmaxStats(lse_log2, deltas, rows, tl.constexpr(by_query.queries))
+    dsink_parts = None if problem.sinks is None else lse.new_empty((batch, heads, slots))
     # Packed sequences share the tiles of a bias that straddle their ends.
-    shared_bias = gradients.bias.shape != (*lse.shape, keys.tokens) or queries.offsets is not None
-    of_bias = None
+    shared_bias = gradients.bias.shape != (*lse.shape, keys.tokens) or queries.cu_seqlens is not None
+    dbias = None
     if gradients.bias.numel():
         summed_apart = shared_bias and gradients.bias.dtype != torch.float32
-        of_bias = (torch.empty_like(gradients.bias, dtype=torch.float32) if summed_apart else gradients.bias).zero_()
-    query_gradients[(batch * heads * slots,)](
+        dbias = torch.empty_like(gradients.bias, dtype=torch.float32) if summed_apart else gradients.bias
+        dbias.zero_()
+    flash_bwd_dq_kernel[(batch * heads * slots,)](
         q,
         k,
         v,
         Tokens.of(out),
-        upstream,
+        dout,
         lse.contiguous(),
         None if lse_gradient is None else lse_gradient.contiguous(),
         Tokens.of(gradients.q),
-        Scores.of(of_bias),
-        sink_parts,
-        statistics,
+        Scores.of(dbias),
+        dsink_parts,
+        stats,
         *shared,
-        _order(problem, slots, heads, keys.tokens, problem.group),
-        SHARED_BIAS=shared_bias and of_bias is not None,
+        _scheduler(problem, slots, heads, keys.tokens, problem.group),
+        SHARED_BIAS=shared_bias and dbias is not None,
         **by_query.keywords,
     )
-    if of_bias is not None:
-        gradients.bias.copy_(of_bias)
-    if sink_parts is not None:
-        gradients.sinks.copy_(sink_parts.sum((0, 2)))
+    if dbias is not None:
+        gradients.bias.copy_(dbias)
+    if dsink_parts is not None:
+        gradients.sinks.copy_(dsink_parts.sum((0, 2)))
 
     slots = keys.slots(by_key.keys)
-    parts = tiles.parts_of_a_group(problem, gpu, batch * problem.k.shape[2] * slots)
+    parts = tuning.gqa_splits(problem, gpu, batch * problem.k.shape[2] * slots)
     sums: Sequence[torch.Tensor] = gradients[1:3]
     if parts > 1:
         sums = [x.new_empty((*x.shape[:2], x.shape[2] * parts, x.shape[3]), dtype=torch.float32) for x in sums]
     heads_each = problem.group // parts
-    key_gradients[(batch * heads // heads_each * slots,)](
+    flash_bwd_dkdv_kernel[(batch * heads // heads_each * slots,)](
         q,
         k,
         v,
-        upstream,
+        dout,
         *(Tokens.of(total, like=gradient) for total, gradient in zip(sums, gradients[1:3])),
-        statistics,
+        stats,
         *shared,
-        _order(problem, slots, heads // heads_each, queries.tokens, 1),
+        _scheduler(problem, slots, heads // heads_each, queries.tokens, 1),
         heads_each,
         **by_key.keywords,
     )
@@ -191,7 +197,7 @@ def append(
     (k, k_cache, k_scale), (v, v_cache, v_scale) = parts
     sequences, tokens, heads, _ = k.shape
     together = min(next_power_of_2(heads), max(1, _TILE_ELEMENTS // 4 // max(padded_size(k), padded_size(v))))
-    append_kernel[(sequences * tokens, -(-heads // together))](
+    append_kv_kernel[(sequences * tokens, cdiv(heads, together))](
         Tokens.of(k),
         Tokens.of(v),
         Tokens.of(k_cache, like=k),

@@ -14,10 +14,10 @@ import torch
 
 from despina.ops.checks import OperandError
 from despina.ops.flash_attention import dropout
-from despina.ops.flash_attention.problem import FP8, LEAST_SCORE, LOG2_E, Gradients, Problem
+from despina.ops.flash_attention.problem import FP8, LOG2_E, MIN_SCORE, Gradients, Problem
 
 _SCORES_IN_A_BLOCK = 1 << 21
-_LEAST_ROWS = 16
+_MIN_ROWS = 16
 
 
 class _Sequences(NamedTuple):
@@ -102,10 +102,10 @@ def _blocks(problem: Problem) -> Iterator[_Block]:
         queries, keys = len(of.queries), len(of.keys)
         shift = keys - queries if problem.bottom_right else 0
         scores_in_a_row = (of.numbers.stop - of.numbers.start) * problem.q.shape[2] * keys
-        step = max(_LEAST_ROWS, _SCORES_IN_A_BLOCK // max(1, scores_in_a_row))
-        for top in range(0, queries, step):
-            rows = range(top, min(top + step, queries))
-            first = 0 if problem.left is None else max(0, top + shift - problem.left)
+        step = max(_MIN_ROWS, _SCORES_IN_A_BLOCK // max(1, scores_in_a_row))
+        for first_row in range(0, queries, step):
+            rows = range(first_row, min(first_row + step, queries))
+            first = 0 if problem.left is None else max(0, first_row + shift - problem.left)
             stop = keys if problem.right is None else min(keys, rows.stop + shift + problem.right)
             if first < stop:
                 yield _Block(of, rows, range(first, stop), shift)
@@ -132,10 +132,10 @@ def _keys_and_values(problem: Problem, block: _Block) -> list[torch.Tensor]:
     return [_by_head(problem.k[at], problem.k_scale), _by_head(problem.v[at], problem.v_scale)]
 
 
-def _grouped(rows: torch.Tensor, key_heads: int) -> torch.Tensor:
+def _grouped(rows: torch.Tensor, kv_heads: int) -> torch.Tensor:
     """The rows of all the query heads that share a key head, as one matrix."""
     batch, heads, count, width = rows.shape
-    return rows.reshape(batch, key_heads, heads // key_heads * count, width)
+    return rows.reshape(batch, kv_heads, heads // kv_heads * count, width)
 
 
 def _product(rows: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
@@ -195,19 +195,19 @@ def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor) -> None:
     for block in _blocks(problem):
         k, v = _keys_and_values(problem, block)
         scores, _ = _scores(problem, block, _by_head(problem.q[block.queries], problem.q_scale), k)
-        peak = scores.amax(-1, keepdim=True).clamp_(min=LEAST_SCORE)
-        weights = scores.sub_(peak).exp2_()
-        mass = weights.sum(-1, keepdim=True)
+        row_max = scores.amax(-1, keepdim=True).clamp_(min=MIN_SCORE)
+        weights = scores.sub_(row_max).exp2_()
+        row_sum = weights.sum(-1, keepdim=True)
         if (factors := _dropout_factors(problem, block)) is not None:
             weights *= factors
-        share = torch.where(mass == 0, 0.0, 1 / mass)
+        norm = torch.where(row_sum == 0, 0.0, 1 / row_sum)
         if sinks is not None:
-            top = torch.maximum(peak, sinks * LOG2_E)
-            decay = (peak - top).exp2()
-            peak, mass = top, mass * decay + (sinks * LOG2_E - top).exp2()
-            share = torch.where(mass == 0, 0.0, decay / mass)
-        out[block.queries] = (_product(_rounded(weights, problem.v), v) * share).transpose(1, 2)
-        block.by_row(lse).copy_((peak + mass.log2()) / LOG2_E)
+            new_max = torch.maximum(row_max, sinks * LOG2_E)
+            row_scale = (row_max - new_max).exp2()
+            row_max, row_sum = new_max, row_sum * row_scale + (sinks * LOG2_E - new_max).exp2()
+            norm = torch.where(row_sum == 0, 0.0, row_scale / row_sum)
+        out[block.queries] = (_product(_rounded(weights, problem.v), v) * norm).transpose(1, 2)
+        block.by_row(lse).copy_((row_max + row_sum.log2()) / LOG2_E)
 
 
 @torch.autocast("cpu", enabled=False)
@@ -220,32 +220,32 @@ def backward(
     gradients: Gradients,
 ) -> None:
     sums = Gradients(*(torch.zeros(gradient.shape, dtype=torch.float32) for gradient in gradients))
-    key_heads = problem.k.shape[2]
+    kv_heads = problem.k.shape[2]
     # What the softmax takes off the gradient of each weight in a row.
-    baseline = (out_gradient.float() * out.float()).sum(-1).transpose(1, 2)
-    baseline = baseline if lse_gradient is None else baseline - lse_gradient
+    delta = (out_gradient.float() * out.float()).sum(-1).transpose(1, 2)
+    delta = delta if lse_gradient is None else delta - lse_gradient
     lse = lse.masked_fill(lse == -math.inf, math.inf)
     for block in _blocks(problem):
-        q, upstream = _by_head(problem.q[block.queries]), _by_head(out_gradient[block.queries])
+        q, dout = _by_head(problem.q[block.queries]), _by_head(out_gradient[block.queries])
         k, v = _keys_and_values(problem, block)
         scores, tangents = _scores(problem, block, q, k)
         weights = used = scores.sub_(block.by_row(lse) * LOG2_E).exp2_()
-        of_scores = _product(upstream, v.mT)
+        ds = _product(dout, v.mT)
         if (factors := _dropout_factors(problem, block)) is not None:
-            used, of_scores = weights * factors, of_scores * factors
-        of_scores = of_scores.sub_(block.by_row(baseline)).mul_(weights)
+            used, ds = weights * factors, ds * factors
+        ds = ds.sub_(block.by_row(delta)).mul_(weights)
         if sums.bias.numel():
             part = block.by_score(sums.bias)
-            part += of_scores.sum_to_size(part.shape)
-        of_scores = _rounded(of_scores if tangents is None else of_scores * (1 - tangents * tangents), problem.q)
-        sums.q[block.queries] = _product(of_scores, k).transpose(1, 2)
-        for total, left, right in ((sums.k, of_scores, q), (sums.v, _rounded(used, problem.v), upstream)):
-            total[block.keys] += (_grouped(left, key_heads).mT @ _grouped(right, key_heads)).transpose(1, 2)
+            part += ds.sum_to_size(part.shape)
+        ds = _rounded(ds if tangents is None else ds * (1 - tangents * tangents), problem.q)
+        sums.q[block.queries] = _product(ds, k).transpose(1, 2)
+        for total, left, right in ((sums.k, ds, q), (sums.v, _rounded(used, problem.v), dout)):
+            total[block.keys] += (_grouped(left, kv_heads).mT @ _grouped(right, kv_heads)).transpose(1, 2)
     sums.q.mul_(problem.softmax_scale)
     sums.k.mul_(problem.softmax_scale)
     if problem.sinks is not None:
         for of in _sequences(problem):
-            sums.sinks.sub_(((problem.sinks.float()[:, None] - lse[of.rows]).exp() * baseline[of.rows]).sum((0, 2)))
+            sums.sinks.sub_(((problem.sinks.float()[:, None] - lse[of.rows]).exp() * delta[of.rows]).sum((0, 2)))
     for gradient, total in zip(gradients, sums):
         gradient.copy_(total)
 

@@ -1,4 +1,4 @@
-"""A layer of experts."""
+"""The public functions: a router, a layer of experts, and both."""
 
 from __future__ import annotations
 
@@ -10,11 +10,9 @@ from torch import Tensor
 
 from despina.ops.checks import INDICES, OperandError, check_shape, check_tensor, common_device
 from despina.ops.device import has_kernels
-from despina.ops.fused_moe import inference
-from despina.ops.fused_moe.dispatch import sort_by_expert
-from despina.ops.fused_moe.routing import route
-from despina.ops.gemm import linear
-from despina.ops.gemm.request import Matrix, check_matrix
+from despina.ops.fused_moe import custom_ops
+from despina.ops.gemm.functions import check_matrix, linear
+from despina.ops.gemm.request import Matrix
 from despina.ops.quantization import quantize
 from despina.ops.quantization.formats import SCALED, as_scheme
 from despina.ops.quantization.tensor import flatten_operand
@@ -40,6 +38,19 @@ def moe(
     return experts(x, *route(router_logits, top_k, renormalize), gate_up, down, **options)
 
 
+def route(logits: Tensor, top_k: int, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    """The `top_k` experts with the largest logits, best first, as int32, and their FP32 weights.
+
+    The weights are a softmax over the chosen logits, or without `renormalize` over all. Ties go to the lower index.
+    """
+    check_tensor("logits", logits)
+    if not logits.ndim:
+        raise OperandError("`logits` has no axes, and must be [..., experts]")
+    if not isinstance(top_k, int) or not 1 <= top_k <= logits.shape[-1]:
+        raise OperandError(f"`top_k` is {top_k!r}, and must be from 1 to the {logits.shape[-1]} experts of `logits`")
+    return custom_ops.route(logits, top_k, renormalize)
+
+
 def experts(
     x: Tensor,
     indices: Tensor,
@@ -63,7 +74,8 @@ def experts(
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
     _check(x, indices, weights, gate_up, down, activation, biases, residual)
     tokens, top_k, width = math.prod(x.shape[:-1]), indices.shape[-1], down.shape[1]
-    rows, choices = x.reshape(tokens, x.shape[-1]), (indices.reshape(tokens, top_k), weights.reshape(tokens, top_k))
+    rows = x.reshape(tokens, x.shape[-1])
+    choices = indices.reshape(tokens, top_k), weights.reshape(tokens, top_k)
     residual = None if residual is None else residual.reshape(tokens, width)
     (first, first_text), (second, second_text) = flatten_operand(gate_up), flatten_operand(down)
     tensors = [
@@ -76,7 +88,7 @@ def experts(
         out = (out if residual is None else out + residual).to(x.dtype)
     else:
         operands = first, first_text, second, second_text
-        out = inference.operator(rows, *choices, *operands, gate_up_bias, down_bias, residual, activation.text)
+        out = custom_ops.experts(rows, *choices, *operands, gate_up_bias, down_bias, residual, activation.text)
     return out.reshape(*x.shape[:-1], width)
 
 
@@ -99,7 +111,7 @@ def _composed(
         per = "row" if format in SCALED else "tensor"
         return quantize(values, format, per=per, block=as_scheme(format).stored_block, layout="plain")
 
-    tokens, order, offsets = sort_by_expert(indices, gate_up.shape[0])
+    tokens, order, offsets = custom_ops.sort_by_expert(indices, gate_up.shape[0])
     shared = {"ragged_m": offsets, "out_dtype": x.dtype}
     hidden = linear(operand(x), gate_up, gate_up_bias, gather=tokens, activation=activation, **shared)
     results = linear(operand(hidden), down, down_bias, scatter=order, gammas=weights.flatten()[order], **shared)

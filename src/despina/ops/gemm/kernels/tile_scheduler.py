@@ -1,30 +1,29 @@
-"""Which part of the product a tile is.
+"""The tile scheduler: which part of the product a tile is.
 
 Where M is ragged, a table of int32 lists the tiles of rows, so that no tile straddles two groups. Its first entry holds
-their number. Each later one holds a group, a first row and the end of the group.
+their number. Each later one holds a group, a first row and the end of the group. For the offsets
+[0, 100, 100, 130] and tiles of 64 rows, the entries are (3), (0, 0, 100), (0, 64, 100) and (2, 100, 130).
 """
-
-from typing import Any
 
 import despina
 import despina.language as tl
-from despina.ops.gemm.kernels.arguments import Span
+from despina.ops.gemm.kernels.params import GemmShape, Span
 
 ENTRY_WORDS = 4
 _ENTRY = tl.constexpr(ENTRY_WORDS)
 # Tiles that run together share this many tiles of rows, so that both operands are reused from the L2 cache.
-_BAND = tl.constexpr(8)
-_AT_ONCE = tl.constexpr(128)
+_GROUP_M = tl.constexpr(8)
+_ENTRIES_AT_ONCE = tl.constexpr(128)
 
 
 @despina.jit
-def span(start: Any, end: Any, SIZE: tl.constexpr) -> Any:
+def span(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> Span:
     indices = start + tl.arange(0, SIZE)
     return Span(start, end, indices, indices < end)
 
 
 @despina.jit
-def mapped(rows: Any, table: Any, limit: Any) -> Any:
+def mapped(rows: Span, table: tl.tensor | None, limit: tl.tensor) -> Span:
     """The rows that `table` names for these. One that is outside 0 to `limit` - 1 is not valid."""
     if table is None:
         return rows
@@ -34,23 +33,31 @@ def mapped(rows: Any, table: Any, limit: Any) -> Any:
 
 
 @despina.jit
-def count_row_tiles(work: Any, BLOCK_M: tl.constexpr) -> Any:
-    return tl.cdiv(work.m, BLOCK_M) if work.row_tiles is None else tl.load(work.row_tiles)
+def count_row_tiles(shape: GemmShape, BLOCK_M: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(shape.m, BLOCK_M) if shape.row_tiles is None else tl.load(shape.row_tiles)
 
 
 @despina.jit
-def quotient(index: Any, count: Any) -> Any:
+def quotient(index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Of numbers that are not negative. An unsigned division takes fewer instructions."""
     return (index.to(tl.uint32) // tl.cast(count, tl.uint32)).to(tl.int32)
 
 
 @despina.jit
-def banded(index: Any, row_tiles: Any, column_tiles: Any) -> Any:
-    """The row and the column of a matrix's tile number `index`."""
+def grouped_tile_order(index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The row and the column of a matrix's tile number `index`.
+
+    Tiles are numbered down each column of `_GROUP_M` rows, and then across. With groups of 2, a 3 x 3 matrix is
+
+        0 2 4
+        1 3 5
+        6 7 8
+    """
     row, column = 0, index
     # Divisions delay the first load, which matters most where there are few rows.
     if row_tiles > 1:
-        first = quotient(index, _BAND * column_tiles) * _BAND if row_tiles > _BAND else 0
-        height = tl.minimum(row_tiles - first, _BAND)
+        first = quotient(index, _GROUP_M * column_tiles) * _GROUP_M if row_tiles > _GROUP_M else 0
+        height = tl.minimum(row_tiles - first, _GROUP_M)
         within = index - first * column_tiles
         column = quotient(within, height)
         row = first + within - column * height
@@ -58,25 +65,27 @@ def banded(index: Any, row_tiles: Any, column_tiles: Any) -> Any:
 
 
 @despina.jit
-def rows_of(work: Any, matrix: Any, row_tile: Any, BLOCK_M: tl.constexpr) -> Any:
+def rows_of(shape: GemmShape, matrix: tl.tensor, row_tile: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[Span, tl.tensor]:
     """The tile's rows, and the number of the weight that they meet."""
-    if work.row_tiles is None:
-        return span(row_tile * BLOCK_M, work.m, BLOCK_M), matrix
+    if shape.row_tiles is None:
+        return span(row_tile * BLOCK_M, shape.m, BLOCK_M), matrix
     else:
-        entry = work.row_tiles + _ENTRY * (row_tile + 1)
+        entry = shape.row_tiles + _ENTRY * (row_tile + 1)
         return span(tl.load(entry + 1), tl.load(entry + 2), BLOCK_M), tl.load(entry)
 
 
 @despina.jit
-def list_row_tiles(table: Any, group: Any, start: Any, end: Any, counts: Any, block_m: Any) -> None:
+def write_tile_table(
+    table: tl.tensor, group: tl.tensor, start: tl.tensor, end: tl.tensor, counts: tl.tensor, block_m: tl.tensor
+) -> None:
     """Writes the entries of one group, given how many rows each group has."""
     tiles = tl.cdiv(counts, block_m)
     before = tl.sum(tl.where(tl.arange(0, counts.shape[0]) < group, tiles, 0))
     if group == 0:
         tl.store(table, tl.sum(tiles))
     own = tl.cdiv(end - start, block_m)
-    for first in range(0, own, _AT_ONCE):
-        tile = first + tl.arange(0, _AT_ONCE)
+    for first in range(0, own, _ENTRIES_AT_ONCE):
+        tile = first + tl.arange(0, _ENTRIES_AT_ONCE)
         entry = table + _ENTRY * (before + tile + 1)
         tl.store(entry, group, tile < own)
         tl.store(entry + 1, start + tile * block_m, tile < own)
@@ -84,7 +93,9 @@ def list_row_tiles(table: Any, group: Any, start: Any, end: Any, counts: Any, bl
 
 
 @despina.jit
-def tabulate(offsets: Any, table: Any, groups: Any, m: Any, block_m: Any, GROUPS: tl.constexpr) -> None:
+def tile_table_kernel(
+    offsets: tl.tensor, table: tl.tensor, groups: tl.tensor, m: tl.tensor, block_m: tl.tensor, GROUPS: tl.constexpr
+) -> None:
     """One program for each group. Offsets that fall or pass `m` are clamped, so that no row is in two groups."""
     group, each = tl.program_id(0), tl.arange(0, GROUPS)
     starts = tl.minimum(tl.maximum(tl.load(offsets + tl.minimum(each, groups)), 0), m)
@@ -92,9 +103,9 @@ def tabulate(offsets: Any, table: Any, groups: Any, m: Any, block_m: Any, GROUPS
     starts = tl.associative_scan(starts, 0, _larger).to(tl.int32)
     counts = tl.maximum(ends - starts, 0).to(tl.int32)
     start = tl.sum(tl.where(each == group, starts, 0))
-    list_row_tiles(table, group, start, start + tl.sum(tl.where(each == group, counts, 0)), counts, block_m)
+    write_tile_table(table, group, start, start + tl.sum(tl.where(each == group, counts, 0)), counts, block_m)
 
 
 @despina.jit
-def _larger(left: Any, right: Any) -> Any:
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.maximum(left, right)
