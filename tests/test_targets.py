@@ -79,8 +79,8 @@ def card(monkeypatch, major, minor):
         "COMPUTE_CAPABILITY_MINOR": minor,
         "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 120 * 1024,
     }
-    monkeypatch.setattr(cuda.Card, "attribute", lambda card, name: attributes[name])
-    made = object.__new__(cuda.Card)
+    monkeypatch.setattr(cuda.Device, "attribute", lambda card, name: attributes[name])
+    made = object.__new__(cuda.Device)
     made.name = "Some Card"
     return made
 

@@ -28,7 +28,7 @@ def test_without_a_gpu_it_says_what_to_do(python):
 
 
 def test_without_pytorch_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(comparison.cuda, "card", lambda index: None)
+    monkeypatch.setattr(comparison.cuda, "get_device", lambda index: None)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(BenchError, match=r"despina\[torch\]"):
         comparison.check_machine()

@@ -54,7 +54,7 @@ def test_wrong_figures_are_named(base, figures, message):
 
 def test_a_known_local_card_has_the_tables_rates_and_the_drivers_memory(monkeypatch):
     monkeypatch.setattr(cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(cuda, "card", lambda index: card("NVIDIA H100 80GB HBM3", (9, 0)))
+    monkeypatch.setattr(cuda, "get_device", lambda index: card("NVIDIA H100 80GB HBM3", (9, 0)))
     monkeypatch.setattr(cuda, "call", lambda name, handle: {"cuDeviceTotalMem": 79 * 2**30}[name])
     gpu = custom_gpu("local")
     assert gpu == custom_gpu() and (gpu.memory_gib, gpu.gb_per_s, gpu.link.label) == (79, 3350, "NVLink")

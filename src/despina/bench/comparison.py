@@ -20,7 +20,7 @@ Progress = Callable[[str, int, int], None]
 
 def check_machine() -> None:
     try:
-        cuda.card(0)
+        cuda.get_device(0)
     except TargetError as error:
         raise BenchError(
             f"the benchmark needs an NVIDIA GPU, and {str(error).splitlines()[0]}\n"

@@ -59,7 +59,7 @@ def _attention(large: bool) -> Problem:
     heads, length, width = shape = (32, 4096, 128) if large else (2, 128, 64)
     inputs = _noise(shape, shape, shape)
     checked = np.s_[:, :: 127 if large else 1]
-    roomy = large and cuda.current_card().target.shared_limit >= 200 * 1024
+    roomy = large and cuda.get_device().target.shared_limit >= 200 * 1024
     block, num_warps = (128, 8) if roomy else (64, 4)
 
     def launch(*arrays: Any) -> Any:
@@ -83,7 +83,7 @@ def _run(problem: Problem, on_gpu: bool) -> tuple[bool, list[str]]:
     first_call = time.perf_counter() - began
     found = (arrays[-1].numpy() if on_gpu else arrays[-1])[problem.checked].astype(np.float32)
     error = float(np.linalg.norm(found - problem.expected) / np.linalg.norm(problem.expected))
-    place = f"{cuda.current_card().name if on_gpu else 'simulator'}, {target.name}" if target else "interpreter"
+    place = f"{cuda.get_device().name if on_gpu else 'simulator'}, {target.name}" if target else "interpreter"
     row = [problem.name, place, f"{error:.4f}", "right" if error < _TOLERANCE else "WRONG", f"{first_call:.2f} s"]
     if on_gpu:
         milliseconds = despina.testing.do_bench(launch, return_mode="median")

@@ -30,12 +30,12 @@ class CudaUtils:
         if not cuda.device_count():
             shared_limit = (settings.current().target or TARGETS["sm_90"]).shared_limit
             return {name: stand_in for name, (_, stand_in) in _PROPERTIES.items()} | {"max_shared_mem": shared_limit}
-        card = cuda.current_card() if device is None else cuda.card(device)
+        card = cuda.get_device(device)
         return {name: card.attribute(attribute) for name, (attribute, _) in _PROPERTIES.items()}
 
     def set_printf_fifo_size(self, size: int) -> None:
         if cuda.device_count():
-            with cuda.current_card().active():
+            with cuda.get_device().active():
                 cuda.call("cuCtxSetLimit", cuda.bindings().CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE, size)
 
 
@@ -65,11 +65,11 @@ class CudaDriver(DriverBase):
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
         if not cuda.device_count():
             return divmod(int(self.get_current_target().arch), 10)
-        return (cuda.current_card() if device is None else cuda.card(device)).capability
+        return (cuda.get_device(device)).capability
 
     def get_current_target(self) -> GPUTarget:
         if cuda.device_count() and settings.current().target is None:
-            major, minor = cuda.current_card().capability
+            major, minor = cuda.get_device().capability
             return GPUTarget("cuda", 10 * major + minor, 32)
         target = resolve_target(None)
         return GPUTarget("cuda", target.sm, 32) if target else GPUTarget("cpu", 0, 32)

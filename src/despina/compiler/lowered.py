@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from despina.compiler.hidden_parameters import HiddenParameter, hidden_parameters
 from despina.core.tensor_map import TensorMap
 
 
@@ -30,14 +31,11 @@ class LedgerEntry(NamedTuple):
 
 
 class LoweredKernel(NamedTuple):
-    """The parameter buffer holds, each at its natural alignment:
+    """The parameter buffer holds the function's parameters and then `hidden_parameters`, each at its natural
+    alignment. A boolean takes a byte.
 
-    1. the function's parameters (a boolean takes a byte);
-    2. 128 bytes for each of `tensor_maps`, aligned to 64;
-    3. where there are `assertions`, the address of four zeroed, host-visible uint32. One that fails stores its
-       index plus one and the program id there, and traps;
-    4. where `resident` is set, the three extents of the grid as uint32. The kernel is then persistent: it is launched
-       on a line of `resident` blocks for each SM, or of one for each program if that is fewer.
+    Where `resident` is set the kernel is persistent: it is launched on a line of `resident` blocks for each SM, or of
+    one for each program if that is fewer.
 
     `guard` is an expression like those of `TensorMap`, which may also name the grid as `g0`, `g1` and `g2`. `disjoint`
     lists pairs of pointer parameters whose tensors must not overlap. The variant that is lowered with `noalias=False`
@@ -58,6 +56,10 @@ class LoweredKernel(NamedTuple):
     tensor_columns: int = 0
     # How many blocks an SM holds at once. Without a producer this rests on an estimate of their registers.
     blocks_per_sm: int = 1
+
+    @property
+    def hidden_parameters(self) -> list[HiddenParameter]:
+        return hidden_parameters(len(self.tensor_maps), bool(self.assertions), bool(self.resident))
 
     @staticmethod
     def from_json(fields: list[Any]) -> LoweredKernel:

@@ -95,7 +95,7 @@ def local_gpu() -> Gpu | None:
 
     if not cuda.device_count():
         return None
-    card = cuda.card(0)
+    card = cuda.get_device(0)
     return describe_card(card, int(cuda.call("cuDeviceTotalMem", card.handle)))
 
 

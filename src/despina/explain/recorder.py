@@ -9,27 +9,26 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from despina.core import settings
 from despina.core.errors import CompileTimeAssertionFailure, DespinaError, KernelError, OutOfResources
 from despina.core.options import CompileOptions
 from despina.explain import describe
 from despina.explain.findings import Kernel, Remark
 from despina.explain.handlers import program_catches_out_of_resources
 from despina.explain.results import Results
-from despina.language.arguments import Argument
 from despina.runtime.arguments.arrays import CPU, any_overlap, view_span
-from despina.runtime.arguments.binding import Binding, argument_key, specialize
+from despina.runtime.arguments.binding import Binding, argument_key
 from despina.runtime.arguments.parameters import Conditions, Grid, checked_number
 from despina.runtime.autotune.autotuner import Autotuner
 from despina.runtime.autotune.config import Config
+from despina.runtime.backends.base import Program
+from despina.runtime.backends.ptx import PtxBackend
+from despina.runtime.backends.selection import run_ptx_on_cpu_with
 from despina.runtime.compiled import CompiledKernel
-from despina.runtime.dispatch import make_binder
-from despina.runtime.jit import JITFunction
-from despina.runtime.options import LaunchOptions, option_keywords, parse_options
+from despina.runtime.hooks import hooks
+from despina.runtime.options import LaunchOptions, option_keywords
+from despina.runtime.variant import Variant
 
 _DEFAULT_OPTIONS = option_keywords(LaunchOptions(CompileOptions()))
-_launch, _execute = JITFunction.run, CompiledKernel.execute
-_binder = functools.cache(make_binder)
 
 
 class _Entry(NamedTuple):
@@ -37,8 +36,16 @@ class _Entry(NamedTuple):
     outcome: CompiledKernel | KernelError
 
 
-class Recorder:
-    """`install` diverts every launch of this process here, for good."""
+class _Recorded(Program):
+    def __init__(self, execute: Callable[[Grid, Binding], None]) -> None:
+        self._execute = execute
+
+    def launch(self, grid: Grid, binding: Binding, stream: int | None) -> None:
+        self._execute(grid, binding)
+
+
+class Recorder(PtxBackend):
+    """A back end that takes the simulator's place. `install` sends every launch of this process here, for good."""
 
     def __init__(self, results: Results) -> None:
         self._results = results
@@ -52,9 +59,15 @@ class Recorder:
         self._refused: list[Hashable] = []
 
     def install(self) -> None:
-        _divert(JITFunction, "run", self._launch)
-        _divert(CompiledKernel, "execute", self._execute)
-        _divert(Autotuner, "run", self._tune_and_launch)
+        run_ptx_on_cpu_with(self)
+        hooks.refusal_hook, hooks.autotune_hook = self._refuse, self._tune_and_launch
+
+    def prepare(self, kernel: CompiledKernel) -> None:
+        """`warmup` asks for a kernel that may never be launched."""
+        self._record(kernel.variant, kernel)
+
+    def load(self, kernel: CompiledKernel) -> Program:
+        return _Recorded(functools.partial(self._execute, kernel))
 
     def kernels(self, dump: bool) -> list[Kernel]:
         """Everything that was recorded, in order. This is when ptxas runs, and the search for what would fit."""
@@ -69,9 +82,8 @@ class Recorder:
                 job.result()
         return [entry.found for entry in self._entries.values()]
 
-    def _record(
-        self, kernel: Any, arguments: Sequence[Argument], options: LaunchOptions, outcome: CompiledKernel | KernelError
-    ) -> Hashable:
+    def _record(self, variant: Variant, outcome: CompiledKernel | KernelError) -> Hashable:
+        kernel, arguments, options = variant.kernel, variant.arguments, variant.options
         key = kernel.cache_key, tuple(map(argument_key, arguments)), options
         if key not in self._entries:
             given = {name: value for name, value in option_keywords(options).items() if value != _DEFAULT_OPTIONS[name]}
@@ -82,44 +94,34 @@ class Recorder:
             self._entries[key] = _Entry(found, outcome)
         return key
 
-    def _launch(self, kernel: JITFunction[Any], /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def _refuse(self, variant: Variant, error: KernelError) -> bool:
         """A kernel that is refused is recorded and passed over, so that those after it are explained too."""
-        try:
-            compiled = _launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        except KernelError as error:
-            values, given = _binder(kernel)(*args, **kwargs)
-            arguments = tuple(map(specialize, kernel.params, values))
-            key = self._record(kernel, arguments, parse_options(given, settings.current()), error)
-            if self._trying and isinstance(error, (OutOfResources, CompileTimeAssertionFailure)):
-                self._refused.append(key)
-                raise
-            if isinstance(error, OutOfResources) and program_catches_out_of_resources():
-                raise
-            self._unhandled.add(key)
-            self._results.abandon(f"`{kernel.__name__}` cannot run")
-            return None
-        if warmup and compiled is not None:
-            self._record(kernel, compiled.variant.arguments, compiled.variant.options, compiled)
-        return compiled
+        key = self._record(variant, error)
+        if self._trying and isinstance(error, (OutOfResources, CompileTimeAssertionFailure)):
+            self._refused.append(key)
+            return False
+        if isinstance(error, OutOfResources) and program_catches_out_of_resources():
+            return False
+        self._unhandled.add(key)
+        self._results.abandon(f"`{variant.kernel.__name__}` cannot run")
+        return True
 
-    def _execute(
-        self, compiled: CompiledKernel, grid: Grid, binding: Binding, device: int, stream: int | None = None
-    ) -> None:
-        variant = compiled.variant
-        if variant.target is None:
-            # The program chose the interpreter itself.
-            _execute(compiled, grid, binding, device, stream)
-            return
-        while all(grid) and not _passes_guard(compiled, grid, binding):
-            compiled = compiled.fallback()
-        self._record(variant.kernel, variant.arguments, compiled.variant.options, compiled)
+    def _execute(self, compiled: CompiledKernel, grid: Grid, binding: Binding) -> None:
+        try:
+            while all(grid) and not _passes_guard(compiled, grid, binding):
+                compiled = compiled.fallback()
+        except KernelError as error:
+            if self._refuse(compiled.variant, error):
+                return
+            raise
+        self._record(compiled.variant, compiled)
         nbytes = sum(span.nbytes for _, array in binding.arrays.values() if (span := view_span(array)))
         if self._trying or not self._results.admit(f"`{compiled.name}`", nbytes, math.prod(grid)):
             return
         try:
             if compiled not in self._interpreted:
-                self._interpreted[compiled] = CompiledKernel(variant._replace(target=None))
-            _execute(self._interpreted[compiled], grid, binding, CPU)
+                self._interpreted[compiled] = CompiledKernel(compiled.variant._replace(target=None))
+            self._interpreted[compiled].program(CPU).launch(grid, binding, None)
         except DespinaError as error:
             self._results.abandon(f"`{compiled.name}` failed on the interpreter: {str(error).splitlines()[0]}")
 
@@ -185,8 +187,3 @@ def _passes_guard(compiled: CompiledKernel, grid: Grid, binding: Binding) -> boo
     if conditions.encode(inputs, lambda *geometry: b"") is None:
         return False
     return not any_overlap([sources[at] for at, _ in slots], (), lowered.disjoint)
-
-
-def _divert(owner: type, name: str, method: Callable[..., Any]) -> None:
-    """A bound method on a class would not be given the instance, and a plain function is."""
-    setattr(owner, name, lambda *args, **kwargs: method(*args, **kwargs))

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy
 import numpy.testing
 
-from despina import testing
 from despina.compat import pytorch
 from despina.core import settings
 from despina.core.errors import DespinaWarning
@@ -24,7 +23,7 @@ from despina.explain.findings import TargetFindings
 from despina.explain.imitation import imitate_card, is_library
 from despina.explain.recorder import Recorder
 from despina.explain.results import Results
-from despina.runtime import timing
+from despina.runtime.hooks import hooks
 
 
 class Request(NamedTuple):
@@ -44,7 +43,8 @@ def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) 
     results = Results(request.compute_all)
     recorder, findings = Recorder(results), TargetFindings(target.name)
     recorder.install()
-    _excuse_checks_and_timers(results)
+    hooks.timing_hook = _call_once
+    _stub_numpy_checks(results)
 
     def adapt(torch: ModuleType) -> None:
         imitate_card(torch, target, results)
@@ -70,20 +70,14 @@ def _note_stop(findings: TargetFindings, kind: type[BaseException], error: BaseE
     findings.stopped = ": ".join([f"{kind.__name__}{where}", *str(error).strip().splitlines()[:1]])
 
 
-def _excuse_checks_and_timers(results: Results) -> None:
+def _stub_numpy_checks(results: Results) -> None:
     for name in ("assert_allclose", "assert_array_equal", "assert_equal", "assert_array_almost_equal"):
         results.excuse(numpy.testing, name, None)
     results.excuse(numpy, "allclose", True)
     results.excuse(numpy, "array_equal", True)
-    for name in ("do_bench", "do_bench_cudagraph"):
-        setattr(timing, name, _call_once)
-        setattr(testing, name, _call_once)
-        setattr(testing, f"{name}_proton", _call_once)
 
 
-def _call_once(
-    fn: Callable[[], object], *budgets: Any, quantiles: Any = None, return_mode: str = "mean", **options: Any
-) -> Any:
+def _call_once(fn: Callable[[], object]) -> float:
     """A timer that reports one millisecond."""
     fn()
-    return timing.summarize([1.0], quantiles, return_mode)
+    return 1.0

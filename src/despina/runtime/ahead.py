@@ -13,12 +13,13 @@ from despina.runtime.arguments.arrays import CPU
 from despina.runtime.arguments.binding import specialize
 from despina.runtime.arguments.placement import default_device, place_on
 from despina.runtime.arguments.signature import ASTSource, GPUTarget
+from despina.runtime.backends.ptx import lower_variant
+from despina.runtime.backends.selection import backend_for
 from despina.runtime.compiled import CompiledKernel
 from despina.runtime.errors import ArgumentError, without_compiler_frames
-from despina.runtime.gpu import cuda
 from despina.runtime.jit import JITFunction, Prepared, warmup_listener
 from despina.runtime.options import IGNORED_OPTIONS, OPTION_NAMES, parse_options
-from despina.runtime.variant import Variant, lower_variant
+from despina.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -83,8 +84,9 @@ class AsyncCompileMode:
     def _submit(self, prepared: Prepared) -> None:
         self.prepared.append(prepared)
         compiled, _, device = prepared
-        if device != CPU and compiled not in self._futures:
-            self._futures[compiled] = self._executor.submit(compiled.assemble, cuda.card(device))
+        if compiled not in self._futures:
+            backend = backend_for(device, compiled.variant.target)
+            self._futures[compiled] = self._executor.submit(backend.prepare, compiled)
 
     def __enter__(self) -> AsyncCompileMode:
         self._token = warmup_listener.set(self._submit)

@@ -60,6 +60,13 @@ class Hooks:
         # A true result cancels the compilation and its launch.
         self.jit_cache_hook: Any = None
         self.jit_post_compile_hook: Any = None
+        # The rest are not Triton's. This receives a variant that does not compile, and the error. A true result
+        # passes over the launch, where the error would be raised.
+        self.refusal_hook: Any = None
+        # It receives an autotuner and the arguments of a launch, and takes the place of the autotuner's `run`.
+        self.autotune_hook: Any = None
+        # It receives the function that `do_bench` or `do_bench_cudagraph` is to time, and gives its milliseconds.
+        self.timing_hook: Any = None
 
     def __setattr__(self, name: str, hook: Any) -> None:
         super().__setattr__(name, hook)

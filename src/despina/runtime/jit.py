@@ -11,17 +11,19 @@ from types import MethodType, SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from despina.core import settings
+from despina.core.errors import KernelError
 from despina.core.targets import Target
 from despina.language.arguments import Argument
 from despina.language.dependencies import Dependencies
 from despina.language.parameters import KernelParam
 from despina.language.source import MISSING, KernelFunction, SourceFunction
 from despina.runtime.arguments import specialization
-from despina.runtime.arguments.arrays import CPU, MockTensor
+from despina.runtime.arguments.arrays import MockTensor
 from despina.runtime.arguments.binding import Binding, argument_key, constant_key, specialize
 from despina.runtime.arguments.parameters import checked_grid
 from despina.runtime.arguments.placement import default_device, place_of, place_on
 from despina.runtime.arguments.signature import ASTSource
+from despina.runtime.backends.selection import backend_for
 from despina.runtime.compiled import CompiledKernel
 from despina.runtime.dispatch import Dispatcher, make_binder
 from despina.runtime.errors import GlobalChangedError, without_compiler_frames
@@ -158,8 +160,8 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         arguments, given = specialization.deserialize(self, specialization_data)
         device, target = place_on(default_device(current), current)
         compiled = self._compiled(arguments, parse_options(given, current), target, device, is_warmup=True)
-        if compiled is not None and device != CPU:
-            compiled.assemble(cuda.card(device))
+        if compiled is not None:
+            backend_for(device, target).prepare(compiled)
         return compiled
 
     @without_compiler_frames
@@ -169,8 +171,8 @@ class JITFunction(KernelFunction, KernelInterface[T]):
             return None
         if listener := warmup_listener.get():
             listener(prepared)
-        elif prepared.device != CPU:
-            prepared.compiled.assemble(cuda.card(prepared.device))
+        else:
+            backend_for(prepared.device, prepared.compiled.variant.target).prepare(prepared.compiled)
         return prepared.compiled
 
     @without_compiler_frames
@@ -180,11 +182,12 @@ class JITFunction(KernelFunction, KernelInterface[T]):
             return None
         compiled, binding, device = prepared
         sizes = checked_grid(grid(dict(zip(self.arg_names, values))) if callable(grid) else grid)
-        launch = None if device == CPU else compiled.launcher(cuda.card(device))
+        program = compiled.program(device)
+        launch = program.direct_launch
         metadata = compiled.launch_metadata(sizes, cuda.current_stream(device) if launch else None, *values)
         if metadata and hooks.launch_enter_hook:
             hooks.launch_enter_hook(metadata)
-        compiled.execute(sizes, binding, device)
+        program.launch(sizes, binding, None)
         if metadata and hooks.launch_exit_hook:
             hooks.launch_exit_hook(metadata)
         # No key tells pinned host memory from the rest, and a selector does not order streams.
@@ -219,9 +222,14 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         kernels = self.device_caches[device][0]
         key = (self.checked_key(), settings.epoch), (tuple(map(argument_key, arguments)), options, target)
         if key not in kernels:
-            with _compiling:
-                if key not in kernels:
-                    self._compile(Variant(self, arguments, options, target), key, device, is_warmup)
+            variant = Variant(self, arguments, options, target)
+            try:
+                with _compiling:
+                    if key not in kernels:
+                        self._compile(variant, key, device, is_warmup)
+            except KernelError as error:
+                if not (hooks.refusal_hook and hooks.refusal_hook(variant, error)):
+                    raise
         return kernels.get(key)
 
     def _compile(self, variant: Variant, key: Key, device: int, is_warmup: bool) -> None:
@@ -234,7 +242,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
                 self._accept_side_effects()
                 return
         if not self._call_hook(hooks.jit_cache_hook, variant, device, is_warmup):
-            kernels[key] = CompiledKernel(variant, function)
+            kernels[key] = CompiledKernel(variant, function, device)
             self._accept_side_effects()
             self._call_hook(hooks.jit_post_compile_hook, variant, device, is_warmup)
 

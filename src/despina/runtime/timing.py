@@ -13,6 +13,7 @@ from despina.runtime.arguments.placement import default_device
 from despina.runtime.errors import ArgumentError
 from despina.runtime.gpu import cuda
 from despina.runtime.gpu.device_memory import scratch, synchronize
+from despina.runtime.hooks import hooks
 
 # Writing this much evicts the L2 cache of any card, and keeps the GPU busy while the host launches what is timed.
 FLUSH_BYTES = 256 << 20
@@ -35,6 +36,8 @@ def do_bench(
     The result is the `quantiles` if they are given, and otherwise what `return_mode` names.
     """
     _check_mode(return_mode)
+    if hooks.timing_hook:
+        return summarize([hooks.timing_hook(fn)], quantiles, return_mode)
     fn()
     on_cpu = default_device(settings.current()) == CPU
     flush = None if on_cpu else scratch(FLUSH_BYTES)
@@ -65,9 +68,11 @@ def do_bench_cudagraph(
     return_mode: str = "mean",
 ) -> Any:
     """Like `do_bench`, but `fn` is replayed from a CUDA graph, without its host time and with a warm L2 cache."""
+    _check_mode(return_mode)
+    if hooks.timing_hook:
+        return summarize([hooks.timing_hook(fn)], quantiles, return_mode)
     import torch
 
-    _check_mode(return_mode)
     if not torch.cuda.is_available():
         raise TargetError("a CUDA graph needs a GPU; use `do_bench`, which also times the CPU")
     tensors = list(grad_to_none or ())
@@ -127,7 +132,7 @@ def _host_times(fn: Callable[[], object], count: int, prepare: Callable[[], None
 
 
 def _event_times(fn: Callable[[], object], count: int, prepare: Callable[[], None]) -> list[float]:
-    cuda.current_card().adopt_thread()
+    cuda.get_device().adopt_thread()
     stream = _stream()
     events = [(cuda.call("cuEventCreate", 0), cuda.call("cuEventCreate", 0)) for _ in range(count)]
     try:

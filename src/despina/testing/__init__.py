@@ -57,9 +57,9 @@ def nvsmi(attrs: Sequence[str]) -> list[int]:
     return [int(field) for field in subprocess.check_output(command, text=True).split(",")]
 
 
-def _card(device: Any) -> cuda.Card:
+def _card(device: Any) -> cuda.Device:
     index = device if isinstance(device, int) else getattr(device, "index", None)
-    return cuda.current_card() if index is None else cuda.card(index)
+    return cuda.get_device(index)
 
 
 def get_dram_gbps(device: Any = None) -> float:

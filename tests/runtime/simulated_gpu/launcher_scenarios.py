@@ -13,6 +13,7 @@ from despina.compiler.lowered import LoweredKernel, Note, TensorMap
 from despina.core.errors import TargetError
 from despina.interp import DeviceAssertionError
 from despina.runtime import compiled
+from despina.runtime.backends import ptx as ptx_backend
 from despina.runtime.errors import ArgumentError, AssemblerError, GlobalChangedError
 from despina.runtime.gpu import assembler, cuda
 from despina.runtime.hooks import hooks
@@ -36,7 +37,7 @@ def lowering(monkeypatch):
         ptx += f".visible .entry {name}({', '.join(declared)})\n{{\n{chosen.pop('body', '')}\nret;\n}}\n"
         return LoweredKernel(name, ptx, **{"threads": 128, "shared_bytes": 0, **chosen})
 
-    monkeypatch.setattr(compiled, "lower_variant", lower)
+    monkeypatch.setattr(ptx_backend, "lower_variant", lower)
     return fields
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from despina.compiler.hidden_parameters import grid_parameter
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.arithmetic import compare, integer_arithmetic
 from despina.compiler.ptx.elements import Tile, constant, fresh_words, pack, unpack
@@ -14,10 +15,6 @@ from despina.ir.scheduled import InFlight, plain_dtype
 from despina.ir.specs import reaches_global_memory
 
 _AXES = "xyz"
-
-
-def grid_parameter(axis: int) -> str:
-    return f"grid_{_AXES[axis]}"
 
 
 class _Variables:

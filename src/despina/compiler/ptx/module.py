@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from despina.compiler.hidden_parameters import TENSOR_MAP_BYTES, hidden_parameters
 from despina.compiler.ptx import (
     atomics,
     collectives,
@@ -46,7 +47,6 @@ _FAMILIES: tuple[Any, ...] = (
 LOWERINGS: dict[str, Lowering] = {name: lower for family in _FAMILIES for name, lower in family.LOWERINGS.items()}
 # `acc_init`, `async_dot` and `mma_wait`, for each kind of MMA that has them.
 MMA_LOWERINGS: dict[MmaKind, Mapping[str, Lowering]] = {WGMMA: wgmma.LOWERINGS, TCGEN05: tcgen05.LOWERINGS}
-_TENSOR_MAP_BYTES = 128
 
 
 class Module(NamedTuple):
@@ -100,21 +100,19 @@ def _variables(emitter: Emitter) -> Iterator[str]:
 
 
 def _parameters(emitter: Emitter) -> Iterator[str]:
-    """In the order that `LoweredKernel` describes."""
     schedule = emitter.schedule
     for position, value in enumerate(schedule.function.body.args):
         yield f".param .u{8 * value.dtype.bytes} argument_{position}"
-    for number in range(len(schedule.maps)):
-        yield f".param .align 64 .b8 {tma.map_parameter(number)}[{_TENSOR_MAP_BYTES}]"
-    if emitter.assertions:
-        yield f".param .u64 {reports.STATUS_PARAMETER}"
-    if schedule.persistent:
-        yield from (f".param .u32 {control.grid_parameter(axis)}" for axis in range(3))
+    for hidden in hidden_parameters(len(schedule.maps), bool(emitter.assertions), schedule.persistent):
+        if hidden.is_integer:
+            yield f".param .u{8 * hidden.size} {hidden.name}"
+        else:
+            yield f".param .align {hidden.alignment} .b8 {hidden.name}[{hidden.size}]"
 
 
 def _parameter_bytes(schedule: Schedule) -> int:
     """An upper bound, which allows for the hidden parameters and for padding."""
-    return 8 * len(schedule.function.body.args) + _TENSOR_MAP_BYTES * (len(schedule.maps) + 1)
+    return 8 * len(schedule.function.body.args) + TENSOR_MAP_BYTES * (len(schedule.maps) + 1)
 
 
 def _quotable(path: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from despina.compiler.hidden_parameters import STATUS_PARAMETER
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.casts import cast
 from despina.compiler.ptx.control import program_id
@@ -15,7 +16,6 @@ from despina.core.dtypes import DType
 from despina.ir import Op, Type
 from despina.layout.bits import axis_bits, span
 
-STATUS_PARAMETER = "assertion_status"
 PRINT_ARGUMENTS = "print_arguments"
 # Three program ids, an index for each of at most 20 axes, and the value.
 PRINT_ARGUMENT_BYTES = 104

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from despina.compiler.hidden_parameters import map_parameter
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.elements import Tile, both
 from despina.compiler.ptx.emitter import Emitter
@@ -18,10 +19,6 @@ from despina.ir import Op
 from despina.ir.buffers import MBARRIER_BYTES, Boxes, Pipeline
 from despina.layout.bits import Shape, axis_bits, log2, span, without
 from despina.layout.registers import register_numbers
-
-
-def map_parameter(number: int) -> str:
-    return f"tensor_map_{number}"
 
 
 def map_address(emitter: Emitter, number: int) -> str:

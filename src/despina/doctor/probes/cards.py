@@ -15,12 +15,12 @@ def main() -> None:
     answer(cuda=cuda.driver_version())
     try:
         cuda.call("cuInit", 0)
-        answer(gpus=[_describe(cuda.card(index)) for index in range(cuda.device_count())])
+        answer(gpus=[_describe(cuda.get_device(index)) for index in range(cuda.device_count())])
     except Exception as error:
         answer(error=str(error), status=getattr(error, "status", "NO_DRIVER"))
 
 
-def _describe(card: cuda.Card) -> dict[str, object]:
+def _describe(card: cuda.Device) -> dict[str, object]:
     major, minor = card.capability
     return {
         "name": card.name,

@@ -37,7 +37,7 @@ def main(task: str, place: str = "") -> None:
 def _locate() -> None:
     wanted = settings.current().target
     try:
-        card = cuda.card(0)
+        card = cuda.get_device(0)
         target = card.target_for(wanted)
     except DespinaError as error:
         target = wanted or TARGETS[_SIMULATED_BY_DEFAULT]

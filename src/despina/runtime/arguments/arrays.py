@@ -223,7 +223,7 @@ def allocation_span(array: Array) -> Span | None:
         return view_span(Array(source, source.__array_interface__["data"][0], array.dtype, CPU))
     span = view_span(array)
     if span is None and array.device != CPU:
-        with cuda.card(array.device).active():
+        with cuda.get_device(array.device).active():
             return Span(*map(int, cuda.call("cuMemGetAddressRange", array.address)))
     return span
 

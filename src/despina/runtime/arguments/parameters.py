@@ -18,8 +18,6 @@ from despina.core.floats import float_bits, round_float
 from despina.core.tensor_map import TensorMap
 from despina.runtime.errors import GENERATED, ArgumentError
 
-TENSOR_MAP_BYTES = 128
-TENSOR_MAP_ALIGNMENT = 64
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 _FLOAT_CODES = {dtypes.float32: "f", dtypes.float64: "d"}
@@ -86,9 +84,9 @@ class ParameterLayout(NamedTuple):
 
 def parameter_layout(types: Sequence[DType], lowered: LoweredKernel) -> ParameterLayout:
     fields = [(_code(dtype), dtype.bytes) for dtype in types]
-    fields += [(f"{TENSOR_MAP_BYTES}s", TENSOR_MAP_ALIGNMENT)] * len(lowered.tensor_maps)
-    fields += [("Q", 8)] * bool(lowered.assertions)
-    fields += [("I", 4)] * (3 * bool(lowered.resident))
+    for hidden in lowered.hidden_parameters:
+        code = _INTEGER_CODES[hidden.size].upper() if hidden.is_integer else f"{hidden.size}s"
+        fields.append((code, hidden.alignment))
     codes, offsets, end = "", [], 0
     for code, alignment in fields:
         padding = -end % alignment

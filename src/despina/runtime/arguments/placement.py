@@ -32,7 +32,7 @@ def default_device(settings: Settings) -> int:
 
 
 def place_on(device: int, settings: Settings) -> Place:
-    target = settings.target if device == CPU else cuda.card(device).target_for(settings.target)
+    target = settings.target if device == CPU else cuda.get_device(device).target_for(settings.target)
     return Place(device, target and target.without(settings.disable))
 
 

@@ -23,6 +23,7 @@ from despina.runtime.autotune.config import Config
 from despina.runtime.autotune.snapshot import CannotSave, Snapshot, updated_in_place
 from despina.runtime.errors import AssemblerError, AutotunerError, warn, without_compiler_frames
 from despina.runtime.gpu import cuda
+from despina.runtime.hooks import hooks
 from despina.runtime.jit import JITFunction, KernelInterface, Prepared
 
 # These rule out one configuration. Any other error is the kernel's, and is raised.
@@ -102,6 +103,8 @@ class Autotuner(KernelInterface[Any]):
         self.restore_copies = {}
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if hooks.autotune_hook:
+            return hooks.autotune_hook(self, *args, **kwargs)
         config = self.configs[0]
         if len(self.configs) > 1:
             if self._tuned_for and self._kernel and self._kernel.checked_key() != self._tuned_for:
@@ -190,7 +193,7 @@ class Autotuner(KernelInterface[Any]):
     def _entry_name(self, key: tuple[Any, ...], configs: Sequence[Config], launch: Prepared) -> str:
         """The first candidate's hash covers its IR. `cache_key` covers the branches that only the others compile."""
         compiled = launch.compiled
-        machine = cuda.card(launch.device).name if launch.device != CPU else "cpu"
+        machine = cuda.get_device(launch.device).name if launch.device != CPU else "cpu"
         candidates = [constant_key(config.all_kwargs()) for config in configs]
         parts = compiled.hash, compiled.variant.kernel.cache_key, constant_key(key), candidates, machine
         return cache.key_of(*parts) + ".tuning"

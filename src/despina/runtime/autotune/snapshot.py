@@ -73,7 +73,7 @@ class Snapshot:
             if device == CPU:
                 ctypes.memmove(destination, source, span.nbytes)
             else:
-                cuda.card(device).adopt_thread()
+                cuda.get_device(device).adopt_thread()
                 cuda.call("cuMemcpyDtoDAsync", destination, source, span.nbytes, cuda.current_stream(device))
 
 

@@ -49,7 +49,7 @@ class LoadedFunction(NamedTuple):
     handle: Any
     registers: int
     local_bytes: int
-    most_threads: int
+    max_threads: int
     assembly: Assembly
 
 
@@ -88,9 +88,9 @@ def release_of(program: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def machine_of(target: Target, card_sm: int | None = None) -> str:
+def machine_of(target: Target, gpu_sm: int | None = None) -> str:
     """The architecture to assemble for. PTX without an "a" is assembled for the card that will run it."""
-    return target.arch if target.arch.endswith("a") else f"sm_{card_sm or target.sm}"
+    return target.arch if target.arch.endswith("a") else f"sm_{gpu_sm or target.sm}"
 
 
 def assemble(ptx: str, machine: str, settings: Settings) -> Assembly | None:
@@ -140,10 +140,10 @@ def _refusal(assembler: str, log: str, ptx: str) -> AssemblerError:
     return AssemblerError("\n".join([f"{assembler} refused the PTX:", *log.strip().splitlines()[:20], *quoted, remedy]))
 
 
-def load(card: cuda.Card, lowered: LoweredKernel, assembly: Assembly | None) -> LoadedFunction:
+def load(gpu: cuda.Device, lowered: LoweredKernel, assembly: Assembly | None) -> LoadedFunction:
     """Load a cubin, or with no `assembly` have the driver translate the PTX."""
     attributes = cuda.bindings().CUfunction_attribute
-    with card.active():
+    with gpu.active():
         if assembly is None:
             module, assembly = _translate(lowered.ptx)
         else:
@@ -152,11 +152,11 @@ def load(card: cuda.Card, lowered: LoweredKernel, assembly: Assembly | None) -> 
         if lowered.shared_bytes > _SHARED_WITHOUT_OPT_IN:
             opt_in = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             cuda.call("cuFuncSetAttribute", handle, opt_in, lowered.shared_bytes)
-        registers, local_bytes, most_threads = (
+        registers, local_bytes, max_threads = (
             int(cuda.call("cuFuncGetAttribute", getattr(attributes, f"CU_FUNC_ATTRIBUTE_{name}"), handle))
             for name in ("NUM_REGS", "LOCAL_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
         )
-    return LoadedFunction(module, handle, registers, local_bytes, most_threads, assembly)
+    return LoadedFunction(module, handle, registers, local_bytes, max_threads, assembly)
 
 
 def _translate(ptx: str) -> tuple[Any, Assembly]:

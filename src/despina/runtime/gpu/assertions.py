@@ -30,12 +30,12 @@ def assertion_error(message: str) -> Exception:
     return DeviceAssertionError(message)
 
 
-def watch(card: cuda.Card, kernel: str, messages: Sequence[str]) -> int:
+def watch(gpu: cuda.Device, kernel: str, messages: Sequence[str]) -> int:
     """The address of a zeroed record for this kernel, which is the same on the host and on every GPU."""
     driver = cuda.bindings()
     with _lock:
         if not _free_addresses:
-            with card.active():
+            with gpu.active():
                 flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
                 page = int(cuda.call("cuMemHostAlloc", _PAGE_BYTES, flags))
             ctypes.memset(page, 0, _PAGE_BYTES)

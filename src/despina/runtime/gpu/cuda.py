@@ -1,4 +1,4 @@
-"""The CUDA driver, through cuda-bindings: cards, contexts, and the caller's current device and stream."""
+"""The CUDA driver, through cuda-bindings: devices, contexts, and the caller's current device and stream."""
 
 from __future__ import annotations
 
@@ -58,8 +58,8 @@ def device_count() -> int:
     return _probe()[0]
 
 
-class Card:
-    """One GPU. Get it from `card`."""
+class Device:
+    """One GPU. Get it from `get_device`."""
 
     def __init__(self, index: int) -> None:
         count, reason = _probe()
@@ -132,9 +132,12 @@ class Card:
                 call("cuCtxPopCurrent")
 
 
-@functools.cache
-def card(index: int) -> Card:
-    return Card(index)
+_device = functools.cache(Device)
+
+
+def get_device(index: int | None = None) -> Device:
+    """By default, the current one."""
+    return _device(current_device() if index is None else index)
 
 
 def torch_on_gpu() -> Any:
@@ -160,10 +163,6 @@ def current_device() -> int:
     return 0 if status else int(device)
 
 
-def current_card() -> Card:
-    return card(current_device())
-
-
 def current_stream(device: int) -> int:
     torch = torch_on_gpu()
     return torch_readers(torch)[1](device) if torch else 0
@@ -171,7 +170,7 @@ def current_stream(device: int) -> int:
 
 def is_capturing() -> bool:
     """Whether the current stream is being captured into a CUDA graph."""
-    gpu = current_card()
+    gpu = get_device()
     with gpu.active():
         return bool(int(call("cuStreamIsCapturing", current_stream(gpu.index))))
 

@@ -18,7 +18,7 @@ def synchronize() -> None:
     if not cuda.device_count():
         return
     try:
-        with cuda.current_card().active():
+        with cuda.get_device().active():
             cuda.call("cuCtxSynchronize")
     finally:
         assertions.raise_failures()
@@ -30,11 +30,11 @@ class DeviceArray:
     def __init__(self, shape: Sequence[int], dtype: Any) -> None:
         self.shape, self.dtype = tuple(shape), dtype
         self.nbytes = math.prod(self.shape) * element_type(dtype).bytes
-        self._card = cuda.current_card()
-        self.device = self._card.index
-        with self._card.active():
+        self._gpu = cuda.get_device()
+        self.device = self._gpu.index
+        with self._gpu.active():
             self._address = int(cuda.call("cuMemAlloc", max(self.nbytes, 1)))
-        weakref.finalize(self, _free, self._card, self._address).atexit = False
+        weakref.finalize(self, _free, self._gpu, self._address).atexit = False
 
     @classmethod
     def from_numpy(cls, array: Any) -> DeviceArray:
@@ -56,15 +56,15 @@ class DeviceArray:
         return contiguous_strides(self.shape)
 
     def _copy(self, destination: int, source: int) -> None:
-        with self._card.active():
+        with self._gpu.active():
             synchronize()
             cuda.call("cuMemcpy", destination, source, self.nbytes)
             synchronize()
 
 
-def _free(card: cuda.Card, address: int) -> None:
+def _free(gpu: cuda.Device, address: int) -> None:
     # After a trap the context refuses every call, and its memory goes with it.
-    with contextlib.suppress(DriverError), card.active():
+    with contextlib.suppress(DriverError), gpu.active():
         cuda.call("cuMemFree", address)
 
 

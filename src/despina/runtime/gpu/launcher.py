@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from despina.compiler.hidden_parameters import in_order
 from despina.compiler.lowered import LoweredKernel
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits
@@ -44,7 +45,7 @@ class Launcher:
 
     def __init__(
         self,
-        card: cuda.Card,
+        gpu: cuda.Device,
         function: Any,
         lowered: LoweredKernel,
         slot_types: Sequence[DType | None],
@@ -53,7 +54,7 @@ class Launcher:
         cooperative: bool,
         fallback: Callable[[], Launch],
     ) -> None:
-        self._card, self._function, self._lowered, self._fallback = card, function, lowered, fallback
+        self._gpu, self._function, self._lowered, self._fallback = gpu, function, lowered, fallback
         self._slot_types = slot_types
         self._types = [dtype for dtype in slot_types if dtype is not None]
         layout = parameter_layout(self._types, lowered)
@@ -61,11 +62,13 @@ class Launcher:
         self._conditions = Conditions(lowered) if lowered.guard or lowered.tensor_maps else None
         self._maps: dict[tuple[int, ...], tuple[bytes, ...] | None] = {}
         self._local = threading.local()
-        wanted = [_COOPERATIVE] * cooperative + [_PROGRAMMATIC_STREAM_SERIALIZATION] * dependent
+        wanted = [_COOPERATIVE] if cooperative else []
+        if dependent:
+            wanted.append(_PROGRAMMATIC_STREAM_SERIALIZATION)
         self._attributes = ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(number, 1) for number in wanted))
         self._attribute_fields = (ctypes.addressof(self._attributes) if wanted else 0, len(wanted))
-        self._record = (assertions.watch(card, lowered.name, lowered.assertions),) if lowered.assertions else ()
-        self._most_blocks = lowered.resident and lowered.resident * card.attribute("MULTIPROCESSOR_COUNT")
+        self._status = assertions.watch(gpu, lowered.name, lowered.assertions) if lowered.assertions else None
+        self._max_blocks = lowered.resident and lowered.resident * gpu.attribute("MULTIPROCESSOR_COUNT")
         self.launch: Launch = self._generate()
 
     def _generate(self) -> Launch:
@@ -77,11 +80,10 @@ class Launcher:
             for index, (slot, dtype) in enumerate(zip(parameters, self._types))
         ]
         grid = ["x", "y", "z"]
-        blocks, programs = (
-            ([f"min(x * y * z, {self._most_blocks})", "1", "1"], grid) if self._most_blocks else (grid, [])
-        )
+        blocks = [f"min(x * y * z, {self._max_blocks})", "1", "1"] if self._max_blocks else grid
+        hidden = in_order(self._lowered.hidden_parameters, maps, self._status, grid)
         config = [*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, "stream"]
-        packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *maps, *self._record, *programs]))
+        packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *hidden]))
         signature = ", ".join([*grid, "stream", *slots, "sources"])
         lines = [f"def launch({signature}):", "  if not (x and y and z): return"]
         if pairs := [tuple(slots.index(parameters[index]) for index in pair) for pair in self._lowered.disjoint]:
@@ -123,7 +125,7 @@ class Launcher:
         return generate("launch", lines, scope)  # type: ignore[no-any-return]
 
     def _prepare_thread(self) -> tuple[memoryview, Any, int]:
-        self._card.adopt_thread()
+        self._gpu.adopt_thread()
         table_at = self._struct.size + -self._struct.size % 8
         room = ctypes.create_string_buffer(_BUFFER_ALIGNMENT + table_at + 8 * len(self._offsets))
         skip = -ctypes.addressof(room) % _BUFFER_ALIGNMENT
@@ -136,7 +138,7 @@ class Launcher:
 
     def _encode_maps(self, key: tuple[int, ...]) -> tuple[bytes, ...] | None:
         assert self._conditions is not None
-        self._card.adopt_thread()
+        self._gpu.adopt_thread()
         if len(self._maps) >= _REMEMBERED_MAPS:
             self._maps.clear()
         maps = self._maps[key] = self._conditions.encode(key, tensor_maps.encode)
@@ -149,21 +151,20 @@ class Launcher:
         try:
             handle = int(getattr(stream, "cuda_stream", stream) or 0)
             grid = checked_grid(grid)
-            blocks, programs = (
-                ((min(math.prod(grid), self._most_blocks), 1, 1), grid) if self._most_blocks else (grid, ())
-            )
+            blocks = (min(math.prod(grid), self._max_blocks), 1, 1) if self._max_blocks else grid
             config = (*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, handle)
             values = packable(parameters, self._types)
         except ArgumentError as error:
             raise ArgumentError(f"cannot launch `{self._lowered.name}`: {error}") from None
-        self._struct.pack_into(buffer, 0, *config, *self._attribute_fields, *values, *maps, *self._record, *programs)
+        hidden = in_order(self._lowered.hidden_parameters, maps, self._status, grid)
+        self._struct.pack_into(buffer, 0, *config, *self._attribute_fields, *values, *hidden)
 
     def _recover(self, status: Any, grid: Any) -> None:
         driver = cuda.bindings()
         if status in (driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, driver.CUresult.CUDA_ERROR_INVALID_HANDLE):
             # A framework may select a device without making its context current.
             _, config, table = self._local.state
-            with self._card.active():
+            with self._gpu.active():
                 (status,) = driver.cuLaunchKernelEx(config, self._function, table, 0)
         if status:
             assertions.raise_failures()

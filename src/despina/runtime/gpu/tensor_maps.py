@@ -7,8 +7,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from despina.compiler.hidden_parameters import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from despina.core.tensor_map import TensorMap, without_large_tensor_bit
-from despina.runtime.arguments.parameters import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 from despina.runtime.gpu import cuda
 
 # Values of the driver's enumerations, by bytes: the unsigned data types, and the swizzles.

@@ -1,31 +1,27 @@
-"""Launches on the CPU: the IR on the interpreter, or PTX in the simulator."""
+"""The arguments of a launch as the back ends on the CPU need them: in host memory, with the bounds of each array."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
-import math
-import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from despina.compiler.lowered import LoweredKernel
 from despina.core import dtypes
 from despina.core.dtypes import DType
-from despina.core.tensor_map import TensorMap, without_large_tensor_bit
-from despina.runtime.accesses import Accesses
-from despina.runtime.arguments.arrays import CPU, Span, allocation_span, any_overlap, is_read_only
+from despina.runtime.arguments.arrays import CPU, Span, allocation_span, is_read_only
 from despina.runtime.arguments.binding import Binding
-from despina.runtime.arguments.parameters import Conditions, Grid, checked_number, packable, parameter_layout
+from despina.runtime.arguments.parameters import checked_number
 from despina.runtime.errors import ArgumentError
-from despina.runtime.gpu import assertions, cuda
+from despina.runtime.gpu import cuda
+
+if TYPE_CHECKING:
+    from despina.runtime.accesses import Accesses
 
 # A copy of GPU memory keeps its address modulo this, and so every alignment that a kernel was specialised on.
 _KEPT_ALIGNMENT = 1024
-# So few that even on a small grid, each block of a persistent kernel runs several programs.
-_PERSISTENT_BLOCKS = 2
 
 
 class HostLaunch(NamedTuple):
@@ -108,53 +104,8 @@ def _copies(spans: Sequence[Span]) -> Iterator[Callable[[Span], int]]:
 
 def _transfer(moves: Sequence[tuple[int, int, int]]) -> None:
     if moves:
-        with cuda.current_card().active():
+        with cuda.get_device().active():
             cuda.call("cuCtxSynchronize")
             for destination, source, nbytes in moves:
                 cuda.call("cuMemcpy", destination, source, nbytes)
             cuda.call("cuCtxSynchronize")
-
-
-class Simulation:
-    """One lowered kernel, parsed for the simulator."""
-
-    def __init__(self, lowered: LoweredKernel, types: Sequence[DType]) -> None:
-        from despina import sim
-
-        self._lowered, self._types = lowered, types
-        self._program = sim.load(lowered.ptx)
-        self._conditions = Conditions(lowered)
-        self._format = "<" + parameter_layout(types, lowered).codes
-
-    def launch(self, grid: Grid, launch: HostLaunch) -> Any:
-        """The simulator's report, or None if the guard fails and nothing was run."""
-        from despina import sim
-
-        lowered = self._lowered
-        maps = self._conditions.encode(self._conditions.select(launch.parameters, grid), _encode)
-        if maps is None or any_overlap(launch.sources, (), lowered.disjoint):
-            return None
-        record = assertions.Record()
-        fields = [*packable(launch.parameters, self._types), *maps]
-        regions = [sim.Region(*region) for region in launch.regions]
-        if lowered.assertions:
-            fields.append(ctypes.addressof(record))
-            regions.append(sim.Region("the record of assertions", ctypes.addressof(record), ctypes.sizeof(record)))
-        if lowered.resident:
-            fields += grid
-            grid = min(math.prod(grid), _PERSISTENT_BLOCKS), 1, 1
-        buffer = struct.pack(self._format, *fields)
-        try:
-            return sim.launch(self._program, grid, lowered.threads, lowered.shared_bytes, buffer, regions)
-        except sim.SimulatorError:
-            if failure := assertions.describe_failure(lowered.name, lowered.assertions, list(record)):
-                raise assertions.assertion_error(failure) from None
-            raise
-
-
-def _encode(tensor_map: TensorMap, base: int, dims: Sequence[int], strides: Sequence[int]) -> bytes:
-    from despina import sim
-
-    box, swizzle_bytes = tensor_map.box, tensor_map.swizzle_bytes
-    encoded = sim.encode_tensor_map(base, tensor_map.element_bytes, dims, strides, box, swizzle_bytes)
-    return without_large_tensor_bit(encoded)
