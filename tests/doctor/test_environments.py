@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import random
 import shlex
 import shutil
@@ -163,8 +162,9 @@ def test_two_distributions_of_triton(site):
 @pytest.mark.parametrize("real", [None, "3.4.0"])
 def test_despinas_alias_is_not_triton(site, monkeypatch, how, real):
     if how == "install":
-        root = os.path.dirname(despina.__path__[0])
-        site.customise(f"import sys; sys.path.append({root!r}); import despina; despina.install()")
+        # Despina alone, as the folder that holds it may hold a real Triton too.
+        (site.packages / "despina").symlink_to(despina.__path__[0])
+        site.customise("import despina; despina.install()")
     else:
         monkeypatch.setenv("PYTHONPATH", SITE)
     site.torch(LINUX_PIN)

@@ -7,7 +7,7 @@ import pytest
 
 import despina
 from despina.core.targets import CAPABILITIES, TARGETS
-from despina.doctor.selftest import mending, paths, session
+from despina.doctor.selftest import bisection, paths, session
 from despina.doctor.selftest.checks import compare
 
 pytestmark = pytest.mark.filterwarnings("ignore::despina.DespinaWarning")
@@ -145,7 +145,7 @@ def test_the_cure_is_exactly_the_faulty_capabilities(is_own):
         def trials(choices, faulty=faulty):
             return [faulty <= choice for choice in choices]
 
-        assert mending.cure(trials, known, "abcd", is_own) == (None if "z" in faulty else faulty | known)
+        assert bisection.find_workaround(trials, known, "abcd", is_own) == (None if "z" in faulty else faulty | known)
 
 
 @pytest.mark.parametrize(

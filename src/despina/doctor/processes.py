@@ -72,7 +72,8 @@ def cores() -> int:
 def own_module(name: str, *arguments: str) -> list[str]:
     """The command that runs `main(*arguments)` of a module of this very Despina, installed or not."""
     root = os.path.dirname(despina.__path__[0])
-    program = f"import sys; sys.path[:0] = [{root!r}] * ({root!r} not in sys.path[:2]); import {name} as m"
+    # A folder that is on the path keeps its place: site-packages must not come before PYTHONPATH or Python's library.
+    program = f"import sys\nif {root!r} not in sys.path: sys.path.insert(0, {root!r})\nimport {name} as m"
     return [sys.executable, "-c", f"{program}; m.main(*sys.argv[1:])", *arguments]
 
 

@@ -7,7 +7,7 @@ import functools
 import linecache
 import traceback
 
-from despina.explain.imitation import is_library
+from despina.explain.fake_cuda import is_library
 
 
 def program_catches_out_of_resources() -> bool:

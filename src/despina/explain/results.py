@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 LARGEST_BYTES = 4 << 20
-_MOST_PROGRAMS = 4096
+_MAX_PROGRAMS = 4096
 
 
 class Results:
@@ -25,19 +25,19 @@ class Results:
         self._programs += programs
         if not self._compute_all and nbytes > LARGEST_BYTES:
             self.abandon(f"{work} on {nbytes / 2**20:,.0f} MiB is too large for the CPU")
-        elif not self._compute_all and self._programs > _MOST_PROGRAMS:
+        elif not self._compute_all and self._programs > _MAX_PROGRAMS:
             self.abandon(f"{work} brings the launches to {self._programs:,} programs, too many for the CPU")
         return self.not_computed is None
 
     def abandon(self, reason: str) -> None:
         self.not_computed = self.not_computed or reason
 
-    def excuse(self, owner: Any, name: str, verdict: Any) -> None:
+    def stub(self, owner: Any, name: str, verdict: Any) -> None:
         """Has the comparison `owner.name` give `verdict` once results are undefined."""
         compare: Callable[..., Any] = getattr(owner, name)
 
         @functools.wraps(compare)
-        def excused(*args: Any, **kwargs: Any) -> Any:
+        def stubbed(*args: Any, **kwargs: Any) -> Any:
             return verdict if self.not_computed else compare(*args, **kwargs)
 
-        setattr(owner, name, excused)
+        setattr(owner, name, stubbed)

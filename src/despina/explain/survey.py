@@ -16,7 +16,7 @@ from despina.explain.findings import TargetFindings
 from despina.explain.worker import Request
 
 # Each process holds all of the program's tensors.
-_MOST_PROCESSES = 4
+_MAX_PROCESSES = 4
 
 
 class Visit(NamedTuple):
@@ -28,7 +28,7 @@ class Visit(NamedTuple):
 
 def survey(worker_module: str, request: Request, targets: Sequence[str]) -> Iterator[Visit]:
     """In the order of `targets`. `worker_module` passes its one argument to `worker.serve`."""
-    executor = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES))
+    executor = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES))
     try:
         yield from executor.map(lambda target: _visit(worker_module, request, target), targets)
     finally:

@@ -19,8 +19,8 @@ import numpy.testing
 from despina.compat import pytorch
 from despina.core import settings
 from despina.core.errors import DespinaWarning
+from despina.explain.fake_cuda import fake_cuda_device, is_library
 from despina.explain.findings import TargetFindings
-from despina.explain.imitation import imitate_card, is_library
 from despina.explain.recorder import Recorder
 from despina.explain.results import Results
 from despina.runtime.hooks import hooks
@@ -47,7 +47,7 @@ def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) 
     _stub_numpy_checks(results)
 
     def adapt(torch: ModuleType) -> None:
-        imitate_card(torch, target, results)
+        fake_cuda_device(torch, target, results)
 
     pytorch.ADAPTERS["torch"] = adapt
     # Each of these is also among the findings.
@@ -72,9 +72,9 @@ def _note_stop(findings: TargetFindings, kind: type[BaseException], error: BaseE
 
 def _stub_numpy_checks(results: Results) -> None:
     for name in ("assert_allclose", "assert_array_equal", "assert_equal", "assert_array_almost_equal"):
-        results.excuse(numpy.testing, name, None)
-    results.excuse(numpy, "allclose", True)
-    results.excuse(numpy, "array_equal", True)
+        results.stub(numpy.testing, name, None)
+    results.stub(numpy, "allclose", True)
+    results.stub(numpy, "array_equal", True)
 
 
 def _call_once(fn: Callable[[], object]) -> float:

@@ -26,9 +26,9 @@ _OPTIONS = ("num_warps", "num_stages")
 _TILE_NAME = re.compile(r"block|blk|tile|chunk|step|^b_?[a-z]{1,2}$", re.IGNORECASE)
 _DEPTH_NAME = re.compile(r"stages", re.IGNORECASE)
 _SMALLEST_DOT = 16
-_MOST_WARPS = 32
-_MOST_LOWERINGS = 40
-_MOST_SHAPE_GUESSES = 64
+_MAX_WARPS = 32
+_MAX_LOWERINGS = 40
+_MAX_SHAPE_GUESSES = 64
 
 
 def find_fit(variant: Variant, lower: Callable[[Variant], object]) -> Changes | None:
@@ -89,7 +89,7 @@ class _Search:
     def demand(self, changes: Changes) -> float:
         """0 if the kernel fits, else its need as a multiple of the limit. Infinite if it is invalid, or untried."""
         key = frozenset(changes.items())
-        if key not in self._demands and len(self._demands) < _MOST_LOWERINGS:
+        if key not in self._demands and len(self._demands) < _MAX_LOWERINGS:
             try:
                 self._lower(changed(self._variant, changes))
                 self._demands[key] = 0
@@ -136,7 +136,7 @@ class _Search:
         if not changes:
             warps = variant.options.compile.num_warps
             for count in (2 * warps, warps // 2):
-                if 1 <= count <= _MOST_WARPS and self.demand({"num_warps": count}) == 0:
+                if 1 <= count <= _MAX_WARPS and self.demand({"num_warps": count}) == 0:
                     yield {"num_warps": count}
 
     def _with_descriptors(self, changes: Changes, extent: int) -> Iterator[Changes]:
@@ -147,7 +147,7 @@ class _Search:
         shapes = _block_shapes(changed(self._variant, changes))
         axes = [(name, axis) for name, shape in shapes.items() for axis, size in enumerate(shape) if size == extent]
         subsets = (subset for count in range(1, len(axes) + 1) for subset in itertools.combinations(axes, count))
-        for subset in (*itertools.islice(subsets, _MOST_SHAPE_GUESSES), ()):
+        for subset in (*itertools.islice(subsets, _MAX_SHAPE_GUESSES), ()):
             step = changes | {
                 name: tuple(size // 2 if (name, axis) in subset else size for axis, size in enumerate(shapes[name]))
                 for name, _ in subset

@@ -11,7 +11,7 @@ from despina.core.settings import Settings
 from despina.language.constants import unwrap
 from despina.runtime.errors import ArgumentError, OptionError, UnknownOptionError
 
-_MOST_WARPS = 32
+_MAX_WARPS = 32
 _USED = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug", "launch_pdl")
 OPTION_NAMES = (*_USED, "launch_cooperative_grid")
 # These steer parts of Triton that have no counterpart here, and do not change what a kernel computes.
@@ -47,8 +47,8 @@ def parse_options(given: Mapping[str, Any], settings: Settings) -> LaunchOptions
             f"kernel, and the launch options are {', '.join(OPTION_NAMES)}"
         )
     num_warps = _integer(chosen, "num_warps", 1) or CompileOptions().num_warps
-    if num_warps & (num_warps - 1) or num_warps > _MOST_WARPS:
-        raise OptionError(f"num_warps must be a power of 2 from 1 to {_MOST_WARPS}, not {num_warps}")
+    if num_warps & (num_warps - 1) or num_warps > _MAX_WARPS:
+        raise OptionError(f"num_warps must be a power of 2 from 1 to {_MAX_WARPS}, not {num_warps}")
     num_stages = _integer(chosen, "num_stages", 0)
     options = CompileOptions(
         num_warps=num_warps,

@@ -19,7 +19,7 @@ from despina.runtime.hooks import hooks
 FLUSH_BYTES = 256 << 20
 _ESTIMATING_RUNS = 5
 _GRAPH_REPLAYS = 10
-_MOST_CALLS_IN_GRAPH = 1000
+_MAX_CALLS_IN_GRAPH = 1000
 _RETURN_MODES = ("min", "max", "mean", "median", "all")
 
 
@@ -80,7 +80,7 @@ def do_bench_cudagraph(
     with torch.cuda.stream(torch.cuda.Stream()):
         fn()
         estimate = min(_event_times(fn, _ESTIMATING_RUNS, lambda: _clear_gradients(tensors)))
-        calls = max(1, int(min(rep / max(estimate, 1e-6), _MOST_CALLS_IN_GRAPH)))
+        calls = max(1, int(min(rep / max(estimate, 1e-6), _MAX_CALLS_IN_GRAPH)))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for _ in range(calls):

@@ -14,7 +14,7 @@ from despina.doctor.environment import COMPONENTS, TRITON, Component, Demand, En
 from despina.doctor.findings import Finding, Fix, counted, listed
 from despina.doctor.remedies import WITHOUT_TRITON
 
-_MOST_LINES = 8
+_MAX_LINES = 8
 
 
 def check(stack: Stack) -> Results:
@@ -116,8 +116,8 @@ def _other_requirements(stack: Stack) -> Results:
         evidence = [
             f"{demand}, and {f'{package.version} is' if package else 'it is not'} installed" for demand, package in gaps
         ]
-        if len(evidence) > _MOST_LINES:
-            evidence[_MOST_LINES - 1 :] = [f"and {len(evidence) - _MOST_LINES + 1} more"]
+        if len(evidence) > _MAX_LINES:
+            evidence[_MAX_LINES - 1 :] = [f"and {len(evidence) - _MAX_LINES + 1} more"]
         wanted = dict.fromkeys(f"{demand.name}{demand.requirement.specifier}" for demand, _ in gaps)
         title = f"{gaps[0][0].owner.name} has {counted(len(gaps), 'unmet requirement')}"
         yield Finding(

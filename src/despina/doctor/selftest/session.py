@@ -17,9 +17,9 @@ from despina.doctor.findings import Finding, Fix, Report, Row, listed
 from despina.doctor.logs.text import last_exception
 from despina.doctor.processes import Job, Outcome
 from despina.doctor.remedies import Pip
-from despina.doctor.selftest import mending, paths
+from despina.doctor.selftest import bisection, paths
+from despina.doctor.selftest.bisection import Disabled
 from despina.doctor.selftest.checks import Comparison
-from despina.doctor.selftest.mending import Disabled
 
 # The keys of `operators.CHECKS`, which cannot be imported without PyTorch.
 OPERATORS = (
@@ -28,7 +28,7 @@ OPERATORS = (
     *("matmul-ragged", "moe", "attention", "attention-backward", "paged-decode", "norms", "rope-swiglu-sample"),
 )
 _WORKER = "despina.doctor.selftest.worker"
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 _PIP = Pip(system="Windows" if os.name == "nt" else "Linux")
 
 
@@ -108,21 +108,21 @@ def selftest(target: str | None, only: Sequence[str], timeout: float, progress: 
     names = [name for name in chosen if _capability(name) in ("", *capabilities)]
     if not names:
         raise DespinaError(f"{place['target']} does not have {listed(chosen, 'or')}")
-    at_once = min(processes.cores(), place.get("room", _MOST_WORKERS), _MOST_WORKERS)
+    at_once = min(processes.cores(), place.get("room", _MAX_WORKERS), _MAX_WORKERS)
     runner = _Runner(bool(card), wanted if card else place["target"], timeout, at_once, progress)
 
-    excuses = {name: excuse for name in names if (excuse := _excuse(name, disabled))}
+    skipped = {name: reason for name in names if (reason := _reason_to_skip(name, disabled))}
     # The operators take longest, so they start first.
-    trials = [(name, disabled) for name in sorted(names, key=paths.CHECKS.__contains__) if name not in excuses]
+    trials = [(name, disabled) for name in sorted(names, key=paths.CHECKS.__contains__) if name not in skipped]
     outcomes = {name: outcome for (name, _), outcome in zip(trials, runner.run(trials, "Checking"))}
-    excuses |= {name: outcome.answers["skipped"] for name, outcome in outcomes.items() if "skipped" in outcome.answers}
+    skipped |= {name: outcome.answers["skipped"] for name, outcome in outcomes.items() if "skipped" in outcome.answers}
     rows = [
-        Row(name, "skipped", "", [excuses[name]]) if name in excuses else _row(name, outcomes[name]) for name in names
+        Row(name, "skipped", "", [skipped[name]]) if name in skipped else _row(name, outcomes[name]) for name in names
     ]
 
-    ran = {name: outcomes[name] for name in names if name not in excuses}
+    ran = {name: outcomes[name] for name in names if name not in skipped}
     findings = _diagnose(runner, ran, disabled, [name for name in capabilities if name not in disabled])
-    if reason := next((excuses[name] for name in OPERATORS if name in excuses), ""):
+    if reason := next((skipped[name] for name in OPERATORS if name in skipped), ""):
         fix = Fix("See what PyTorch needs here", ["despina doctor"])
         findings.append(
             Finding("operators-unchecked", "warning", "", "The operators were not checked", [reason], [fix])
@@ -157,7 +157,7 @@ def _capability(name: str) -> str:
     return paths.CHECKS[name].capability if name in paths.CHECKS else ""
 
 
-def _excuse(name: str, disabled: Disabled) -> str:
+def _reason_to_skip(name: str, disabled: Disabled) -> str:
     if _capability(name) in disabled:
         return "DESPINA_DISABLE turns it off"
     return "PyTorch is not installed" if name in OPERATORS and not importlib.util.find_spec("torch") else ""
@@ -176,20 +176,20 @@ def _row(name: str, outcome: Outcome) -> Row:
 
 def _diagnose(runner: _Runner, outcomes: dict[str, Outcome], disabled: Disabled, suspects: list[str]) -> list[Finding]:
     failed = {name: faults for name, outcome in outcomes.items() if (faults := failures(outcome))}
-    # A failure that does not repeat must not be taken for one that a setting mended.
+    # A failure that does not repeat must not be taken for one that a setting fixed.
     for name in failed:
         del runner.outcomes[name, disabled]
     again = runner.run([(name, disabled) for name in failed], "Repeating what failed")
-    fickle = [name for name, outcome in zip(failed, again) if not failures(outcome)]
-    setting, mended, hopeless = disabled, [], []
-    for name in (name for name in failed if name not in fickle):
+    flaky = [name for name, outcome in zip(failed, again) if not failures(outcome)]
+    setting, fixed, unfixed = disabled, [], []
+    for name in (name for name in failed if name not in flaky):
         own = _capability(name)
         ordered = sorted(suspects, key=lambda suspect: suspect != own)
-        if found := mending.cure(functools.partial(runner.passes, name), setting, ordered, bool(own)):
+        if found := bisection.find_workaround(functools.partial(runner.passes, name), setting, ordered, bool(own)):
             setting = found
-            mended.append(name)
+            fixed.append(name)
         else:
-            hopeless.append(name)
+            unfixed.append(name)
 
     def evidence(names: list[str]) -> list[str]:
         return [f"{name}, {failed[name][0]}" for name in names]
@@ -199,8 +199,8 @@ def _diagnose(runner: _Runner, outcomes: dict[str, Outcome], disabled: Disabled,
         "Report it to Despina's maintainers, with the output of",
         ["despina doctor --json", "despina doctor --selftest --json"],
     )
-    if mended:
-        others = [name for name in outcomes if name not in hopeless]
+    if fixed:
+        others = [name for name in outcomes if name not in unfixed]
         confirmed = runner.run([(name, setting) for name in others], "Confirming the setting")
         still = [name for name, outcome in zip(others, confirmed) if failures(outcome)]
         result = (
@@ -210,13 +210,13 @@ def _diagnose(runner: _Runner, outcomes: dict[str, Outcome], disabled: Disabled,
             if len(others) > 1
             else "it passes"
         )
-        lines = [*evidence(mended), f"with DESPINA_DISABLE={_spelled(setting)}, {result}"]
+        lines = [*evidence(fixed), f"with DESPINA_DISABLE={_spelled(setting)}, {result}"]
         fix = Fix("Do without it, at some cost in speed", [_PIP.export("DESPINA_DISABLE", _spelled(setting))])
         title = f"Kernels that use {listed(sorted(setting - disabled), 'or')} fail"
-        findings.append(Finding("capability-fails", "broken", mended[0], title, lines, [fix, report]))
-    if hopeless:
+        findings.append(Finding("capability-fails", "broken", fixed[0], title, lines, [fix, report]))
+    if unfixed:
         fixes = [Fix("Look for a fault in the stack", ["despina doctor"]), report]
-        if any(outcomes[name].status is None for name in hopeless):
+        if any(outcomes[name].status is None for name in unfixed):
             fixes.insert(
                 0,
                 Fix(
@@ -228,22 +228,22 @@ def _diagnose(runner: _Runner, outcomes: dict[str, Outcome], disabled: Disabled,
             Finding(
                 "check-fails",
                 "broken",
-                hopeless[0],
+                unfixed[0],
                 "No setting of DESPINA_DISABLE mends this",
-                evidence(hopeless),
+                evidence(unfixed),
                 fixes,
             )
         )
-    if fickle:
+    if flaky:
         why = "That may be a race, or another program that took the GPU's memory."
-        fix = Fix("Repeat it on an idle GPU", [f"despina doctor --selftest --only {','.join(fickle)}"])
+        fix = Fix("Repeat it on an idle GPU", [f"despina doctor --selftest --only {','.join(flaky)}"])
         findings.append(
             Finding(
                 "check-fickle",
                 "broken",
-                fickle[0],
+                flaky[0],
                 "A check failed, and then passed",
-                evidence(fickle),
+                evidence(flaky),
                 [fix, report],
                 why,
             )

@@ -9,7 +9,7 @@ Disabled = frozenset[str]
 Trials = Callable[[Sequence[Disabled]], list[bool]]
 
 
-def cure(trials: Trials, known: Disabled, suspects: Sequence[str], is_own: bool) -> Disabled | None:
+def find_workaround(trials: Trials, known: Disabled, suspects: Sequence[str], is_own: bool) -> Disabled | None:
     """`known` and as little more as lets the check pass, or None if nothing does.
 
     `suspects` are in order of preference. With `is_own` the first is the one that the check is about.

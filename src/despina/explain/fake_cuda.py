@@ -29,7 +29,7 @@ def is_library(frame: FrameType) -> bool:
     return own or frame.f_code.co_filename == GENERATED
 
 
-def imitate_card(torch: Any, target: Target, results: Results) -> None:
+def fake_cuda_device(torch: Any, target: Target, results: Results) -> None:
     """This lasts as long as the process. Tensors are redirected on the calling thread only."""
     _answer_queries(torch, target)
     _redirect_generators(torch)
@@ -41,9 +41,9 @@ def imitate_card(torch: Any, target: Target, results: Results) -> None:
     for name in {"apply", "apply_boxed"} & vars(node).keys():
         setattr(node, name, _inside(mode, getattr(node, name)))
     for owner in (torch, torch.Tensor):
-        results.excuse(owner, "allclose", True)
-        results.excuse(owner, "equal", True)
-    results.excuse(torch.testing, "assert_close", None)
+        results.stub(owner, "allclose", True)
+        results.stub(owner, "equal", True)
+    results.stub(torch.testing, "assert_close", None)
 
 
 def _inside(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
