@@ -29,6 +29,8 @@ def doubled(size, block=128):
     double[(size // block,)](source, out, block)
     return out
 """
+# Such dots read both operands from shared memory, so that large ones cannot run.
+EXACT = {"TRITON_F32_DEFAULT": "ieee"}
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def test_each_target_gets_its_own_run_of_the_program(explain):
 
 
 def test_a_kernel_that_cannot_run_fails_and_later_ones_are_still_seen(explain):
-    text = explain("product[(1,)](*operands(), 512)\ndoubled(128)", "--target", "sm_90", status=1).stdout
+    text = explain("product[(1,)](*operands(), 512)\ndoubled(128)", "--target", "sm_90", status=1, **EXACT).stdout
     assert "BLOCK_K=256 would fit" in text and "`product` cannot run on sm_90." in text and "double  program" in text
 
 
@@ -80,7 +82,7 @@ try:
 except triton.OutOfResources:
     product[(1,)](*operands(), 32)
 """
-    refused, fallback = kernels(explain(program, "--target", "sm_90", "--json"))
+    refused, fallback = kernels(explain(program, "--target", "sm_90", "--json", **EXACT))
     assert refused["failure"]["handled"] and refused["failure"]["suggestion"] == {"BLOCK_K": 256}
     assert fallback["failure"] is None
 
@@ -92,7 +94,7 @@ tuned = triton.autotune([triton.Config({{"BLOCK_K": depth}}) for depth in {depth
 tuned[(1,)](*(arguments := operands()))
 numpy.testing.assert_array_equal(arguments[2], 1024)
 """
-    text = explain(program, "--target", "sm_90", status=status).stdout
+    text = explain(program, "--target", "sm_90", status=status, **EXACT).stdout
     assert "#1  BLOCK_K=512" in text and "sm_90 #2" in text and "BLOCK_K=256 would fit" in text
     assert ("passed over" in text, "CANNOT RUN" in text) == (status == 0, status == 1)
 

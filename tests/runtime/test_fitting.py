@@ -102,9 +102,9 @@ def draw(seed):
     kernel, target = choose([pointers, pointers, descriptors, scaled]), list(TARGETS)[seed % len(TARGETS)]
     dtype = ml_dtypes.float8_e4m3fn if kernel is scaled else choose(TYPES)
     rows, columns, depth = choose([32, 64, 128, 128, 256]), choose([32, 64, 128, 256]), choose([32, 64, 128, 256])
-    # mma.sync streams its operands through registers, so only instructions that read whole tiles can overflow.
-    if TARGETS[target].capabilities & {"wgmma", "tcgen05"} and kernel is not scaled and choose([False, True]):
-        rows, columns, depth = 128, choose([64, 128]), 2048 // np.dtype(dtype).itemsize
+    # These operands cannot lie whole in shared memory.
+    if TARGETS[target].capabilities & {"wgmma", "tcgen05"} and kernel is not scaled and choose([False, False, True]):
+        rows, columns, depth = 128, 128, 1024 // np.dtype(dtype).itemsize
     warps = max(choose([2, 4, 8]), rows * columns // 4096)
     settings = tiles(rows, columns, depth, num_warps=warps, num_stages=choose([1, 2, 3, 4, 6]))
     return Trial(kernel, target, dtype, settings, strict=choose([False, True]))
@@ -164,6 +164,24 @@ def refusal(trial):
 TOO_DEEP = Trial(pointers, "sm_90", np.float32, tiles(64, 64, 512, num_warps=8))
 
 
+@pytest.fixture
+def exact_dots(monkeypatch):
+    """Multiply-adds read both operands from shared memory, and have nothing to fall back on."""
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    with despina.configure():
+        yield
+    monkeypatch.undo()
+    despina.configure()
+
+
+@pytest.mark.parametrize(("target", "rows"), [("sm_90", 64), ("sm_100", 128)])
+def test_operands_too_large_for_shared_memory_go_through_registers(target, rows, touched):
+    compiled = TOO_DEEP._replace(target=target).following({"BLOCK_M": rows}).run()
+    assert "mma.sync" in compiled.asm["ptx"] and "dots use mma.sync from registers" in compiled.explain()
+    check_ledger(compiled, touched)
+
+
+@pytest.mark.usefixtures("exact_dots")
 @pytest.mark.parametrize(
     ("trial", "suggestion"),
     [
@@ -206,6 +224,7 @@ def test_running_out_of_tensor_memory_lists_columns():
         assert gated.warmup(*arguments, **error.suggestion, num_warps=8, grid=(1,)).lowered.tensor_columns == 512
 
 
+@pytest.mark.usefixtures("exact_dots")
 def test_the_search_runs_once_and_only_when_it_is_asked_for(monkeypatch):
     lowerings, lower = [], pipeline.lower
     monkeypatch.setattr(pipeline, "lower", lambda *arguments: lowerings.append(arguments) or lower(*arguments))
@@ -218,6 +237,7 @@ def test_the_search_runs_once_and_only_when_it_is_asked_for(monkeypatch):
     assert (str(copy), copy.suggestion) == (text, {"BLOCK_K": 256}) and len(lowerings) == 3
 
 
+@pytest.mark.usefixtures("exact_dots")
 def test_a_size_that_is_not_named_like_a_tile_is_changed_last():
     @despina.jit
     def kernel(data, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr):
