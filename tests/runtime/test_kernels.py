@@ -132,7 +132,7 @@ def test_compile_names_what_is_wrong(fill):
 def test_the_dump_folder_gets_ptx_cubin_and_log(fill, tmp_path):
     with despina.configure(target="sm_90", dump_dir=tmp_path):
         compiled = fill[(1,)](torch.zeros(4), 1.0, 4)
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".cubin", ".log", ".ptx", ".txt"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".cubin", ".ir", ".log", ".ptx", ".txt"]
     assert compiled.asm["cubin"].startswith(b"\x7fELF") and compiled.n_regs > 0 and compiled.n_spills == 0
 
 

@@ -22,6 +22,8 @@ from despina.ir import CARRYING_LOOPS, Function
 _DEFAULT_STAGES = 3
 # Two warpgroups can hide each other's waits. With fewer, occupancy is worth more than a producer.
 _ENOUGH_WARPS = 8
+# Operands that go through registers may well spill. Past this much of one in a thread, ptxas takes minutes.
+_MAX_TILE_BYTES = 8192
 
 Scheduler = Callable[[Function, Context], Schedule]
 
@@ -137,7 +139,9 @@ class _Search:
             f"dots use mma.sync from registers, because the operands of {self.common.mma} would need "
             f"{refused.schedule.shared_bytes} bytes of shared memory; smaller tiles would be faster"
         )
-        return attempt.noting(text) if attempt.fits else None
+        tiles = attempt.schedule.consumers.layouts.of.items()
+        largest = max(layout.per_thread * tile.dtype.bytes for tile, layout in tiles)
+        return attempt.noting(text) if attempt.fits and largest <= _MAX_TILE_BYTES else None
 
 
 def _has_loop(function: Function) -> bool:

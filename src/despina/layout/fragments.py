@@ -1,7 +1,7 @@
 """The layouts that matrix instructions fix for their accumulators and operands.
 
 `mma.sync` and wgmma agree within a warp. It holds 16 rows; lanes 0 to 3 share a row, and take turns along it one
-32-bit word (of an operand) or two elements (of an accumulator) at a time.
+32-bit word (of an operand) or two elements (of an accumulator) at a time (PTX ISA 9.7.14.5 and 9.7.15.5.1.1).
 """
 
 from __future__ import annotations

@@ -56,7 +56,7 @@ def panelled(shape: Shape, contiguous_axis: int, element_bytes: int) -> SharedLa
 
     The contiguous axis is cut into panels of at most 128 bytes, and each panel is stored whole, row after row. Then
     address bits 7, 8 and 9 are XORed into bits 4, 5 and 6, as far as those lie within a row. In a 128-byte panel, byte
-    0 of row 3 is thus at 3 * 128 + 3 * 16.
+    0 of row 3 is thus at 3 * 128 + 3 * 16 (PTX ISA 5.5.7).
     """
     along = axis_bits(shape, contiguous_axis)
     in_panel = log2(panel_bytes(shape, contiguous_axis, element_bytes) // element_bytes)
@@ -70,7 +70,7 @@ class Access(NamedTuple):
     """One instruction moves the register bits `moved`, in that order, and is repeated over the register bits `rest`.
 
     Lane i supplies the address of the element whose index combines `address_lanes` by the bits of i. `kind` is
-    "vector", or "matrix" or "transposed" for `ldmatrix` and `stmatrix`.
+    "vector", or "matrix" or "transposed" for `ldmatrix` and `stmatrix` (PTX ISA 9.7.14.5.15 and 16).
     """
 
     kind: str

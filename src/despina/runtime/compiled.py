@@ -16,6 +16,7 @@ from despina.runtime.arguments.binding import slot_types
 from despina.runtime.arguments.parameters import checked_grid
 from despina.runtime.arguments.signature import ASTSource
 from despina.runtime.backends.base import Program
+from despina.runtime.backends.ptx import trace_variant
 from despina.runtime.backends.selection import backend_for
 from despina.runtime.direct_run import complete, generate_run
 from despina.runtime.errors import AssemblerError, warn
@@ -39,6 +40,7 @@ class _Handles:
 
     def __init__(self) -> None:
         self.accesses: Accesses | None = None
+        self.steps: list[tuple[str, str]] | None = None
         self.programs: dict[int, Program] = {}
         self.device: int | None = None
         self.run: Callable[..., None] | None = None
@@ -78,12 +80,8 @@ class CompiledKernel:
             return
         self._announce()
         if current.dump_dir:
-            dump(
-                current.dump_dir,
-                self.name,
-                self.hash,
-                {"ptx": self.lowered.ptx, "txt": self.explain()},
-            )
+            files = {"ir": self.asm["passes"], "ptx": self.lowered.ptx, "txt": self.explain()}
+            dump(current.dump_dir, self.name, self.hash, files)
             self.assemble()
 
     def _announce(self) -> None:
@@ -117,6 +115,12 @@ class CompiledKernel:
     @property
     def asm(self) -> Mapping[str, Any]:
         return Listings(self)
+
+    def steps(self) -> list[tuple[str, str]]:
+        """The name of each pass, and the IR that it left. Nothing keeps those, so this compiles the kernel again."""
+        if self._handles.steps is None:
+            self._handles.steps = trace_variant(self.variant, self.ir)
+        return self._handles.steps
 
     def accesses(self) -> Accesses:
         from despina.runtime.accesses import accesses_of

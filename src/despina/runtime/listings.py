@@ -16,17 +16,18 @@ if TYPE_CHECKING:
 
 
 class Listings(Mapping[str, Any]):
-    """The forms of a kernel, each made when it is asked for. Triton's names for its IRs all give the tile IR."""
+    """The forms of a kernel, each made when it is asked for. The interpreter has only the front end's IR."""
 
-    _IR_NAMES = ("ir", "source", "ttir", "ttgir", "llir")
+    _FRONT_END = ("ir", "source", "ttir")
+    _SCHEDULED = ("ttgir", "llir")
 
     def __init__(self, kernel: CompiledKernel) -> None:
         self._kernel = kernel
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._IR_NAMES
+        yield from self._FRONT_END + self._SCHEDULED
         if self._kernel.lowered:
-            yield "ptx"
+            yield from ("passes", "ptx")
             if (assembly := self._kernel.assemble()) and assembly.cubin:
                 yield "cubin"
 
@@ -40,8 +41,13 @@ class Listings(Mapping[str, Any]):
         from despina.ir import format_function
 
         kernel = self._kernel
-        if name in self._IR_NAMES:
+        if name in self._FRONT_END or (name in self._SCHEDULED and not kernel.lowered):
             return format_function(kernel.ir)
+        if name in self._SCHEDULED:
+            _, scheduled = kernel.steps()[-1]
+            return scheduled
+        if name == "passes" and kernel.lowered:
+            return _each_step(kernel.steps())
         if name == "ptx" and kernel.lowered:
             return kernel.lowered.ptx
         if name in ("cubin", "sass") and kernel.lowered:
@@ -50,6 +56,14 @@ class Listings(Mapping[str, Any]):
                 raise AssemblerError("only ptxas makes a cubin, and no compatible one was found; put one on the PATH")
             return assembly.cubin if name == "cubin" else assembler.disassemble(assembly.cubin)
         raise KeyError(f"{kernel!r} has no {name!r}; it has {', '.join(self)}")
+
+
+def _each_step(steps: list[tuple[str, str]]) -> str:
+    parts, previous = [], ""
+    for name, text in steps:
+        parts.append(f"# ---- {name}: no change\n" if text == previous else f"# ---- {name}\n{text}")
+        previous = text
+    return "".join(parts)
 
 
 def explanation(kernel: CompiledKernel) -> str:

@@ -25,7 +25,7 @@ from despina.ir.table import pointee
 
 _ROUNDED = ("add", "sub", "mul", "fma")
 _BITWISE = ("and", "or", "xor")
-# The truth tables of (a & b) | c and (a & b) ^ c.
+# The truth tables of (a & b) | c and (a & b) ^ c (PTX ISA 9.7.8.6).
 _AFTER_MASK = {"or": "0xea", "xor": "0x6a"}
 
 

@@ -8,6 +8,7 @@ from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.global_memory import Vectors
 from despina.compiler.ptx.shared_memory import vector_operand
 from despina.core import dtypes
+from despina.core.dtypes import DType
 from despina.ir import Op
 
 
@@ -27,6 +28,14 @@ def _perform(emitter: Emitter, opcode: str, address: str, guard: str, halves: bo
     return [join_halves(writer, old[0], old[0])] if halves else old
 
 
+def _float_suffix(dtype: DType, size: int) -> str:
+    """The type of an atomic addition of `size` bytes (PTX ISA 9.7.13.5)."""
+    vector = f"v{size // 4}." if size > 4 and dtype.bits < 64 else ""
+    if dtype.bits > 16:
+        return vector + type_name(dtype)
+    return f"noftz.{vector}{type_name(dtype)}{'x2' if size > 2 else ''}"
+
+
 def atomic(emitter: Emitter, op: Op) -> list[Tile]:
     kind, dtype, target = op.attrs["kind"], op.result.dtype, emitter.target
     adds_floats = kind == "add" and dtype.kind == "float"
@@ -36,11 +45,10 @@ def atomic(emitter: Emitter, op: Op) -> list[Tile]:
     vectors = Vectors.of(emitter, op, max(1, widest // dtype.bytes) if adds_floats else 1)
     size = vectors.width * dtype.bytes
     if adds_floats:
-        name = type_name(dtype) + "x2" * (dtype.bits == 16 and size > 2)
-        suffix = "noftz." * (dtype.bits == 16) + f"v{size // 4}." * (size > 4 and dtype.bits < 64) + name
+        suffix = _float_suffix(dtype, size)
     else:
         suffix = type_name(dtype) if kind in ("min", "max") else f"{'u' if kind == 'add' else 'b'}{dtype.bits}"
-    # `red` does not wait for the old value, but cannot acquire or exchange.
+    # `red` does not wait for the old value, but cannot acquire or exchange (PTX ISA 9.7.13.6).
     forgets = op.result not in emitter.users and kind != "exch" and op.attrs["order"] in ("relaxed", "release")
     old = []
     for (address, guard), words in zip(vectors.places(owners_only=True), vectors.words(op.operands[1])):

@@ -1,4 +1,4 @@
-"""The descriptors by which wgmma and tcgen05 find an operand in shared memory."""
+"""How wgmma and tcgen05 find an operand in shared memory: descriptors (PTX ISA 9.7.15.5.1.2.2 and 9.7.16.4.1)."""
 
 from __future__ import annotations
 

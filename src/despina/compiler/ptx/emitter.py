@@ -46,7 +46,7 @@ class Emitter:
         self.tiles: dict[Value, Tile] = {}
         # Where a value is to be built, so that a loop need not move it there.
         self.homes: dict[Value, list[str]] = {}
-        # The slot and the phase that this role has reached in each ring.
+        # The slot and the phase that this role has reached in each pipeline.
         self.cursors: dict[Pipeline, tuple[str, str]] = {}
         # True in the thread that speaks for the producer; None where the producer is one thread.
         self.leader: str | None = None
@@ -180,7 +180,7 @@ class Emitter:
         )
 
     def await_previous_kernel(self) -> None:
-        """A dependent launch starts early, and must not touch global memory before this."""
+        """A dependent launch starts early, and must not touch global memory before this (PTX ISA 9.7.13.13)."""
         if self.must_wait:
             self.must_wait = False
             self.writer.statement("griddepcontrol.wait")

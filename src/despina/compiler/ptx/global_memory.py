@@ -113,7 +113,7 @@ def cp_async(emitter: Emitter, op: Op) -> None:
     target = addresser(emitter, slot_address(emitter, buffer, op.operands[2]), buffer.layout, layout.threads)
     size = vectors.width * buffer.layout.element_bytes
     enabled = both(writer, emitter.scalar(op.operands[3]), emitter.first_among(layout.copy_mask))
-    # Only copies of 16 bytes can bypass L1.
+    # Only copies of 16 bytes can bypass L1 (PTX ISA 9.7.9.25.3.1).
     opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
     count, along = emitter.scalar(op.operands[4]), axis_bits(buffer.type.shape, buffer.contiguous_axis)
     first = emitter.by_thread(tuple(bit // along[0] if bit in along else 0 for bit in layout.threads))
@@ -125,9 +125,10 @@ def cp_async(emitter: Emitter, op: Op) -> None:
             fetched = writer.pure("r", "min.s32", integers.multiply_constant(writer, left, size // vectors.width), size)
         if writer.constants.get(inside) != 1:
             fetched = writer.pure("r", "selp.b32", fetched, 0, inside)
-        writer.statement(opcode, target(index), address, size, *[fetched] * (fetched != size), guard=enabled)
+        sizes = (size,) if fetched == size else (size, fetched)
+        writer.statement(opcode, target(index), address, *sizes, guard=enabled)
     if "pipeline" in op.attrs:
-        # This holds the barrier's phase open until the thread's copies have landed.
+        # This holds the barrier's phase open until the thread's copies have landed (PTX ISA 9.7.13.15.15).
         barrier = pipeline_barrier(emitter, op.attrs["pipeline"], emitter.scalar(op.operands[2]), empty=False)
         writer.statement("cp.async.mbarrier.arrive.shared::cta.b64", barrier)
 

@@ -30,10 +30,10 @@ def _starts(index: int, shape: Shape, k_size: int) -> tuple[int, int]:
 
 
 def _opcode(op: Op, step: int, scales: int) -> str:
-    """`scales` is how many each row has in one instruction: one for FP8, and more for FP4, which is packed in bytes."""
-    a, b, total = (operand_type(op.operands[0].dtype), operand_type(op.operands[1].dtype), type_name(op.result.dtype))
+    """`scales` is how many each row has in one instruction: one for FP8, and more for FP4 (PTX ISA 9.7.14.3)."""
+    a, b, acc = (operand_type(op.operands[0].dtype), operand_type(op.operands[1].dtype), type_name(op.result.dtype))
     if not scales:
-        return f"mma.sync.aligned.m16n8k{step}.row.col.{total}.{a}.{b}.{total}"
+        return f"mma.sync.aligned.m16n8k{step}.row.col.{acc}.{a}.{b}.{acc}"
     kind, k_size, types = ("mxf8f6f4", step, f"{a}.{b}") if scales == 1 else ("mxf4nvf4", 2 * step, "e2m1.e2m1")
     scaling = f"kind::{kind}.block_scale.scale_vec::{scales}X"
     return f"mma.sync.aligned.m16n8k{k_size}.row.col.{scaling}.f32.{types}.f32.{'ue4m3' if scales == 4 else 'ue8m0'}"
@@ -44,7 +44,7 @@ def dot(emitter: Emitter, op: Op) -> list[Tile]:
     (a_type, b_type, dtype), k_size = (operand.dtype for operand in op.operands[:3]), op.operands[0].shape[-1]
     # A thread's elements of each tile, by the register part of their index.
     held = [dict(zip(span(own.registers), emitter.tile(x, own))) for x, own in emitter.layouts.demands(op)]
-    (a, b, *scales, total), step, word = held, MMA_K_BYTES // a_type.bytes, 4 // a_type.bytes
+    (a, b, *scales, acc), step, word = held, MMA_K_BYTES // a_type.bytes, 4 // a_type.bytes
     groups = op.operands[3].shape[1] if scales else 0
     each, opcode = groups * step // k_size, _opcode(op, step, groups * step // k_size)
     next_column, lower_row = min(1, columns - 1), 8 if rows > 8 else 0
@@ -59,7 +59,7 @@ def dot(emitter: Emitter, op: Op) -> list[Tile]:
             row, column = _starts(corner, op.result.shape, k_size)
             a_words = pack(writer, [a[row + k + offset] for offset in a_within], a_type)
             b_words = pack(writer, [b[column + k * columns + offset] for offset in b_within], b_type)
-            before = pack(writer, [total[corner + offset] for offset in within], dtype)
+            before = pack(writer, [acc[corner + offset] for offset in within], dtype)
             after = fresh_words(writer, dtype, len(within))
             operands = [braces(words) for words in (after, a_words, b_words, before)]
             for scale, line in zip(scales, divmod(corner, columns)):
@@ -67,8 +67,8 @@ def dot(emitter: Emitter, op: Op) -> list[Tile]:
                 operands += [*pack(writer, [scale[first + group] for group in range(each)], dtypes.uint8), "{0, 0}"]
             writer.statement(opcode, *operands)
             # A tile that is smaller than the instruction has its results more than once.
-            total.update(zip((corner + offset for offset in within), unpack(after, dtype, len(within))))
-    return [[total[index] for index in span(layout.registers)]]
+            acc.update(zip((corner + offset for offset in within), unpack(after, dtype, len(within))))
+    return [[acc[index] for index in span(layout.registers)]]
 
 
 def fma_dot(emitter: Emitter, op: Op) -> list[Tile]:
@@ -86,15 +86,15 @@ def fma_dot(emitter: Emitter, op: Op) -> list[Tile]:
             tile = [writer.pure("r", "and.b32", element, _TF32_BITS) for element in tile]
         return dict(zip(span(held.registers), tile))
 
-    total = cast(writer, target, emitter.tile(op.operands[0], layout), op.result.dtype, wide)
+    acc = cast(writer, target, emitter.tile(op.operands[0], layout), op.result.dtype, wide)
     opcode, kind = "mad.lo.s32" if wide.integral else f"fma.rn.{type_name(wide)}", kind_of(wide)
     starts = [_starts(index, shape, k_size) for index in span(layout.registers)]
     for first in range(0, k_size, step):
         a, b = part(0, first), part(1, first * shape[-1])
         for k in range(step):
             factors = ((a[row + k], b[column + k * shape[-1]]) for row, column in starts)
-            total = [writer.compute(kind, opcode, *pair, before) for pair, before in zip(factors, total)]
-    return [cast(writer, target, total, wide, op.result.dtype)]
+            acc = [writer.compute(kind, opcode, *pair, before) for pair, before in zip(factors, acc)]
+    return [cast(writer, target, acc, wide, op.result.dtype)]
 
 
 LOWERINGS = {"dot": dot, "fma_dot": fma_dot}

@@ -1,4 +1,4 @@
-"""Tiles in shared memory: staging, reading, and changes of layout."""
+"""Tiles in shared memory: stores, loads, and changes of layout."""
 
 from __future__ import annotations
 
@@ -148,7 +148,7 @@ def _shuffled(emitter: Emitter, tile: Tile, dtype: DType, source: Layout, result
 
 
 def fence_for_tensor_cores(emitter: Emitter, buffers: Sequence[TileBuffer]) -> None:
-    """wgmma reads through the async proxy, which sees ordinary writes only after a fence."""
+    """wgmma reads through the async proxy, which sees ordinary writes only after a fence (PTX ISA 9.7.15.4)."""
     if any(buffer.feeds_tensor_cores for buffer in buffers):
         emitter.writer.statement("fence.proxy.async.shared::cta")
 

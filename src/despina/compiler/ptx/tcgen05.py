@@ -1,4 +1,4 @@
-"""Blackwell's matrix instructions, which one thread issues and whose accumulators live in tensor memory.
+"""Blackwell's matrix instructions, which one thread issues and which sum in tensor memory (PTX ISA 9.7.16).
 
 Dots are numbered as they are issued, and dot n reports on mbarrier n % 2. Before it is issued, every thread waits for
 dot n - 2 and then for the other threads, so no barrier can get two phases ahead of a thread that waits on it.
@@ -215,14 +215,14 @@ def async_dot(emitter: Emitter, op: Op) -> list[Tile]:
             instruction = writer.constant("r", _instruction_descriptor(op, types, width) | byte << 4 | byte << 29)
             accumulates = writer.constant("p", k > 0 or not op.attrs.get("fresh"))
             for blocks in ((m, n) for m in range(rows // TENSOR_LANES) for n in range(columns // width)):
-                total = displaced(
+                acc = displaced(
                     writer, emitter.tensor_base, accumulator.offset + blocks[0] * columns + blocks[1] * width
                 )
                 operands = [a(blocks[0] * TENSOR_LANES * k_size + k), b(k * columns + blocks[1] * width), instruction]
                 for side, (base, (scale, _)) in enumerate(zip(sets, scales)):
                     offset = (blocks[side] * words + word) * scale_block(scale.shape[0], not side)[1]
                     operands.append(displaced(writer, base, offset))
-                writer.statement(f"tcgen05.mma.cta_group::1.kind::{kind}", total, *operands, accumulates)
+                writer.statement(f"tcgen05.mma.cta_group::1.kind::{kind}", acc, *operands, accumulates)
         writer.statement(
             "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64", _barrier_of(emitter, number)
         )

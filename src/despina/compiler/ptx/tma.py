@@ -1,4 +1,4 @@
-"""Rings on mbarriers, and the tensor memory accelerator that fills them and stores results.
+"""Pipelines on mbarriers (PTX ISA 9.7.13.15), and the TMA copies that fill them and store results (9.7.9.25).
 
 Each slot has a *full* barrier, which completes when each producer warp has arrived and all the bytes have landed, and
 an *empty* one, which completes when every consumer warp has arrived.
@@ -80,7 +80,7 @@ def consumer_wait(emitter: Emitter, op: Op) -> list[Tile]:
 
 
 def fence_reads(emitter: Emitter, op: Op) -> None:
-    """TMA's next write goes through the async proxy, and must not overtake the warp's reads."""
+    """TMA's next write goes through the async proxy, and must not overtake the warp's reads (PTX ISA 9.7.9.25.2)."""
     emitter.writer.statement("fence.proxy.async.shared::cta")
     emitter.barrier(within_warp=True)
 

@@ -87,7 +87,7 @@ def _signal_turn(emitter: Emitter, opcode: str, other: bool, guard: str | None =
 
 
 def cta_barrier(emitter: Emitter, op: Op) -> None:
-    # TMA reads through the async proxy.
+    # TMA reads through the async proxy (PTX ISA 9.7.9.25.2).
     emitter.writer.statement("fence.proxy.async")
     emitter.writer.statement("bar.sync", 0)
 

@@ -1,4 +1,7 @@
-"""Warpgroup matrix instructions. An accumulator in flight is updated in place, and no other instruction names it."""
+"""Warpgroup matrix instructions (PTX ISA 9.7.15).
+
+An accumulator in flight is updated in place, and no other instruction names it.
+"""
 
 from __future__ import annotations
 
@@ -53,9 +56,9 @@ def _descriptors(
 
 def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     writer, layout, (rows, columns) = emitter.writer, emitter.layouts[op.result], op.result.shape
-    (total, a, b), shared_a, shared_b = op.operands, op.attrs.get("a"), op.attrs["b"]
-    assert isinstance(total.dtype, InFlight)
-    dtype, b_type = total.dtype.plain, shared_b.buffer.type.dtype
+    (acc, a, b), shared_a, shared_b = op.operands, op.attrs.get("a"), op.attrs["b"]
+    assert isinstance(acc.dtype, InFlight)
+    dtype, b_type = acc.dtype.plain, shared_b.buffer.type.dtype
     a_type = shared_a.buffer.type.dtype if shared_a else a.dtype
     k_size, step = shared_b.buffer.type.size // columns, MMA_K_BYTES // b_type.bytes
     groups = [divmod(bit, columns) for bit in layout.warps[log2(WARPGROUP_WARPS) :]]
@@ -72,10 +75,11 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     width = wgmma_columns(layout, op.result.shape, emitter.register_limit)
     types = f"{type_name(dtype)}.{operand_type(a_type)}.{operand_type(b_type)}"
     opcode = f"wgmma.mma_async.sync.aligned.m64n{width}k{step}.{types}"
-    tail = [1, 1] * (not dtype.integral)
+    # Floating-point forms take a sign for each operand, and 16-bit ones whether each in shared memory is transposed.
+    tail = [] if dtype.integral else [1, 1]
     if b_type.bits == 16:
         tail += [int(not shared.k_major) for shared in (shared_a, shared_b) if shared]
-    registers, each_part = pack(writer, emitter.tiles[total], dtype), word_count(dtype, width // 2)
+    registers, each_part = pack(writer, emitter.tiles[acc], dtype), word_count(dtype, width // 2)
     instructions: list[tuple[str | int, ...]] = []
     for k in range(0, k_size, step):
         for number, corner in enumerate(span(layout.registers)[:: width // 2]):
@@ -89,7 +93,7 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
     for operands in instructions:
         writer.statement(opcode, *operands)
     writer.statement("wgmma.commit_group.sync.aligned")
-    return [emitter.tiles[total]]
+    return [emitter.tiles[acc]]
 
 
 LOWERINGS = {"acc_init": acc_init, "mma_wait": mma_wait, "async_dot": wgmma}

@@ -1,5 +1,8 @@
 """Rewrites a tile of pointers or integers that a loop only shifts, as its first value plus one carried scalar.
 
+    for k, carrying p = base + offsets:                 for k, carrying shift = 0:
+      load(p); p += 64                      becomes       load(base + offsets + shift); shift += 64
+
 The tile then needs no registers across iterations, and address analysis sees through it.
 """
 

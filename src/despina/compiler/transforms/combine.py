@@ -1,5 +1,8 @@
 """Contracts a product and the sum that uses it, and states each dot in a form that the target can run.
 
+    acc + dot(a, b)     becomes     dot(a, b, acc)
+    x * y + z           becomes     fma(x, y, z)
+
 Fusing is decided here and not by the assembler, so that the simulator and the hardware round alike.
 """
 
@@ -72,10 +75,10 @@ class _Combiner(Rewriter):
             right = self.builder.emit("neg", right)
         return self.builder.emit("fma", left, right, addend)
 
-    def _dot(self, op: Op, total: Value) -> Value:
+    def _dot(self, op: Op, acc: Value) -> Value:
         builder, (a, b) = self.builder, self.all_new(op.operands[:2])
         if len(op.operands) > 3:
-            return builder.emit("dot", a, b, total, *self.all_new(op.operands[3:]))
+            return builder.emit("dot", a, b, acc, *self.all_new(op.operands[3:]))
         if "expanded" in op.attrs:
             self.notes.add("emulated", f"the block-scaled dot runs as a plain one: {op.attrs['expanded']}", op)
         precision, k_size = op.attrs.get("precision"), a.shape[-1]
@@ -83,9 +86,9 @@ class _Combiner(Rewriter):
         if is_fp8(a) and (reason := self._reason_to_widen(op, k_size, imprecise)):
             self.notes.add("emulated", f"the FP8 dot runs in FP16, which holds its operands exactly: {reason}", op)
             a, b = builder.cast(a, dtypes.float16), builder.cast(b, dtypes.float16)
-        elif imprecise is not None and imprecise < 2**30 and constant_of(total) != 0:
-            return builder.emit("add", total, builder.emit("dot", a, b, builder.const(0, *total.type)))
-        return builder.emit("dot", a, b, total, precision=precision, expanded=op.attrs.get("expanded"))
+        elif imprecise is not None and imprecise < 2**30 and constant_of(acc) != 0:
+            return builder.emit("add", acc, builder.emit("dot", a, b, builder.const(0, *acc.type)))
+        return builder.emit("dot", a, b, acc, precision=precision, expanded=op.attrs.get("expanded"))
 
     def _reason_to_widen(self, dot: Op, k_size: int, imprecise: int | None) -> str:
         if not self.takes_fp8(dot):

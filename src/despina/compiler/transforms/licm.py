@@ -1,4 +1,4 @@
-"""Moves pure operations out of the loops that they do not depend on. No pure operation can fault, so this is safe."""
+"""Loop-invariant code motion. No pure operation can fault, so one may leave even a loop that never runs."""
 
 from despina.ir import CARRYING_LOOPS, Block, Effect, Value, effects_of
 from despina.ir.rewrite import inputs_of

@@ -34,11 +34,10 @@ def lower_variant(variant: Variant, settings: Settings, function: Function | Non
     from despina.compiler.pipeline import lower
     from despina.runtime.advice import find_fit
 
-    # Passes change the IR in place.
-    function, options = pickle.loads(pickle.dumps(function)), variant.options.compile
+    options = variant.options.compile
     try:
         check_code_size(function, 32 * options.num_warps)
-        lowered = lower(function, variant.target, options)
+        lowered = lower(_copy_of(function), variant.target, options)
     except KernelError as error:
         # A fault of the whole kernel, such as its use of shared memory, points at its definition.
         error.location = error.location or function.location
@@ -47,3 +46,18 @@ def lower_variant(variant: Variant, settings: Settings, function: Function | Non
         raise
     cache.store(settings.cache_dir, f"{key}.kernel", lowered)
     return lowered
+
+
+def trace_variant(variant: Variant, function: Function) -> list[tuple[str, str]]:
+    from despina.compiler.pipeline import lower
+    from despina.compiler.tracing import Trace
+
+    assert variant.target is not None
+    trace = Trace(keeps_text=True)
+    lower(_copy_of(function), variant.target, variant.options.compile, trace)
+    return trace.steps
+
+
+def _copy_of(function: Function) -> Function:
+    """Passes change the IR in place."""
+    return pickle.loads(pickle.dumps(function))

@@ -85,19 +85,19 @@ class Layouts:
             yield from ((operand, self.working(op)) for operand in op.operands)
 
     def dot_demands(self, dot: Op) -> list[Demand]:
-        """A, B, their scales and the total, as far as they come from registers."""
+        """A, B, their scales and the accumulator, as far as they come from registers."""
         layout, shape = self[dot.result], dot.result.shape
         if dot.name != "dot":
-            total, a, _, *scales = dot.operands
+            acc, a, _, *scales = dot.operands
             held = [(a, fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes))] if a.shape else []
-            return [*held, *((scale, tensor_scales(scale.shape, self.warps)) for scale in scales), (total, layout)]
-        a, b, total, *scales = dot.operands
+            return [*held, *((scale, tensor_scales(scale.shape, self.warps)) for scale in scales), (acc, layout)]
+        a, b, acc, *scales = dot.operands
         a_layout = fragments.a_fragment(layout, shape, a.shape, fragment_bytes(dot))
         b_layout = fragments.b_fragment(layout, shape, b.shape, fragment_bytes(dot))
         held = [
             (scale, fragments.scale_fragment(layout, shape, scale.shape, side)) for side, scale in enumerate(scales)
         ]
-        return [(a, a_layout), (b, b_layout), *held, (total, layout)]
+        return [(a, a_layout), (b, b_layout), *held, (acc, layout)]
 
 
 class _Assigner:

@@ -1,7 +1,9 @@
 """Gives an access whose mask would narrow it a second, unmasked form, for the tiles that the mask does not cut.
 
-With `offsets < n` and n not a multiple of 16, every element needs an instruction of its own, though only the last tile
-is ragged. It declines where a bound is the same for all tiles, since then all may be ragged.
+    x = load(p + i, i < n)      becomes      x = load(p + i) if i[-1] < n else load(p + i, i < n)
+
+With n not a multiple of 16, every element needs an instruction of its own, though only the last tile is ragged. It
+declines where a bound is the same for all tiles, since then all may be ragged.
 """
 
 from __future__ import annotations

@@ -1,8 +1,13 @@
-"""Which values have no layout of their own, and what an operation needs of its operands to give a certain layout.
+"""Rematerialisation: which values have no layout of their own, and what an operation needs of its operands' layouts.
 
-Ranges, broadcasts, addresses and whatever is computed from them alone are *deferred*: they hold no registers, and are
-evaluated at each use, in the layout wanted there. Most changes of layout therefore never exist. A small load counts as
-such a source too, because it can be repeated in each layout.
+Ranges, broadcasts, addresses and whatever is computed from them alone hold no registers. They are evaluated at each
+use, in the layout wanted there, so most changes of layout never exist:
+
+    rows = pid * 64 + tl.arange(0, 64)
+    x = tl.load(p + rows[:, None] * n + columns)      # `rows` as the coalesced load holds it
+    y = tl.where(rows[:, None] < m, tl.dot(x, w), 0)  # `rows` again, as the accumulator holds it
+
+A small load counts as such a source too, because it can be repeated in each layout.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Gives each buffer an offset in shared or tensor memory. Buffers share space where their lifetimes do not meet."""
+"""Gives each buffer an offset in shared or tensor memory, by liveness: those that are never live together share."""
 
 from __future__ import annotations
 
@@ -59,6 +59,7 @@ def allocate(body: Block, throughout: list[Buffer], minimize_smem: bool) -> list
         buffer.offset = 0
         for other in sorted(rivals, key=lambda other: other.offset):
             if buffer.overlaps(other):
-                buffer.offset = -(-(other.offset + other.size) // buffer.alignment) * buffer.alignment
+                end = other.offset + other.size
+                buffer.offset = end + -end % buffer.alignment
         placed.append(buffer)
     return sorted(placed, key=lambda buffer: (buffer.memory, buffer.offset))

@@ -1,18 +1,23 @@
-"""Which accumulators a loop can leave with the tensor cores from one iteration to the next."""
+"""Which accumulators a loop can leave with the tensor cores from one iteration to the next.
+
+acc = dot(a, b, acc)                a closed chain: nothing else reads `acc`
+out = dot(p, v, out * row_scale)    an open chain: each iteration reads `out`, but need not wait for it at once
+acc += dot(a, b) * scale            no chain: what the loop carries is not the dot's result
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from despina.ir import Block, Op, Value, buffers_of
+from despina.ir import CARRYING_LOOPS, Block, Op, Value, buffers_of, operand
 from despina.ir.rewrite import produced_by
 
 Users = Mapping[Value, list[Op | Block]]
 
 
 class Chain(NamedTuple):
-    """wgmmas that each add to the one before, the last of which the loop carries at `position`.
+    """Dots that each add to the one before, the last of which the loop carries at `position`.
 
     It is `closed` if the first adds to that carried value and nothing else reads it, so that it is never read out.
     """
@@ -44,7 +49,7 @@ def _chain(body: Block, position: int, users: Users) -> Chain | None:
     value, user = body.yields[position], list[Op | Block]([body])
     while (link := produced_by(value, "async_dot")) and link in body.ops and users[value] == user:
         links.insert(0, link)
-        value, user = link.operands[0], [link]
+        value, user = operand(link, "acc"), [link]
     return Chain(position, links, value is body.args[1 + position] and users[value] == user) if links else None
 
 
@@ -60,9 +65,7 @@ def _staying(body: Block, chains: list[Chain]) -> list[Op]:
     for op in reversed(body.ops):
         if op.name == "async_dot" and op in carried and rewritten.isdisjoint(buffers_of(op)) and _a_survives(op, body):
             staying.insert(0, op)
-        elif any(
-            inner.name in ("for", "while", "async_dot") for inner in (op, *(o for r in op.regions for o in r.walk()))
-        ):
+        elif any(inner.name in CARRYING_LOOPS or inner.name == "async_dot" for inner in op.walk()):
             break
     return staying
 
@@ -71,7 +74,7 @@ def _a_survives(wgmma: Op, body: Block) -> bool:
     """The next iteration overwrites an A in registers, so it must first have had to wait for a later group."""
     if "a" in wgmma.attrs:
         return True
-    own, pending, seen = set(body.ops), [wgmma.operands[1]], set()
+    own, pending, seen = set(body.ops), [operand(wgmma, "a")], set()
     while pending:
         op = pending.pop().op
         if op is not None and op in own and op not in seen:

@@ -1,7 +1,24 @@
-"""Lets each wgmma run until its result is needed, across the back edge of its loop where that is safe.
+"""Lets each asynchronous dot run until its result is needed, across the back edge of its loop where that is safe.
 
-Groups finish in the order they were issued, so waiting for one means leaving at most so many later ones running.
-A ring slot is released, and a buffer may be rewritten, only once the groups that read it have finished.
+    for k, carrying acc:                      running = acc_init(acc)
+      slot = consumer_wait()                  for k, carrying running and previous = -1:
+      acc = async_dot(acc, slot, slot)          slot = consumer_wait()
+      consumer_release(slot)          becomes   running = async_dot(running, slot, slot)
+                                                mma_wait() pending=1
+                                                consumer_release(previous)
+                                                previous = slot
+                                              acc = mma_wait(running) pending=0
+                                              consumer_release(previous)
+
+Each `async_dot` is one group of instructions. Groups finish in the order they were issued, so waiting for one means
+leaving at most so many later ones running (PTX ISA 9.7.15.7.3). The pass walks the function with the list of running
+groups, and waits for one just before:
+
+1. anything but another dot of the same chain uses its result;
+2. a buffer that it reads is written again, by `shared_store` or `cp_async`;
+3. a loop, or a branch that holds a dot, starts or ends.
+
+The release of a slot is put off until the last group that reads it has finished.
 """
 
 from __future__ import annotations
@@ -13,7 +30,7 @@ from typing import Any
 from despina.compiler.schedule.mma.carried_dots import CarriedDots, carried_dots
 from despina.compiler.schedule.mma.sink_scalars import is_scalar_work
 from despina.core import dtypes
-from despina.ir import Block, Function, Op, Value, buffers_of, constant_of
+from despina.ir import CARRYING_LOOPS, Block, Function, Op, Value, buffers_of, constant_of, operand
 from despina.ir.mma import MmaKind
 from despina.ir.rewrite import Rewriter, inputs_of, users_of
 
@@ -25,7 +42,7 @@ def overlap_dots(function: Function) -> Function:
 
 @dataclass(eq=False)
 class _Group:
-    """A running wgmma. `stands_for` is its result in the old function, or None once another has taken that over."""
+    """A running dot. `stands_for` is its result in the old function, or None once another has taken that over."""
 
     source: Op
     stands_for: Value | None
@@ -39,9 +56,11 @@ class _Overlapper(Rewriter):
         super().__init__(self.builder_like(function))
         self.mma, self.users = mma, users_of(function.body)
         self.running: list[_Group] = []
-        # The wgmmas of closed chains and of other carried ones, and those that run into the next iteration.
+        # Dots that add to an accumulator which their loop never reads out, as in a matmul. See `carried_dots.Chain`.
         self.closed: set[Op] = set()
+        # Dots whose carried accumulator is read out and initialised again in each iteration, as attention rescales it.
         self.reopening: set[Op] = set()
+        # Dots of either kind that are still running when the next iteration starts.
         self.staying: set[Op] = set()
         # Whether the running groups are a finished loop's, which only scalar work may overlap.
         self.after_loop = False
@@ -51,8 +70,8 @@ class _Overlapper(Rewriter):
         count = max((self.running.index(group) + 1 for group in groups), default=0)
         if not count:
             return
-        # The assembler does not count groups around a back edge. It serialises every wgmma if a wait for only some
-        # comes between an accumulator from the last iteration and its first reader.
+        # ptxas does not count groups around a back edge. It serialises every wgmma if a wait for only some
+        # comes between an accumulator from the last iteration and its first reader (C7514).
         if any(group.from_last_iteration and group.stands_for for group in self.running[:count]):
             count = len(self.running)
         done, self.running = self.running[:count], self.running[count:]
@@ -92,15 +111,15 @@ class _Overlapper(Rewriter):
         self._wait_for_values(inputs_of(op))
         if op.name == "for" and (carried := carried_dots(op.regions[0], self.users)).chains:
             return self._loop(op, carried)
-        # What holds no wgmma must not wait for those around it.
+        # What holds no dot must not wait for those around it.
         running, self.running = self.running, []
         results = self.copy(op)
         self.running = running
         return results
 
     def _must_precede(self, op: Op) -> list[_Group]:
-        names = {op.name, *(inner.name for region in op.regions for inner in region.walk())}
-        if not names.isdisjoint(("for", "while", "async_dot")):
+        names = {inner.name for inner in op.walk()}
+        if not names.isdisjoint({*CARRYING_LOOPS, "async_dot"}):
             return self.running
         if op.name == "shared_store":
             # In a long chain of dots, this lets all but the last give up their buffers.
@@ -108,21 +127,21 @@ class _Overlapper(Rewriter):
         return [group for group in self.running if group.from_last_iteration and "cp_async" in names]
 
     def _issue(self, op: Op) -> Sequence[Value]:
-        builder, total = self.builder, op.operands[0]
+        builder, acc = self.builder, operand(op, "acc")
         self._wait_for_values(op.operands[1:])
         if op in self.reopening or op in self.staying:
             # A loop keeps an accumulator in the same registers, so their last contents must be read out first.
             self._wait_for([group for group in self.running if group.from_last_iteration and group.stands_for])
-        earlier = next((group for group in self.running if group.stands_for is total), None)
+        earlier = next((group for group in self.running if group.stands_for is acc), None)
         attrs = op.attrs
         if op in self.closed:
-            accumulator = self.new(total)
-        elif earlier and earlier.accumulator and len(self.users[total]) == 1 and not earlier.from_last_iteration:
+            accumulator = self.new(acc)
+        elif earlier and earlier.accumulator and len(self.users[acc]) == 1 and not earlier.from_last_iteration:
             accumulator, earlier.stands_for = earlier.accumulator, None
         else:
-            self._wait_for_values([total])
-            accumulator = builder.emit("acc_init", self.new(total), mma=self.mma)
-            attrs = attrs | {"fresh": True} if constant_of(total) == 0 else attrs
+            self._wait_for_values([acc])
+            accumulator = builder.emit("acc_init", self.new(acc), mma=self.mma)
+            attrs = attrs | {"fresh": True} if constant_of(acc) == 0 else attrs
         builder.location = op.location
         (result,) = builder.create("async_dot", (accumulator, *self.all_new(op.operands[1:])), attrs)
         self.running.append(_Group(op, None if op in self.closed else op.result, result))

@@ -1,13 +1,15 @@
-"""Delays the second of a loop's two dots by an iteration, so that it runs during the work between them.
+"""Loop rotation: delays the second of a loop's two dots by an iteration, so that it runs during the work between them.
 
-    for i: s = dot(q, k[i]); p = softmax(s); out = dot(p, v[i], out * decay)
+This is FlashAttention-3's pipelining of the matmuls with the online softmax, within one warpgroup.
+
+    for i: s = dot(q, k[i]); p = softmax(s); out = dot(p, v[i], out * row_scale)
 
 becomes, between a peeled first iteration and a last dot,
 
-    for i: s = dot(q, k[i]); out = dot(p, v[i - 1], total); p = softmax(s); total = out * decay
+    for i: s = dot(q, k[i]); out = dot(p, v[i - 1], acc); p = softmax(s); acc = out * row_scale
 
-It needs a producer, whose rings let a slot be received late. It declines unless the second dot's A comes from the
-first, its result is only carried on, and some elementwise work, but nothing else, depends on that carried value.
+It needs a producer, whose pipelines let the consumers wait for a slot late. It declines unless the second dot's A comes
+from the first, its result is only carried on, and some elementwise work, but nothing else, depends on that value.
 """
 
 from __future__ import annotations

@@ -1,7 +1,11 @@
 """Finds a place in shared memory for the operands of dots that read them there: `async_dot` and `fma_dot`.
 
+    b = shared_load(slot)                     shared_store(x) into a new buffer
+    y = dot(p, b, acc)            becomes     y = async_dot(acc, p, slot)
+    z = dot(p, x, acc)                        z = async_dot(acc, p, 0)
+
 Both operands of tcgen05 lie in shared memory, and so do wgmma's, but for a computed A. A tile that is already in a
-ring is read there, if the instruction can address it; any other is staged, once, in the block that defines it.
+ring buffer is read there, if the instruction can address it; any other is stored, once, in the block that defines it.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
-"""Moves the scalar work that only follows a wgmma loop to just after it, where its last wgmma hides the time.
+"""Moves the scalar work that only follows a main loop to just after it, where its last dot hides the time.
 
-Tile coordinates take several divisions. Before the loop they would delay its first dot, and hold registers throughout.
+The epilogue's tile coordinates take several divisions. Before the loop they would delay its first dot, and hold
+registers throughout.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Gives tcgen05's accumulators and scales their columns of tensor memory.
+"""Gives tcgen05's accumulators and scales their columns of tensor memory (PTX ISA 9.7.16.1).
 
 Every in-flight value that a dot or a loop passes on is the same accumulator, and shares one buffer. Scales are written
 while the dot before may still be reading its own, so each dot has two sets.

@@ -1,7 +1,8 @@
 """Which loads `cp.async` can make, and how wide its copies can be.
 
-A copy can stop short and fill the rest with zeros, so an upper bound along the contiguous axis need not be aligned.
-Such bounds are taken out of the mask, and become the number of elements that the copies may read from each row.
+A copy can stop short and fill the rest with zeros (PTX ISA 9.7.9.25.3.1), so an upper bound along the contiguous axis
+need not be aligned. Such bounds are taken out of the mask, and become the number of elements that the copies may read
+from each row.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Software pipelining with `cp.async`: the loads that feed a loop's dots run some iterations ahead, into a ring.
+"""Multistage pipelining with `cp.async`, as on Ampere: a loop's loads run some iterations ahead, into ring buffers.
+
+    for k:                                    cp_async(p[0]) into slot 0; cp_async(p[1]) into slot 1
+      a = load(p[k])              becomes,    for k:
+      acc = dot(a, b, acc)        with three    cp_async_wait() pending=1
+                                  stages,       cp_async(p[k + 2]) into slot (k + 2) % 3
+                                                acc = dot(shared_load(k % 3), b, acc)
 
 The loop carries a second copy of whatever their addresses and masks depend on. A load is left alone if that includes
 a dot, or if running it early could change what it reads.

@@ -8,6 +8,11 @@ A tensor descriptor whose geometry the launcher knows becomes a tensor map direc
 - Each real dimension is exactly one tile long. To keep only the first n of 128 rows, the box starts at row 128 - n and
   the address moves back by as many rows, so that the rest falls outside the map. A bound may therefore be any scalar,
   even one loaded from memory.
+
+Take a 128 by 64 tile of BF16 that starts at element 1,000,000 of its argument, with rows 4,096 elements apart, of which
+the mask keeps 100. The map's extents are (64, 128, 2**29, 2**31) and its strides (8192, 16, 2**33) bytes. The box
+starts at row 28, so the distance is 2 * (1,000,000 - 28 * 4096) = 1,770,624 bytes, and the coordinates are
+(0, 28, 110664, 0). Rows 128 to 155 of the box lie outside the map, and arrive as zeros (PTX ISA 5.5.3.3).
 """
 
 from __future__ import annotations

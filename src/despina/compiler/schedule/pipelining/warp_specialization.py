@@ -1,8 +1,14 @@
-"""Warp specialisation: a producer runs ahead and fills rings, while the caller's warps compute.
+"""Warp specialisation: a producer runs ahead and fills pipelines, while the caller's warps, the consumers, compute.
+
+    for k:                        producer:                         consumers:
+      a = load(p[k])                for k:                            for k:
+      acc = dot(a, b, acc)            slot = producer_acquire()         slot = consumer_wait()
+    store(out, acc)                   tma_load(slot, k)                 acc = dot(shared_load(slot), b, acc)
+                                      producer_commit(slot)           tma_store(acc)
 
 Both roles are copies of the whole kernel. In the producer only the chosen loads and what their addresses depend on
-survive; in the consumers those loads wait for a slot instead. Both go through a ring's slots in the same order, so a
-ring carries on from one loop, tile or program into the next.
+survive; in the consumers those loads wait for a slot instead. Both go through a pipeline's slots in the same order, so
+it carries on from one loop, tile or program into the next.
 
 The roles meet on either side of a barrier, an atomic or a store that a later load may depend on. It declines if one of
 those is inside a pipelined loop, or if the producer would have to repeat a dot or share data between its threads.
