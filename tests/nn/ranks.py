@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from despina import nn
 from despina.nn.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling
+from despina.ops import OperandError
 
 RANK, FOLDER = int(sys.argv[1]), pathlib.Path(sys.argv[2])
 RECIPES = {
@@ -121,6 +122,20 @@ def data_parallel(kind, recipe):
     return compared(built(nn.LayerNormMLP, 64, 32), layer, recipe, own, own, of_gradient)
 
 
+def experts_as_replicas(kind):
+    """It is refused. DDP that ignores the experts is not."""
+    layer = built(nn.MixtureOfExperts, 8, 8, 2, expert_group=dist.group.WORLD)
+    if kind == "ignored":
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["fc1.weight", "fc2.weight"])
+    is_refused = False
+    try:
+        wrapped = fully_shard(layer, mesh=MESH) if kind == "fsdp2" else DistributedDataParallel(layer)
+        wrapped(torch.ones(2, 8)).sum().backward()
+    except OperandError as error:
+        is_refused = "hold different experts" in str(error)
+    return torch.tensor(is_refused), torch.tensor(kind != "ignored")
+
+
 def amax_reduction(reduces):
     layer = built(nn.Linear, 4, 4)
     for amax in (1.0, 4.0 + 4 * RANK):
@@ -146,6 +161,8 @@ def scenarios():
     yield "experts exact", experts, None
     yield "experts mxfp8", experts, RECIPES["mxfp8"]
     yield "experts idle", experts, RECIPES["mxfp8"], True
+    for kind in ("ddp", "fsdp2", "ignored"):
+        yield f"experts {kind}", experts_as_replicas, kind
     yield "amax reduced", amax_reduction, True
     yield "amax local", amax_reduction, False
 

@@ -14,7 +14,7 @@ KINDS = ("column", "row", "column sequence", "row sequence", "ddp", "fsdp2")
 SCENARIOS = [
     *(f"{kind} {recipe}" for kind in KINDS for recipe in ("exact", "delayed", "current", "mxfp8")),
     *(f"transformer {kind}" for kind in ("tensor", "sequence", "split")),
-    *(f"experts {kind}" for kind in ("exact", "mxfp8", "idle")),
+    *(f"experts {kind}" for kind in ("exact", "mxfp8", "idle", "ddp", "fsdp2", "ignored")),
     "gathered norm",
     "amax reduced",
     "amax local",

@@ -143,6 +143,12 @@ def test_grouped_linear(follows, single):
     follows(layer, torch.randn(7, 8), formula, lambda x: layer(x, torch.tensor(counts) if single else counts))
 
 
+def test_splits_that_are_not_read_back_are_still_checked():
+    layer = torch.compile(nn.GroupedLinear(2, 4, 4, device="cpu"), backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="add up to the rows"):
+        layer(torch.ones(3, 4), torch.tensor([1, 1]))
+
+
 def test_mixture_of_experts(follows):
     def formula(x, p):
         logits, chosen = (x @ p["router_weight"].T).topk(2)
@@ -260,7 +266,13 @@ def test_packed_sequences_equal_separate_ones(device, agree):
 
 
 def test_angles_survive_a_cast_of_the_model(device):
-    assert torch.equal(nn.RotaryPositionEmbedding(16).bfloat16()(4096), nn.RotaryPositionEmbedding(16)(4096))
+    exact, rotary = nn.RotaryPositionEmbedding(16)(4096), nn.RotaryPositionEmbedding(16)
+    assert torch.equal(rotary.bfloat16()(4096), exact) and torch.equal(rotary.float()(4096), exact)
+    rotary.load_state_dict({"inv_freq": rotary.inv_freq.bfloat16()})
+    assert torch.equal(rotary(4096), exact)
+    assert torch.equal(rotary.to("meta").to_empty(device=device)(4096), exact)
+    rotary.inv_freq /= 8
+    assert torch.equal(rotary.half()(4096), exact / 8)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

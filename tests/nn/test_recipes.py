@@ -8,7 +8,6 @@ import pickle
 import ml_dtypes
 import pytest
 import torch
-import torch.utils.checkpoint
 from torch.nn import functional
 
 import despina
@@ -230,11 +229,18 @@ def test_static_scales_are_calibrated_saved_and_free_of_the_batch(device, agree)
     agree(static(other)(x[:1]), static(layer)(x)[:1], ACCUMULATION)
 
 
-def train(model, optimizer, recipe, steps, call=None):
+def test_a_group_that_calibration_never_reached_takes_current_scales(device, agree):
+    layer, x = nn.GroupedLinear(2, 16, 16).eval(), torch.randn(8, 16)
+    with nn.autocast(enabled=False, calibrating=True):
+        layer(x, [8, 0])
+    agree(*(nn.autocast(recipe=kind())(layer)(x, [0, 8]) for kind in (StaticScaling, Float8CurrentScaling)))
+
+
+def train(model, optimizer, recipe, steps):
     for number in steps:
         x = torch.randn(9, 2, 32, generator=torch.Generator().manual_seed(number), device="cpu") * (5 - number)
         with nn.autocast(recipe=recipe):
-            loss = (model if call is None else call)(x.to(torch.get_default_device()).requires_grad_()).square().mean()
+            loss = model(x.to(torch.get_default_device()).requires_grad_()).square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -253,13 +259,6 @@ def test_a_resumed_run_equals_an_unbroken_one(device, agree, recipe):
     model, optimizer = model_and_optimizer(seed=1)
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     agree(train(model, optimizer, recipe, range(2, 4)), unbroken)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("checkpoint", [nn.checkpoint, torch.utils.checkpoint.checkpoint])
-def test_checkpointing_changes_nothing(device, agree, recipe, checkpoint, reentrant):
-    expected, (model, optimizer) = train(*model_and_optimizer(), recipe, range(3)), model_and_optimizer()
-    agree(train(model, optimizer, recipe, range(3), lambda x: checkpoint(model, x, use_reentrant=reentrant)), expected)
 
 
 def test_nested_checkpoints_keep_the_scales_of_each_microbatch(device, agree):
@@ -305,9 +304,9 @@ def casts(monkeypatch):
     """The shapes of the tensors that are cast."""
     shapes, cast = [], per_tensor.PerTensor.__call__
 
-    def counted(self, source, *wanted):
+    def counted(self, source, *wanted, **named):
         shapes.append(tuple(source.matrix.shape))
-        return cast(self, source, *wanted)
+        return cast(self, source, *wanted, **named)
 
     monkeypatch.setattr(per_tensor.PerTensor, "__call__", counted)
     return shapes
@@ -320,22 +319,26 @@ def test_a_weight_is_cast_once_for_all_microbatches(device, step, agree, casts):
     agree(results[2], step(layer, x, recipe))
 
 
-class WritesThroughData(torch.optim.SGD):
-    def step(self):
-        self.param_groups[0]["params"][0].data.neg_()
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_weight_is_never_stale(device, agree, recipe, mode):
+    """A write through `.data`, as an EMA or a merged LoRA makes, leaves no trace."""
+    with mode(), nn.autocast(recipe=recipe):
+        layer, x = nn.LayerNormMLP(16, 24).eval().requires_grad_(False), torch.randn(8, 16)
+        for before, after in [(None, None), (True, None), (None, False), (False, True)]:
+            layer(x, before)
+            layer.fc2_weight.data.add_(0.1)
+            agree(layer(x, after), copy.deepcopy(layer)(x))
 
 
-@pytest.mark.parametrize("change", ["in place", "optimizer", "load", "forget", "recipe"])
-def test_inference_keeps_a_weight_until_it_changes(device, agree, casts, change):
+@pytest.mark.parametrize("change", ["in place", "load", "forget", "recipe"])
+def test_a_weight_that_was_asked_to_be_kept_is_dropped_when_it_is_seen_to_change(device, agree, casts, change):
     layer, x, recipe = nn.Linear(16, 24), torch.randn(8, 16), Float8CurrentScaling()
     with torch.no_grad():
         for _ in range(3):
-            nn.autocast(recipe=recipe)(layer)(x)
+            nn.autocast(recipe=recipe)(layer)(x, is_first_microbatch=False)
         assert casts.count((24, 16)) == 1
         if change == "in place":
             layer.weight.neg_()
-        elif change == "optimizer":
-            WritesThroughData(layer.parameters()).step()
         elif change == "load":
             layer.load_state_dict(nn.Linear(16, 24).state_dict())
         elif change == "forget":
@@ -343,7 +346,8 @@ def test_inference_keeps_a_weight_until_it_changes(device, agree, casts, change)
             nn.forget_quantized_weights(layer)
         else:
             recipe.fp8_format = Format.E5M2
-        agree(*(nn.autocast(recipe=recipe)(module)(x) for module in (layer, copy.deepcopy(layer))))
+        with nn.autocast(recipe=recipe):
+            agree(layer(x, is_first_microbatch=False), copy.deepcopy(layer)(x))
 
 
 @pytest.mark.parametrize("recipe", [None, Float8CurrentScaling()])
@@ -354,6 +358,13 @@ def test_weight_gradients_accumulate_in_main_grad(device, step, agree, recipe):
     for first in (True, False):
         assert step(layer, x, recipe, lambda x, first=first: layer(x, first))["weight"] is None
     agree(layer.weight.main_grad, 2 * once, 5e-3)
+
+
+def test_main_grad_loses_no_microbatch_whose_backward_pass_comes_early(device, agree):
+    layer, inputs = nn.Linear(16, 24, fuse_wgrad_accumulation=True), torch.randn(3, 8, 16)
+    layer.weight.main_grad = torch.ones(24, 16)
+    sum(layer(x, is_first_microbatch=number == 0).sum() for number, x in enumerate(inputs)).backward()
+    agree(layer.weight.main_grad, inputs.sum((0, 1)).expand(24, 16), ACCUMULATION)
 
 
 @pytest.mark.gpu

@@ -3,7 +3,8 @@
 from despina.nn import recipe
 from despina.nn.arguments import Unsupported
 from despina.nn.attention import DotProductAttention
-from despina.nn.context import autocast, checkpoint, fp8_autocast, get_default_recipe
+from despina.nn.checkpointing import checkpoint
+from despina.nn.context import autocast, fp8_autocast, get_default_recipe
 from despina.nn.grouped import GroupedLinear, MixtureOfExperts
 from despina.nn.layer import forget_quantized_weights
 from despina.nn.linear import LayerNormLinear, Linear

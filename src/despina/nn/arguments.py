@@ -22,7 +22,6 @@ _OVERLAP = "collectives do not overlap with matmuls here"
 _CONTEXT = "there is no context parallelism"
 _FP8_EDGES = "layers take and return 16- or 32-bit tensors"
 _SCORES = "pass `core_attention_bias` to change the scores"
-_GAPS = "pack the sequences without gaps"
 _REASONS = {
     "quantized_model_init": "weights stay in high precision; `despina.models` holds quantised ones alone",
     "ub_": _OVERLAP,
@@ -33,8 +32,6 @@ _REASONS = {
     "fp8_grad": _FP8_EDGES,
     "fp8_mha": f"{_FP8_EDGES}; `fp8_dpa` runs attention itself in FP8",
     "score_mod": _SCORES,
-    "cu_seqlens_": _GAPS,
-    "pad_between_seqs": _GAPS,
     "inference_params": "decode with `despina.ops.paged_attention` or `despina.models`",
     "sm_margin": "kernels use every SM",
 }
@@ -55,9 +52,9 @@ def refuse_others(owner: str, given: Mapping[str, object], known: str) -> None:
     refuse(owner, **given)
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise OperandError(f"`{name}` is {value!r}, and must be an integer of at least {least}")
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+        raise OperandError(f"`{name}` is {value!r}, and must be an integer of at least {minimum}")
 
 
 def check_probability(name: str, value: float) -> None:

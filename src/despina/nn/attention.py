@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,25 +12,26 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from despina import ops
-from despina.nn import context, masks
+from despina.nn import checkpointing, context, masks
 from despina.nn.arguments import check_count, check_probability, refuse, refuse_others, share_of
 from despina.nn.layer import Device, Layer, Shard, in_compute_dtype
 from despina.nn.operands import Source
 from despina.nn.per_tensor import as_fp8
-from despina.nn.step import Step
+from despina.nn.step import Step, new_step
 from despina.ops import OperandError
 from despina.ops.checks import check_choice, check_shape, check_tensor
 
 FORMATS = ("sbhd", "bshd", "thd")
 _AXES = {"s": "tokens", "t": "tokens", "b": "batch", "h": "heads", "d": "dim"}
 _NOT_IN_CALLS = (
-    "cu_seqlens_q_padded cu_seqlens_kv_padded inference_params pad_between_seqs fp8_output score_mod score_mod_bprop "
-    "score_mod_tensors score_mod_bprop_tensors qkv_layer kv_layer"
+    "inference_params fp8_output score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors qkv_layer kv_layer"
 )
 
 
 class DotProductAttention(Layer):
     """Softmax attention, which returns its heads side by side. In a mask, True hides.
+
+    As in TransformerEngine, only the padding types and "arbitrary" read `attention_mask`.
 
     Under a recipe with `fp8_dpa`, the forward pass is in FP8, and the backward pass reads the same rounded values.
     """
@@ -97,6 +99,8 @@ class DotProductAttention(Layer):
         qkv_format: str | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
+        cu_seqlens_q_padded: torch.Tensor | None = None,
+        cu_seqlens_kv_padded: torch.Tensor | None = None,
         *,
         max_seqlen_q: int | None = None,
         max_seqlen_kv: int | None = None,
@@ -108,38 +112,43 @@ class DotProductAttention(Layer):
         core_attention_bias: torch.Tensor | None = None,
         alibi_slopes: torch.Tensor | None = None,
         fast_zero_fill: bool = True,
+        pad_between_seqs: bool | None = None,
         bf16_backward: bool = False,
         num_splits: int = 1,
         **others: Any,
     ) -> torch.Tensor:
-        """The kernels need no `max_seqlen_*`, always zero the padding, and never run backward in FP8."""
+        """The kernels need no `max_seqlen_*` or `pad_between_seqs`, always zero the padding, and never run backward
+        in FP8.
+        """
         refuse_others("DotProductAttention", others, _NOT_IN_CALLS)
         refuse("DotProductAttention", num_splits=num_splits != 1)
         layout = qkv_format or self.qkv_format
         q, k, v = self._in_order(layout, query_layer, key_layer, value_layer)
         mask_type = masks.mask_type_named(attn_mask_type or self.attn_mask_type)
-        diagonal = self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
-        options = masks.band(mask_type, window_size or self.window_size, diagonal)
+        diagonal = masks.given_or(bottom_right_diagonal, self.bottom_right_diagonal)
+        options = masks.window_options(mask_type, window_size or self.window_size, diagonal)
         if core_attention_bias_type == "alibi" and alibi_slopes is None:
             rank = 0 if self._group() is None else dist.get_rank(self.tp_group)
             alibi_slopes = masks.alibi_slopes(self.num_attention_heads, q.device).view(self.tp_size, -1)[rank]
-        options |= masks.bias(core_attention_bias_type, core_attention_bias, alibi_slopes, self.softmax_scale)
-        hidden_queries = None
+        options |= masks.bias_options(core_attention_bias_type, core_attention_bias, alibi_slopes, self.softmax_scale)
+        attend: Callable[..., torch.Tensor] = self._attend
+        if checkpoint_core_attention:
+            attend = functools.partial(
+                checkpointing.checkpoint, attend, get_rng_state_tracker=self.get_rng_state_tracker
+            )
+
+        cu_seqlens = cu_seqlens_q, cu_seqlens_kv
         if layout == "thd":
-            if cu_seqlens_q is None or cu_seqlens_kv is None or attention_mask is not None:
-                raise OperandError('the "thd" format takes `cu_seqlens_q` and `cu_seqlens_kv`, and no `attention_mask`')
-            options |= {"query_offsets": cu_seqlens_q, "key_offsets": cu_seqlens_kv}
+            options |= masks.packed_options(mask_type, cu_seqlens, (cu_seqlens_q_padded, cu_seqlens_kv_padded))
+            out = attend(q, k, v, options)
+        elif mask_type == "arbitrary":
+            out = attend(q, k, v, options | masks.arbitrary_options(attention_mask))
+        elif "padding" not in mask_type:
+            out = attend(q, k, v, options)
+        elif cu_seqlens_q is not None and cu_seqlens_kv is not None:
+            out = attend(q, k, v, options | masks.length_options(cu_seqlens_q, cu_seqlens_kv, len(q)))
         else:
-            is_banded = options["causal"] or options["window"] is not None or alibi_slopes is not None
-            shape = q.shape[0], q.shape[1], k.shape[1]
-            offsets, needs_diagonal = (cu_seqlens_q, cu_seqlens_kv), is_banded and options["align"] == "bottom_right"
-            padding, hidden_queries = masks.padding(mask_type, attention_mask, offsets, shape, needs_diagonal)
-            options |= padding
-        if checkpoint_core_attention and torch.is_grad_enabled():
-            out = context.checkpoint(self._attend, q, k, v, options, get_rng_state_tracker=self.get_rng_state_tracker)
-        else:
-            out = self._attend(q, k, v, options)
-        out = out if hidden_queries is None else out.masked_fill(hidden_queries, 0)
+            out = _attend_with_padding(attend, q, k, v, options, attention_mask, cu_seqlens)
         return (out.transpose(0, 1) if layout == "sbhd" else out).flatten(-2)
 
     def _in_order(self, layout: str, *given: torch.Tensor) -> list[torch.Tensor]:
@@ -159,8 +168,8 @@ class DotProductAttention(Layer):
         if self.training and self.attention_dropout:
             with contextlib.nullcontext() if self.sequence_parallel else self._own_random_stream():
                 options |= {"dropout": self.attention_dropout, "seed": torch.randint(1 << 62, (1,), device=q.device)}
-        region = context.ambient.region
-        if torch.compiler.is_compiling() and not region.calibrating and not (region.recipe and region.recipe.fp8_dpa):
+        recipe = context.ambient.region.recipe
+        if self._is_traced_whole(has_recipe=recipe is not None and recipe.fp8_dpa):
             return ops.attention(q, k, v, **options)
         return self._attend_by_recipe(q, k, v, options)
 
@@ -168,12 +177,32 @@ class DotProductAttention(Layer):
     def _attend_by_recipe(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
         region = context.ambient.region
         region = region if region.recipe and region.recipe.fp8_dpa else region._replace(recipe=None)
-        step = self._steps.begin(self.scale_state, self.training, q.device, region)
+        step = self._steps.begin(lambda: new_step(region, self.scale_state, self.training, q.device))
         for column, tensor in enumerate((q, k, v)):
             step.observe(column, Source(tensor))
         if step.region.recipe is None:
             return ops.attention(q, k, v, **options)
         return _InFp8.apply(step, options, q, k, v, options["bias"], options["sinks"])
+
+
+def _attend_with_padding(
+    attend: Callable[..., torch.Tensor],
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    options: dict[str, Any],
+    mask: masks.Mask,
+    cu_seqlens: masks.CuSeqlens,
+) -> torch.Tensor:
+    """Padding that a mask describes may lie anywhere. Its queries give zeros."""
+    padding = masks.padding_of(mask, cu_seqlens, len(q), (q.shape[1], k.shape[1]))
+    has_diagonal = options["causal"] or options["window"] is not None or options["alibi_slopes"] is not None
+    sides_are_alike = isinstance(mask, torch.Tensor) and cu_seqlens[0] is None and cu_seqlens[1] is None
+    if has_diagonal and options["align"] == "bottom_right" and not sides_are_alike:
+        q, k, v, options, places = masks.without_padding(q, k, v, options, padding)
+        return masks.reordered(attend(q, k, v, options), places)
+    out = attend(q, k, v, options | {"mask": ~padding.keys[:, None, None, :]})
+    return out.masked_fill(padding.queries[:, :, None, None], 0)
 
 
 class _InFp8(torch.autograd.Function):
@@ -182,7 +211,8 @@ class _InFp8(torch.autograd.Function):
         """`tensors` are q, k and v, and then the bias and the sinks again, for autograd to see."""
         rounded = []
         for column, tensor in enumerate(tensors[:3]):
-            rows = step.for_input(column, tensor.dtype)(Source(tensor.flatten(-2).flatten(0, -2)), True, False).rowwise
+            quantizer = step.for_input(column, tensor.dtype)
+            rows = quantizer(Source(tensor.flatten(-2).flatten(0, -2)), rowwise=True, columnwise=False).rowwise
             rounded.append(as_fp8(rows.data.view(tensor.shape), rows.scale, tensor.dtype))
         out, lse = ops.attention(*rounded, return_lse=True, **options)
         ctx.options = options

@@ -1,18 +1,16 @@
-"""`autocast`, which says how layers compute, and `checkpoint`, which makes them compute the same again."""
+"""`autocast`, which says how layers compute, and the pass that they are called in."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 
-from despina.nn.arguments import refuse
 from despina.nn.delayed import Pending
 from despina.nn.recipe import DelayedScaling, Recipe
 from despina.ops import OperandError
@@ -26,19 +24,10 @@ class Region(NamedTuple):
     group: Any = None
 
 
-class Tape:
-    """What each layer of a checkpointed function decided, in the order of the calls."""
-
-    def __init__(self) -> None:
-        self.entries: list[Any] = []
-        self.position: int | None = None
-
-
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.region = Region()
         self.pending: Pending | None = None
-        self.tapes: tuple[Tape, ...] = ()
 
 
 ambient = _ThisThread()
@@ -95,49 +84,7 @@ def is_training_pass() -> bool:
     return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def is_backward_pass() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def checkpoint(
-    function: Callable[..., Any],
-    *args: Any,
-    use_reentrant: bool = False,
-    distribute_saved_activations: bool = False,
-    get_rng_state_tracker: Callable[[], Any] | None = None,
-    tp_group: Any = None,
-    **kwargs: Any,
-) -> Any:
-    """Calls `function`, and again in the backward pass instead of keeping its activations, with the same scales.
-
-    `tp_group` has a meaning only with `distribute_saved_activations`.
-    """
-    refuse("checkpoint", distribute_saved_activations=distribute_saved_activations)
-    own = {name: kwargs.pop(name) for name in ("context_fn", "determinism_check", "debug") if name in kwargs}
-    tape, tracker = Tape(), get_rng_state_tracker and get_rng_state_tracker()
-    first_states = tracker and _copied(tracker.get_states())
-    region, calls = ambient.region, 0
-
-    def taped(*args: Any) -> Any:
-        nonlocal calls
-        calls += 1
-        with contextlib.ExitStack() as restoring:
-            restoring.callback(setattr, ambient, "tapes", ambient.tapes)
-            if calls == 1:
-                ambient.tapes += (tape,)
-            else:
-                restoring.callback(setattr, ambient, "region", ambient.region)
-                ambient.region, ambient.tapes, tape.position = region, (tape,), 0
-                if tracker:
-                    restoring.callback(tracker.set_states, _copied(tracker.get_states()))
-                    tracker.set_states(_copied(first_states))
-            return function(*args, **kwargs)
-
-    return torch.utils.checkpoint.checkpoint(taped, *args, use_reentrant=use_reentrant, **own)
-
-
-def _copied(states: Any) -> dict[str, Any]:
-    return {
-        name: state.clone() if isinstance(state, torch.Tensor) else state.clone_state()
-        for name, state in states.items()
-    }
+def backward_pass_id() -> int | None:
+    """The number of the backward pass that this thread is running, if it is. A nested pass has its own."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else int(task)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -34,42 +35,52 @@ class Pending:
         with self._lock:
             batch = next((batch for batch in self._batches if batch[:3] == wanted), None)
             if batch is None:
-                self._batches.append(batch := _Batch(*wanted, {}))
+                batch = _Batch(*wanted, {})
+                self._batches.append(batch)
             batch.histories[history] = None
 
     def finish(self) -> None:
         with self._lock:
             batches, self._batches = self._batches, []
         for recipe, group, device, histories in batches:
-            largest = recipe.fp8_format.value
+            limits = recipe.fp8_format.value
+            fp8_max = limits.max_fwd if self._direction == "forward" else limits.max_bwd
             for history in histories:
                 history.fit(recipe.amax_history_len, device)
-            _advance(
-                list(histories), recipe, largest.max_fwd if self._direction == "forward" else largest.max_bwd, group
-            )
+            _advance(list(histories), recipe, fp8_max, group)
 
 
-_BACKWARD = Pending("backward")
+_backward_passes: weakref.WeakValueDictionary[int | None, Pending] = weakref.WeakValueDictionary()
+_backward_passes_lock = threading.Lock()
 
 
-def advance_after_backward(history: History, recipe: DelayedScaling, group: Any) -> None:
-    """Call this during a backward pass."""
-    _BACKWARD.add(history, recipe, group)
-    torch.autograd.Variable._execution_engine.queue_callback(_BACKWARD.finish)
+def pending_in_backward_pass(pass_id: int | None) -> Pending:
+    """The histories that advance when the backward pass that is running ends. Only its callback holds them."""
+    with _backward_passes_lock:
+        pending = _backward_passes.get(pass_id)
+        if pending is None:
+            pending = _backward_passes[pass_id] = Pending("backward")
+            torch.autograd.Variable._execution_engine.queue_callback(pending.finish)
+    return pending
 
 
 @torch.no_grad()
-def _advance(histories: list[History], recipe: DelayedScaling, largest: float, group: Any) -> None:
+def _advance(histories: list[History], recipe: DelayedScaling, fp8_max: float, group: Any) -> None:
     amaxes = torch.cat([history.amaxes for history in histories], 1)
     old = torch.cat([history.scales for history in histories])
     if group is not None:
         dist.all_reduce(amaxes[0], dist.ReduceOp.MAX, group)
     algorithm = recipe.amax_compute_algo
-    amax = algorithm(amaxes) if callable(algorithm) else amaxes.amax(0) if algorithm == "max" else amaxes[0]
-    if recipe.scaling_factor_compute_algo is None:
-        new = amax * (2.0**recipe.margin / largest)
+    if callable(algorithm):
+        amax = algorithm(amaxes)
+    elif algorithm == "max":
+        amax = amaxes.amax(0)
     else:
-        new = 1 / recipe.scaling_factor_compute_algo(amax, torch.where(old > 0, 1 / old, 1.0), largest, recipe)
+        amax = amaxes[0]
+    if recipe.scaling_factor_compute_algo is None:
+        new = amax * (2.0**recipe.margin / fp8_max)
+    else:
+        new = 1 / recipe.scaling_factor_compute_algo(amax, torch.where(old > 0, 1 / old, 1.0), fp8_max, recipe)
     new = torch.where(new.nan_to_num(0, 0) > 0, new, old)
     amaxes = amaxes.roll(-1, 0)
     amaxes[0].zero_()

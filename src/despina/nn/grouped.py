@@ -10,14 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from despina import ops
 from despina.nn import parallel
 from despina.nn.arguments import OVERLAPS, check_count, refuse, refuse_others, share_of
-from despina.nn.layer import Device, Initializer, Layer, default_init, multiply
+from despina.nn.gemms import Gemm
+from despina.nn.layer import Device, Initializer, Layer, default_init, run_gemms
 from despina.nn.linear import results
 from despina.nn.mlp import activation_named
-from despina.nn.products import Product
 from despina.ops import OperandError
 from despina.ops.checks import INDICES, check_choice, check_shape, check_tensor
 
@@ -62,10 +63,9 @@ class GroupedLinear(Layer):
             fuse_wgrad_accumulation=fuse_wgrad_accumulation and single_grouped_weight,
         )
         self.num_gemms, self.use_bias, self.return_bias = num_gemms, bias, return_bias
-        self.in_features, self.out_features = (
-            share_of("in_features", in_features, 1),
-            share_of("out_features", out_features, 1),
-        )
+        check_count("in_features", in_features, 0)
+        check_count("out_features", out_features, 0)
+        self.in_features, self.out_features = in_features, out_features
         self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias and bias
         init = init_method or default_init
         if single_grouped_weight:
@@ -96,7 +96,7 @@ class GroupedLinear(Layer):
         out: None = None,
         dgrad_out: None = None,
     ) -> Any:
-        """With no recipe this is one ragged matmul, and `m_splits` on the GPU is neither read back nor checked."""
+        """With no recipe this is one ragged matmul, and `m_splits` on the GPU is checked there, and not read back."""
         refuse("GroupedLinear", out=out, dgrad_out=dgrad_out)
         weight = self.weight if self.single_grouped_weight else self.weight0
         x = self._input(inp, self.in_features, weight)
@@ -108,8 +108,9 @@ class GroupedLinear(Layer):
             result = ops.matmul(x, self._stacked("weight", x.dtype).mT, bias, ragged_m=self._offsets(m_splits, x))
         else:
             biases = self._each("bias") if adds_bias else [None] * self.num_gemms
-            groups = enumerate(zip(x.split(self._counts(m_splits, x)), self._each("weight"), biases))
-            result = torch.cat([multiply(call, rows, [Product(i, (own,), bias)]) for i, (rows, own, bias) in groups])
+            gemms = [Gemm(i, (own,), bias) for i, (own, bias) in enumerate(zip(self._each("weight"), biases))]
+            inputs = x.split(self._counts(m_splits, x))
+            result = torch.cat([run_gemms(call, rows, [gemm]) for rows, gemm in zip(inputs, gemms)])
         returned: Any = [bias.to(x) for bias in self._each("bias")] if self.return_bias else None
         return results(result.view(*inp.shape[:-1], self.out_features), returned)
 
@@ -126,7 +127,10 @@ class GroupedLinear(Layer):
         if isinstance(m_splits, torch.Tensor) and (m_splits.is_cuda or torch.compiler.is_compiling()):
             check_tensor("m_splits", m_splits, INDICES)
             check_shape("m_splits", m_splits.shape, (self.num_gemms,), "[num_gemms]")
-            return functional.pad(m_splits.cumsum(0, dtype=torch.int32), (1, 0)).to(x.device)
+            offsets = functional.pad(m_splits.cumsum(0, dtype=torch.int32), (1, 0))
+            is_valid = (offsets[-1] == len(x)) & (m_splits.min() >= 0)
+            torch._assert_async(is_valid, "`m_splits` must be counts that add up to the rows of `inp`")
+            return offsets.to(x.device)
         return torch.tensor([0, *itertools.accumulate(self._counts(m_splits, x))], dtype=torch.int32, device=x.device)
 
     def extra_repr(self) -> str:
@@ -147,6 +151,30 @@ class _ForEach:
     def __call__(self, stack: torch.Tensor) -> None:
         for rank, matrix in itertools.product(range(self.ranks), stack):
             self.init(matrix if rank == self.rank else torch.empty_like(matrix))
+
+
+class _LocalExperts(GroupedLinear):
+    """One rank's experts. Data parallelism over `expert_ranks` would mix them with the other ranks'."""
+
+    expert_ranks: frozenset[int] = frozenset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP2 replaces each parameter with a DTensor.
+        if (mesh := getattr(value, "device_mesh", None)) is not None:
+            self._refuse_shared_with(mesh.mesh.flatten().tolist(), "shard `fc1` and `fc2` first, over another mesh")
+        super().__setattr__(name, value)
+
+    def check_ddp(self) -> None:
+        ddp = DistributedDataParallel._get_active_ddp_module()
+        if ddp is not None and any(parameter is self.weight for parameter in ddp._module_parameters):
+            remedy = "build the model again, and have DistributedDataParallel ignore the parameters of `fc1` and `fc2`"
+            self._refuse_shared_with(dist.get_process_group_ranks(ddp.process_group), remedy)
+
+    def _refuse_shared_with(self, ranks: Sequence[int], remedy: str) -> None:
+        if len(shared := self.expert_ranks.intersection(ranks)) > 1:
+            raise OperandError(
+                f"ranks {sorted(shared)} hold different experts, and data parallelism treats them as replicas; {remedy}"
+            )
 
 
 class MixtureOfExperts(Layer):
@@ -184,11 +212,11 @@ class MixtureOfExperts(Layer):
         self._activation = activation_named(activation, activation_params)
         self.num_local_experts = share_of("num_experts", num_experts, parallel.size_of(expert_group))
         self._declare("router_weight", (num_experts, hidden_size), init_method or default_init)
-        widened = ffn_hidden_size * (1 + self._activation.is_gated)
+        widened = 2 * ffn_hidden_size if self._activation.is_gated else ffn_hidden_size
         place = (0, 1) if expert_group is None else (dist.get_rank(expert_group), parallel.size_of(expert_group))
 
-        def experts(inputs: int, outputs: int, init: Initializer | None) -> GroupedLinear:
-            return GroupedLinear(
+        def experts(inputs: int, outputs: int, init: Initializer | None) -> _LocalExperts:
+            return _LocalExperts(
                 self.num_local_experts,
                 inputs,
                 outputs,
@@ -202,6 +230,8 @@ class MixtureOfExperts(Layer):
 
         self.fc1 = experts(hidden_size, widened, init_method)
         self.fc2 = experts(ffn_hidden_size, hidden_size, output_layer_init_method)
+        if expert_group is not None:
+            self.fc1.expert_ranks = self.fc2.expert_ranks = frozenset(dist.get_process_group_ranks(expert_group))
 
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         x = self._input(inp, self.hidden_size, self.router_weight).reshape(-1, self.hidden_size)
@@ -223,6 +253,8 @@ class MixtureOfExperts(Layer):
         self, rows: torch.Tensor, counts: torch.Tensor, is_first_microbatch: bool | None
     ) -> torch.Tensor:
         """Rows arrive in the order of (rank, expert), and are multiplied in that of (expert, rank)."""
+        self.fc1.check_ddp()
+        self.fc2.check_ddp()
         group, local = self.expert_group, self.num_local_experts
         evenly = [local] * parallel.size_of(group)
         arriving = parallel.exchanged(counts, group, evenly, evenly).view(-1, local)

@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from despina import ops
 from despina.core.errors import DespinaWarning
-from despina.nn import parallel, products
+from despina.nn import gemms, parallel
 from despina.nn.arguments import check_count
 from despina.nn.context import ambient, is_training_pass
-from despina.nn.products import Call, Product
+from despina.nn.gemms import Call, Gemm
 from despina.nn.scales import ScaleState
-from despina.nn.step import Steps
-from despina.nn.weights import WeightCache, is_capturing
+from despina.nn.step import Step, Steps, new_step
+from despina.nn.weights import WeightCache
 from despina.ops import OperandError
 from despina.ops.checks import FLOATS, check_choice, check_tensor
 
@@ -48,7 +48,7 @@ class Shard(NamedTuple):
     lengths: tuple[int, ...]
 
 
-class Grouped(torch.nn.Module):
+class TensorParallelModule(torch.nn.Module):
     """A module that belongs to a tensor-parallel group, which may be given later."""
 
     def __init__(self, tp_group: Any = None, tp_size: int = 1, sequence_parallel: bool | None = False) -> None:
@@ -59,7 +59,7 @@ class Grouped(torch.nn.Module):
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         for module in self.modules():
-            if isinstance(module, Grouped) and module.tp_size > 1:
+            if isinstance(module, TensorParallelModule) and module.tp_size > 1:
                 if (size := parallel.size_of(tp_group)) != module.tp_size:
                     raise OperandError(f"`tp_group` has {size} ranks, and the layer was built for {module.tp_size}")
                 module.tp_group = tp_group
@@ -70,7 +70,7 @@ class Grouped(torch.nn.Module):
         return self.tp_group if self.tp_size > 1 else None
 
 
-class Layer(Grouped):
+class Layer(TensorParallelModule):
     """A module with parameters of its own, and an `_extra_state`."""
 
     def __init__(
@@ -137,7 +137,8 @@ class Layer(Grouped):
                 init(parameter)
             return
         shape = [length * self.tp_size if axis == shard.axis else length for axis, length in enumerate(parameter.shape)]
-        init(whole := parameter.new_empty(shape))
+        whole = parameter.new_empty(shape)
+        init(whole)
         sections = whole.split([length * self.tp_size for length in shard.lengths], shard.axis)
         rank = dist.get_rank(self.tp_group)
         parameter.copy_(torch.cat([part.chunk(self.tp_size, shard.axis)[rank] for part in sections], shard.axis))
@@ -181,50 +182,63 @@ class Layer(Grouped):
             raise OperandError(f"`inp` is on {inp.device} and the {kind} is on {parameter.device}; move one with `.to`")
         return in_compute_dtype(inp)
 
+    def _is_traced_whole(self, has_recipe: bool) -> bool:
+        """Whether `torch.compile` is tracing a call that needs no step, since nothing in it is quantised."""
+        may_be_replay = self._steps.may_replay_recipe and torch.is_grad_enabled()
+        return torch.compiler.is_compiling() and not (has_recipe or ambient.region.calibrating or may_be_replay)
+
     def _call(self, weight: torch.Tensor, is_first_microbatch: bool | None) -> Call | None:
-        """None for plain operators under their own autograd, which `torch.compile` traces whole."""
-        region = ambient.region
-        is_plain = region.recipe is None and not region.calibrating and not self.fuse_wgrad_accumulation
-        return None if is_plain and torch.compiler.is_compiling() else self._begin(weight, is_first_microbatch)
+        """None for plain operators under their own autograd."""
+        if self._is_traced_whole(ambient.region.recipe is not None) and not self.fuse_wgrad_accumulation:
+            return None
+        return self._begin(weight.device, is_first_microbatch)
 
     @torch.compiler.disable
-    def _begin(self, weight: torch.Tensor, is_first_microbatch: bool | None) -> Call | None:
-        step = self._steps.begin(self.scale_state, self.training, weight.device)
+    def _begin(self, device: torch.device, is_first_microbatch: bool | None) -> Call | None:
+        def start() -> Step:
+            # FSDP holds a whole weight only for a moment, and a copy of it would undo that saving.
+            is_sharded = getattr(self, "_is_fsdp_managed_module", False)
+            cached_weights = self._weight_cache.for_call(None if is_sharded else is_first_microbatch)
+            return new_step(ambient.region, self.scale_state, self.training, device, cached_weights)
+
+        step = self._steps.begin(start)
         into_main_grad = self.fuse_wgrad_accumulation and is_training_pass()
+        if into_main_grad:
+            self._prepare_main_grads(restarts=bool(is_first_microbatch) and not step.is_replay)
         if step.is_plain and not into_main_grad:
             return None
-        weights = [parameter for parameter in self.parameters(False) if parameter.ndim > 1 and parameter.requires_grad]
-        if into_main_grad and not all(hasattr(parameter, "main_grad") for parameter in weights):
-            raise OperandError(
-                "`fuse_wgrad_accumulation` adds to each weight's `main_grad`; set that to an FP32 tensor"
-            )
-        # An optimiser may write to a weight in ways that leave no trace, a graph replays no check, and FSDP holds
-        # a whole weight only for a moment.
-        may_change = bool(weights) and is_training_pass()
-        may_change = may_change or is_capturing(weight) or getattr(self, "_is_fsdp_managed_module", False)
-        if is_first_microbatch is None and may_change:
-            self._weight_cache.clear()
-            return Call(step, None, None, into_main_grad)
-        return Call(step, self._weight_cache, is_first_microbatch, into_main_grad)
+        return Call(step, self._weight_cache, into_main_grad)
+
+    def _prepare_main_grads(self, restarts: bool) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            if parameter.ndim < 2 or not parameter.requires_grad or name == "bias":
+                continue
+            if not hasattr(parameter, "main_grad"):
+                raise OperandError(
+                    "`fuse_wgrad_accumulation` adds to each weight's `main_grad`; set that to an FP32 tensor"
+                )
+            if restarts:
+                gemms.restart_main_grad(parameter)
 
 
-def multiply(
-    call: Call | None, x: torch.Tensor, chain: Sequence[Product], activation: ops.Activation | None = None
+def run_gemms(
+    call: Call | None, x: torch.Tensor, chain: Sequence[Gemm], activation: ops.Activation | None = None
 ) -> torch.Tensor:
-    """The products in turn, with the activation between them."""
+    """The GEMMs in turn, with the activation between them."""
     if call is not None:
         return _quantized_chain(call, x, chain, activation)
     for position, (_, weights, bias) in enumerate(chain):
-        x = ops.activate(x, activation) if position and activation else x
-        x = ops.linear(x, products.joined(weights).to(x.dtype), None if bias is None else bias.to(x.dtype))
+        if position > 0 and activation is not None:
+            x = ops.activate(x, activation)
+        x = ops.linear(x, gemms.joined(weights).to(x.dtype), None if bias is None else bias.to(x.dtype))
     return x
 
 
-_quantized_chain = torch.compiler.disable(products.chain)
+_quantized_chain = torch.compiler.disable(gemms.chain)
 
 
 def forget_quantized_weights(module: torch.nn.Module) -> None:
-    """For after a write through a weight's `.data`, outside an optimiser, which nothing can see."""
+    """Frees the quantised weights that `is_first_microbatch` kept. The next call quantises them anew."""
     for layer in module.modules():
         if isinstance(layer, Layer):
             layer._weight_cache.clear()

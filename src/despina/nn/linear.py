@@ -9,9 +9,9 @@ import torch
 
 from despina.nn import parallel
 from despina.nn.arguments import OVERLAPS, check_count, refuse, refuse_others, share_of
-from despina.nn.layer import Device, Initializer, Layer, Shard, default_init, multiply
+from despina.nn.gemms import Gemm, joined
+from despina.nn.layer import Device, Initializer, Layer, Shard, default_init, run_gemms
 from despina.nn.norms import declare_norm, normalized
-from despina.nn.products import Product, joined
 from despina.ops import OperandError
 from despina.ops.checks import check_choice
 
@@ -74,7 +74,7 @@ class _Projection(Layer):
         if self.parallel_mode == "column":
             x = parallel.enter_columns(x, group, self.sequence_parallel)
         call = self._call(weights[0], is_first_microbatch)
-        out = multiply(call, x, [Product(0, weights, None if is_partial else added)])
+        out = run_gemms(call, x, [Gemm(0, weights, None if is_partial else added)])
         if is_partial:
             out = summed_with_bias(out, added, group, self.sequence_parallel)
         return out, bias.to(out) if bias is not None and self.return_bias else None

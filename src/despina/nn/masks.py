@@ -1,15 +1,15 @@
-"""TransformerEngine's mask types, windows and biases, as options of `ops.attention`."""
+"""TransformerEngine's mask types, windows and biases, as options of `ops.attention`. In a mask, True hides."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from despina.ops import OperandError
-from despina.ops.checks import check_choice, check_shape, check_tensor
+from despina.ops.checks import INDICES, check_choice, check_shape, check_tensor
 
 MASK_TYPES = (
     "no_mask",
@@ -22,6 +22,8 @@ MASK_TYPES = (
 )
 Mask: TypeAlias = torch.Tensor | Sequence[torch.Tensor] | None
 Window = tuple[int, int] | None
+# Of the queries, and of the keys.
+CuSeqlens: TypeAlias = tuple[torch.Tensor | None, torch.Tensor | None]
 
 
 def mask_type_named(name: str) -> str:
@@ -30,26 +32,36 @@ def mask_type_named(name: str) -> str:
     return name
 
 
-def band(mask_type: str, window: Window, bottom_right_diagonal: bool | None) -> dict[str, Any]:
+def given_or(given: bool | None, default: bool | None) -> bool | None:
+    """A call's `bottom_right_diagonal`, or else the layer's."""
+    return default if given is None else given
+
+
+def window_options(mask_type: str, window: Window, bottom_right_diagonal: bool | None) -> dict[str, Any]:
     """-1 is a side with no limit. A causal type says where the diagonal lies; otherwise it ends at the bottom right."""
     left, right = window or (-1, -1)
     is_causal = "causal" in mask_type
     at_bottom = "bottom_right" in mask_type if is_causal else bottom_right_diagonal is not False
-    # This is the default window of the causal types, which a call that changes the type may still carry.
-    right = -1 if is_causal or (left, right) == (-1, 0) else right
-    limits = None if (left, right) == (-1, -1) else tuple([None if side == -1 else side for side in (left, right)])
+    # (-1, 0) is the default window of the causal types, which a call that changes the type may still carry.
+    if is_causal or (left, right) == (-1, 0):
+        right = -1
+    limits = None
+    if (left, right) != (-1, -1):
+        limits = None if left == -1 else left, None if right == -1 else right
     return {"causal": is_causal, "window": limits, "align": "bottom_right" if at_bottom else "top_left"}
 
 
-def bias(kind: str, given: torch.Tensor | None, slopes: torch.Tensor | None, scale: float) -> dict[str, Any]:
+def bias_options(kind: str, bias: torch.Tensor | None, slopes: torch.Tensor | None, scale: float) -> dict[str, Any]:
     check_choice("core_attention_bias_type", kind, ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi"))
-    if (given is not None) != kind.endswith("scale_bias"):
+    if (bias is not None) != kind.endswith("scale_bias"):
         raise OperandError(
             '`core_attention_bias` goes with the types "pre_scale_bias" and "post_scale_bias", and no other'
         )
     if slopes is not None and kind != "alibi":
         raise OperandError('`alibi_slopes` needs `core_attention_bias_type="alibi"`')
-    return {"bias": given * scale if given is not None and kind == "pre_scale_bias" else given, "alibi_slopes": slopes}
+    if bias is not None and kind == "pre_scale_bias":
+        bias = bias * scale
+    return {"bias": bias, "alibi_slopes": slopes}
 
 
 def alibi_slopes(heads: int, device: torch.device) -> torch.Tensor:
@@ -59,35 +71,85 @@ def alibi_slopes(heads: int, device: torch.device) -> torch.Tensor:
     return torch.exp2(-8 / whole * torch.where(places < whole, places + 1, places - whole + 0.5))
 
 
-def padding(
-    mask_type: str,
-    mask: Mask,
-    offsets: tuple[torch.Tensor | None, torch.Tensor | None],
-    shape: tuple[int, int, int],
-    needs_diagonal: bool,
-) -> tuple[dict[str, Any], torch.Tensor | None]:
-    """Options for a batch of `shape` (batch, queries, keys), and the queries whose results must then be zeroed.
-
-    True hides. Padding may lie anywhere, unless a diagonal must end at the last token of sequences of two lengths.
-    """
-    if "padding" not in mask_type:
-        if mask is None and mask_type == "arbitrary":
-            raise OperandError('the mask type "arbitrary" needs an `attention_mask`')
-        if mask is None:
-            return {}, None
-        check_tensor("attention_mask", mask, (torch.bool,))
-        return {"mask": torch.logical_not(mask)}, None
-    if offsets[0] is not None and offsets[1] is not None:
-        return {"query_lengths": offsets[0].diff(), "key_lengths": offsets[1].diff()}, None
+def arbitrary_options(mask: Mask) -> dict[str, Any]:
     if mask is None:
-        raise OperandError(f"the mask type {mask_type!r} needs an `attention_mask`, or both `cu_seqlens_*`")
-    batch, queries, keys = shape
-    of_queries, of_keys = (mask, mask) if isinstance(mask, torch.Tensor) else mask
-    for given, tokens in ((of_queries, queries), (of_keys, keys)):
-        check_tensor("attention_mask", given, (torch.bool,))
-        meaning = "[batch, 1, 1, tokens], or a pair of these for queries and keys"
-        check_shape("attention_mask", given.shape, (batch, 1, 1, tokens), meaning)
-    if needs_diagonal and of_queries is not of_keys:
-        lengths = [(~given).sum((1, 2, 3), dtype=torch.int32) for given in (of_queries, of_keys)]
-        return {"query_lengths": lengths[0], "key_lengths": lengths[1], "mask": ~of_keys}, None
-    return {"mask": ~of_keys}, of_queries.reshape(batch, queries, 1, 1)
+        raise OperandError('the mask type "arbitrary" needs an `attention_mask`')
+    check_tensor("attention_mask", mask, (torch.bool,))
+    return {"mask": torch.logical_not(mask)}
+
+
+def packed_options(mask_type: str, cu_seqlens: CuSeqlens, cu_seqlens_padded: CuSeqlens) -> dict[str, Any]:
+    """For "thd". `cu_seqlens` gives the lengths, and `cu_seqlens_padded` the starts if there are gaps."""
+    if mask_type == "arbitrary":
+        raise OperandError('the "thd" format cannot take the mask type "arbitrary"; pad the batch and use "bshd"')
+    options = {}
+    for side, unpadded, padded in zip(("query", "key"), cu_seqlens, cu_seqlens_padded):
+        if unpadded is None:
+            raise OperandError('the "thd" format needs both `cu_seqlens_q` and `cu_seqlens_kv`')
+        options[f"{side}_offsets"] = unpadded if padded is None else padded
+        if padded is not None:
+            options[f"{side}_lengths"] = unpadded.diff()
+    return options
+
+
+class Padding(NamedTuple):
+    """Which queries and keys are padding, as [batch, tokens]. It may lie anywhere in a sequence."""
+
+    queries: torch.Tensor
+    keys: torch.Tensor
+
+
+def length_options(cu_seqlens_q: torch.Tensor, cu_seqlens_kv: torch.Tensor, batch: int) -> dict[str, Any]:
+    return {"query_lengths": _lengths(cu_seqlens_q, batch), "key_lengths": _lengths(cu_seqlens_kv, batch)}
+
+
+def _lengths(cu_seqlens: torch.Tensor, batch: int) -> torch.Tensor:
+    check_tensor("cu_seqlens", cu_seqlens, INDICES)
+    check_shape("cu_seqlens", cu_seqlens.shape, (batch + 1,), "[batch + 1]")
+    return cu_seqlens.diff()
+
+
+def padding_of(mask: Mask, cu_seqlens: CuSeqlens, batch: int, tokens: tuple[int, int]) -> Padding:
+    """A side's `cu_seqlens` takes precedence over its mask."""
+    if mask is None:
+        raise OperandError("a padding mask type needs an `attention_mask`, or both `cu_seqlens_q` and `cu_seqlens_kv`")
+    is_pair = isinstance(mask, (tuple, list))
+    if is_pair and len(mask) != 2:
+        raise OperandError(f"`attention_mask` has {len(mask)} parts, and must be one mask or a pair (queries, keys)")
+    sides = []
+    for side_mask, cumulative, length in zip(mask if is_pair else (mask, mask), cu_seqlens, tokens):
+        if cumulative is not None:
+            sides.append(torch.arange(length, device=cumulative.device) >= _lengths(cumulative, batch)[:, None])
+            continue
+        check_tensor("attention_mask", side_mask, (torch.bool,))
+        expected = (batch, *[1] * (side_mask.ndim - 2), length)
+        check_shape("attention_mask", side_mask.shape, expected, "[batch, 1, 1, tokens], or a pair (queries, keys)")
+        sides.append(side_mask.reshape(batch, length))
+    return Padding(*sides)
+
+
+def without_padding(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any], padding: Padding
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, dict[str, Any], torch.Tensor]:
+    """Moves each sequence's tokens in front of its padding, so that lengths describe them.
+
+    The last result gives each query's new place. A diagonal that ends at the last real query and the last real key
+    needs this: for keys `. . a b c` and queries `b c .`, where a dot is padding, it becomes `a b c . .` and `b c .`.
+    """
+    query_order, key_order = (side.to(torch.uint8).argsort(dim=1, stable=True) for side in padding)
+    lengths = [(~side).sum(1, dtype=torch.int32) for side in padding]
+    options = options | {"query_lengths": lengths[0], "key_lengths": lengths[1]}
+    if (bias := options["bias"]) is not None:
+        bias = bias.reshape(*[1] * (4 - bias.ndim), *bias.shape)
+        if bias.shape[2] > 1:
+            bias = bias.take_along_dim(query_order[:, None, :, None], 2)
+        if bias.shape[3] > 1:
+            bias = bias.take_along_dim(key_order[:, None, None, :], 3)
+        options["bias"] = bias
+    q, k, v = reordered(q, query_order), reordered(k, key_order), reordered(v, key_order)
+    return q, k, v, options, query_order.argsort(dim=1)
+
+
+def reordered(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """The tokens of [batch, tokens, heads, dim] in each sequence's `order`."""
+    return x.gather(1, order[:, :, None, None].expand_as(x))

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from despina import ops
-from despina.nn import context, parallel
+from despina.nn import checkpointing, parallel
 from despina.nn.arguments import OVERLAPS, check_count, refuse_others, share_of
-from despina.nn.layer import Device, Initializer, Layer, Shard, default_init, multiply
+from despina.nn.gemms import Gemm
+from despina.nn.layer import Device, Initializer, Layer, Shard, default_init, run_gemms
 from despina.nn.linear import leading_norm, results, summed_with_bias
 from despina.nn.norms import declare_norm
-from despina.nn.products import Product
 from despina.ops.checks import check_choice
 from despina.ops.rowwise.activation import ACTIVATIONS, as_activation
 
@@ -78,7 +78,8 @@ class LayerNormMLP(Layer):
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.set_parallel_mode, self.checkpoint = set_parallel_mode, checkpoint
         width = share_of("ffn_hidden_size", ffn_hidden_size, self.tp_size if set_parallel_mode else 1)
-        self.size_per_partition, halves = width, (width,) * (1 + self._activation.is_gated)
+        self.size_per_partition = width
+        halves = (width, width) if self._activation.is_gated else (width,)
         rows, columns = (Shard(0, halves), Shard(1, (width,))) if set_parallel_mode else (None, None)
         declare_norm(self, "layer_norm_", (hidden_size,), normalization, zero_centered_gamma)
         self._declare("fc1_weight", (sum(halves), hidden_size), init_method or default_init, rows)
@@ -89,7 +90,7 @@ class LayerNormMLP(Layer):
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         x = self._input(inp, self.hidden_size, self.fc1_weight)
         if self.checkpoint and torch.is_grad_enabled():
-            return context.checkpoint(self._compute, x, is_first_microbatch)
+            return checkpointing.checkpoint(self._compute, x, is_first_microbatch)
         return self._compute(x, is_first_microbatch)
 
     def _compute(self, x: torch.Tensor, is_first_microbatch: bool | None) -> Any:
@@ -97,11 +98,11 @@ class LayerNormMLP(Layer):
         group = self._group() if self.set_parallel_mode else None
         added = self.fc2_bias if self.use_bias and not self.return_bias else None
         chain = [
-            Product(0, (self.fc1_weight,), self.fc1_bias if self.use_bias else None),
-            Product(1, (self.fc2_weight,), added if group is None else None),
+            Gemm(0, (self.fc1_weight,), self.fc1_bias if self.use_bias else None),
+            Gemm(1, (self.fc2_weight,), added if group is None else None),
         ]
         x = parallel.enter_columns(x, group, self.sequence_parallel)
-        out = multiply(self._call(self.fc1_weight, is_first_microbatch), x, chain, self._activation)
+        out = run_gemms(self._call(self.fc1_weight, is_first_microbatch), x, chain, self._activation)
         if group is not None:
             out = summed_with_bias(out, added, group, self.sequence_parallel)
         return results(out, self.fc2_bias.to(out) if self.return_bias else None, returned)

@@ -10,7 +10,7 @@ import torch
 from despina.nn import masks
 from despina.nn.arguments import OVERLAPS, check_count, refuse_others
 from despina.nn.attention import DotProductAttention
-from despina.nn.layer import Device, Grouped, Initializer
+from despina.nn.layer import Device, Initializer, TensorParallelModule
 from despina.nn.linear import LayerNormLinear, Linear, results
 from despina.nn.norms import NORMALIZATIONS, L2Normalization, LayerNorm, RMSNorm
 from despina.nn.rotary import apply_rotary_pos_emb
@@ -18,7 +18,7 @@ from despina.ops import OperandError
 from despina.ops.checks import check_choice
 
 
-class MultiheadAttention(Grouped):
+class MultiheadAttention(TensorParallelModule):
     """Projections around `DotProductAttention`. It returns the output, then the bias and the norm's output if asked.
 
     A fused and interleaved weight has, for each group of heads, its queries, its key and its value.
@@ -81,14 +81,17 @@ class MultiheadAttention(Grouped):
         self.rotary_pos_interleaved, self.qk_norm_before_rope = rotary_pos_interleaved, qk_norm_before_rope
         ranks: dict[str, Any] = {"tp_group": tp_group, "tp_size": self.tp_size, "sequence_parallel": sequence_parallel}
         ranks |= {"get_rng_state_tracker": get_rng_state_tracker, "device": device}
-        band = attn_mask_type, window_size, bottom_right_diagonal
+        self.attn_mask_type, self.window_size = attn_mask_type, window_size
+        self.bottom_right_diagonal = bottom_right_diagonal
         core = DotProductAttention(
             num_attention_heads,
             self.head_size,
             num_gqa_groups,
             attention_dropout,
             qkv_format,
-            *band,
+            attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
             layer_number=layer_number,
             attention_type=attention_type,
             softmax_type=softmax_type,
@@ -136,12 +139,13 @@ class MultiheadAttention(Grouped):
         )
 
     def _head_norm(self, kind: str | None, eps: float, dtype: torch.dtype | None, device: Device) -> Any:
-        if kind is None or kind == "L2Normalization":
-            return kind and L2Normalization(eps)
+        if kind is None:
+            return None
+        if kind == "L2Normalization":
+            return L2Normalization(eps)
         # Each rank applies it to other heads, so its gradient is a sum over the ranks, as under sequence parallelism.
-        return (RMSNorm if kind == "RMSNorm" else LayerNorm)(
-            self.head_size, eps, self.tp_size > 1, dtype, device=device
-        )
+        norm = RMSNorm if kind == "RMSNorm" else LayerNorm
+        return norm(self.head_size, eps, sequence_parallel=self.tp_size > 1, params_dtype=dtype, device=device)
 
     def forward(
         self,
@@ -156,6 +160,8 @@ class MultiheadAttention(Grouped):
         rotary_pos_emb: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
+        cu_seqlens_q_padded: torch.Tensor | None = None,
+        cu_seqlens_kv_padded: torch.Tensor | None = None,
         **of_attention: Any,
     ) -> Any:
         """The other keywords are `DotProductAttention`'s."""
@@ -171,17 +177,21 @@ class MultiheadAttention(Grouped):
             q = torch.unflatten(projected, -1, (-1, self.head_size))
             k, v = self._heads(self.key_value(encoder_output, is_first_microbatch), 1, 1)
         angles = rotary_pos_emb if isinstance(rotary_pos_emb, tuple) else (rotary_pos_emb, rotary_pos_emb)
+        query_starts = cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded
+        key_starts = cu_seqlens_kv if cu_seqlens_kv_padded is None else cu_seqlens_kv_padded
         out = self.core_attention(
-            self._placed(q, self.q_norm, angles[0], cu_seqlens_q),
-            self._placed(k, self.k_norm, angles[1], cu_seqlens_kv),
+            self._with_norm_and_rope(q, self.q_norm, angles[0], query_starts),
+            self._with_norm_and_rope(k, self.k_norm, angles[1], key_starts),
             v,
             attention_mask,
             self.qkv_format,
             cu_seqlens_q,
             cu_seqlens_kv,
-            attn_mask_type=attn_mask_type,
-            window_size=window_size,
-            bottom_right_diagonal=bottom_right_diagonal,
+            cu_seqlens_q_padded,
+            cu_seqlens_kv_padded,
+            attn_mask_type=attn_mask_type or self.attn_mask_type,
+            window_size=window_size or self.window_size,
+            bottom_right_diagonal=masks.given_or(bottom_right_diagonal, self.bottom_right_diagonal),
             **of_attention,
         )
         out = self.proj(out, is_first_microbatch)
@@ -193,11 +203,12 @@ class MultiheadAttention(Grouped):
         if self.qkv_weight_interleaved:
             parts = torch.unflatten(projected, -1, (groups, -1, self.head_size)).split(per_group, -2)
             return [part.flatten(-3, -2) for part in parts]
-        return list(
-            torch.unflatten(projected, -1, (-1, self.head_size)).split([groups * heads for heads in per_group], -2)
-        )
+        all_heads = torch.unflatten(projected, -1, (-1, self.head_size))
+        return list(all_heads.split([groups * heads for heads in per_group], -2))
 
-    def _placed(self, x: torch.Tensor, norm: Any, angles: torch.Tensor | None, offsets: torch.Tensor | None) -> Any:
+    def _with_norm_and_rope(
+        self, x: torch.Tensor, norm: Any, angles: torch.Tensor | None, offsets: torch.Tensor | None
+    ) -> Any:
         if norm is not None and self.qk_norm_before_rope:
             x = norm(x)
         if angles is not None:

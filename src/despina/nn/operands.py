@@ -42,14 +42,14 @@ class Quantizer(Protocol):
         """What is not asked for is None."""
 
     def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
-        """The copy by columns, of a matrix whose copy by rows had that `scale`."""
+        """The columnwise copy, of a matrix whose rowwise copy had that `scale`."""
 
 
 def _sums(matrix: torch.Tensor, wanted: bool) -> torch.Tensor | None:
     return matrix.sum(0, dtype=torch.float32) if wanted else None
 
 
-class Dense(NamedTuple):
+class Unquantized(NamedTuple):
     """No quantisation."""
 
     dtype: torch.dtype
@@ -62,8 +62,8 @@ class Dense(NamedTuple):
         return matrix.to(self.dtype).mT
 
 
-class Blocks(NamedTuple):
-    """A block-scaled format. `options` are those of `ops.quantize`, and `hadamard` transforms the copy by columns."""
+class BlockScaled(NamedTuple):
+    """A block-scaled format. `options` are those of `ops.quantize`, and `hadamard` transforms the columnwise copy."""
 
     format: str
     options: dict[str, Any]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from despina import ops
@@ -32,8 +35,23 @@ class RotaryPositionEmbedding(torch.nn.Module):
     def _frequencies(self, device: torch.device) -> torch.Tensor:
         return self.rotary_base ** -(torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim)
 
+    def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """The frequencies follow the model to a device, and never to a dtype, which would round them."""
+        frequencies, device = self.inv_freq, convert(self.inv_freq).device
+        self.inv_freq = self._frequencies(device) if frequencies.is_meta else frequencies.to(device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        """A model that was saved in 16 bits may hold the usual frequencies, rounded. They are computed again."""
+        stored = state_dict.get(f"{prefix}inv_freq")
+        if stored is not None and stored.element_size() == 2 and not stored.is_meta:
+            exact = self._frequencies(stored.device)
+            if stored.equal(exact.to(stored.dtype)):
+                state_dict[f"{prefix}inv_freq"] = exact
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
     def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
-        # `module.bfloat16()` rounds the buffer, which would turn late positions by the wrong angle.
+        # FSDP's mixed precision rounds the buffer in place, which would turn late positions by the wrong angle.
         frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._frequencies(self.inv_freq.device)
         positions = torch.arange(offset, offset + max_seq_len, dtype=torch.float32, device=frequencies.device)
         trained, factor = self.pretrained_max_position_embeddings, self.seq_len_interpolation_factor
@@ -63,7 +81,11 @@ def apply_rotary_pos_emb(
             raise OperandError('the "thd" format needs `cu_seqlens`, to know where each sequence starts')
         tokens = torch.arange(len(t), device=t.device, dtype=cu_seqlens.dtype)
         sequences = torch.bucketize(tokens, cu_seqlens[1:-1].contiguous(), right=True)
-        positions = tokens - cu_seqlens[sequences] + (0 if start_positions is None else start_positions[sequences])
+        positions = tokens - cu_seqlens[sequences]
+        if start_positions is not None:
+            positions = positions + start_positions[sequences]
+        # Tokens after the last sequence are padding, and may be more than there are angles.
+        positions = positions.masked_fill(tokens >= cu_seqlens[-1], 0)
     elif start_positions is not None:
         positions = start_positions[:, None] + torch.arange(t.shape[tensor_format.index("s")], device=t.device)
     angles = freqs.float()

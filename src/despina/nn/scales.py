@@ -41,6 +41,10 @@ class ScaleState:
     These are not buffers, which `module.bfloat16()` would round and DDP would overwrite with rank 0's.
     """
 
+    # Whether the layer has been called for training since a backward pass last reached it.
+    awaits_backward = False
+    _has_range: list[bool] | None = None
+
     def __init__(self, forward_tensors: int, backward_tensors: int) -> None:
         self.widths = {"forward": forward_tensors, "backward": backward_tensors}
         self.histories: dict[str, History] = {}
@@ -63,9 +67,17 @@ class ScaleState:
         if self.calibrated is None:
             self.calibrated = torch.zeros(self.widths["forward"], dtype=torch.float32)
         self.calibrated = self.calibrated.to(tensor.device)
+        self._has_range = None
         if tensor.numel():
             amax = tensor.detach().abs().nan_to_num(0, 0).amax()
             self.calibrated[column] = torch.maximum(self.calibrated[column], amax)
+
+    def has_range(self, column: int) -> bool:
+        """Calibration may never reach a tensor, such as the input of a rare expert. This is read back only once."""
+        if self._has_range is None:
+            assert self.calibrated is not None
+            self._has_range = (self.calibrated > 0).tolist()
+        return self._has_range[column]
 
     def next_seed(self, device: torch.device) -> torch.Tensor:
         """A counter, which lives on the device so that each replay of a CUDA graph rounds anew."""
@@ -98,6 +110,7 @@ class ScaleState:
         arrays = self._parsed(data[len(_MAGIC) :]) if is_ours else {}
         arrays = _written_over(self._arrays(), arrays)
         self.calibrated, self.seed = arrays.get("calibrated"), arrays.get("seed")
+        self._has_range = None
         self.histories = {
             direction: History(arrays[f"history.{direction}"], arrays[f"scales.{direction}"])
             for direction in self.widths
@@ -136,7 +149,8 @@ class ScaleState:
         kind, _, direction = name.partition(".")
         width = 1 if kind == "seed" else self.widths[direction or "forward"]
         is_paired = not direction or {f"history.{direction}", f"scales.{direction}"} <= arrays.keys()
-        return is_paired and arrays[name].shape[kind == "history" :] == (width,)
+        shape_of_a_step = arrays[name].shape[1:] if kind == "history" else arrays[name].shape
+        return is_paired and shape_of_a_step == (width,)
 
 
 def _written_over(old: dict[str, torch.Tensor], new: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

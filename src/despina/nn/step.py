@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from despina.nn import delayed
-from despina.nn.context import Region, ambient, is_backward_pass, is_training_pass
-from despina.nn.operands import Blocks, Dense, Quantizer, Source
+from despina.nn.checkpointing import enclosing_tapes
+from despina.nn.context import Region, ambient, backward_pass_id, is_training_pass
+from despina.nn.operands import BlockScaled, Quantizer, Source, Unquantized
 from despina.nn.per_tensor import PerTensor
 from despina.nn.recipe import (
     DelayedScaling,
@@ -20,21 +22,27 @@ from despina.nn.recipe import (
     StaticScaling,
 )
 from despina.nn.scales import ScaleState
+from despina.nn.weights import CachedWeights
 from despina.ops import OperandError
 from despina.ops.quantization.formats import MIN_NORMAL
 
 
 class Step(NamedTuple):
-    """`scales` is a copy of the forward scales, since the layer's own move on before a checkpoint recomputes.
+    """All that a checkpoint needs to repeat the call. `scales` is a copy, since the layer's own move on.
 
-    Only a step that `learns` uses delayed scales and talks to other ranks. A replay records nothing.
+    Only a step that `is_training` uses delayed scales and talks to other ranks. A replay records no amax.
+
+    A reentrant checkpoint differentiates its replay in a backward pass of its own, nested in the caller's. Gradient
+    scales must stay as they are until the caller's ends, so a replay names that one in `backward_pass`.
     """
 
     region: Region
     state: ScaleState
-    learns: bool
+    is_training: bool
     scales: torch.Tensor | None = None
+    cached_weights: CachedWeights | None = None
     is_replay: bool = False
+    backward_pass: delayed.Pending | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -46,7 +54,7 @@ class Step(NamedTuple):
 
     def for_input(self, column: int, dtype: torch.dtype) -> Quantizer:
         recipe = self.region.recipe
-        if isinstance(recipe, StaticScaling) and self.scales is not None:
+        if isinstance(recipe, StaticScaling) and self.scales is not None and self.state.has_range(column):
             return PerTensor(_element(recipe, "input"), given_scale=self.scales[column], saturates=True)
         return self._forward("input", column, dtype)
 
@@ -56,25 +64,38 @@ class Step(NamedTuple):
     def _forward(self, role: str, column: int, dtype: torch.dtype) -> Quantizer:
         recipe = self.region.recipe
         if recipe is None:
-            return Dense(dtype)
-        if not (isinstance(recipe, DelayedScaling) and self.learns):
+            return Unquantized(dtype)
+        if not (isinstance(recipe, DelayedScaling) and self.is_training):
             return self._stateless(recipe, role, None)
         running_amax = None if self.is_replay else self.state.histories["forward"].amaxes[0, column]
         return self._delayed(recipe, role, None if self.scales is None else self.scales[column], running_amax)
 
     def for_gradient(self, column: int, dtype: torch.dtype, device: torch.device) -> Quantizer:
         """Call it during the backward pass."""
+        self.state.awaits_backward = False
         recipe = self.region.recipe
         if recipe is None or recipe.backward_override:
-            return Dense(dtype)
-        if not (isinstance(recipe, DelayedScaling) and self.learns):
+            return Unquantized(dtype)
+        if not (isinstance(recipe, DelayedScaling) and self.is_training):
             is_random = isinstance(recipe, NVFP4BlockScaling) and not recipe.disable_stochastic_rounding
             return self._stateless(recipe, "gradient", self.state.next_seed(device) if is_random else None)
         history = self.state.history("backward", recipe.amax_history_len, device)
-        delayed.advance_after_backward(history, recipe, self.region.group)
-        return self._delayed(
-            recipe, "gradient", None if history.is_new else history.scales[column], history.amaxes[0, column]
-        )
+        pending = self.backward_pass or delayed.pending_in_backward_pass(backward_pass_id())
+        pending.add(history, recipe, self.region.group)
+        given_scale = None if history.is_new else history.scales[column]
+        return self._delayed(recipe, "gradient", given_scale, history.amaxes[0, column])
+
+    def replay(self) -> Step:
+        pending, pass_id = self.backward_pass, backward_pass_id()
+        if pending is None and pass_id is not None and isinstance(self.region.recipe, DelayedScaling):
+            pending = delayed.pending_in_backward_pass(pass_id)
+        return self._replace(is_replay=True, backward_pass=pending)
+
+    def computes_like(self, other: Step) -> bool:
+        """Delayed scales are on the device, where the host cannot compare them."""
+        recipe = self.region.recipe
+        may_have_moved = isinstance(recipe, DelayedScaling) and (self.is_training or other.is_training)
+        return recipe == other.region.recipe and not may_have_moved
 
     def _delayed(
         self, recipe: Recipe, role: str, given_scale: torch.Tensor | None, running_amax: torch.Tensor | None
@@ -87,17 +108,21 @@ class Step(NamedTuple):
         element = _element(recipe, role)
         options: dict[str, Any]
         if isinstance(recipe, Float8BlockScaling):
-            dimension = getattr(recipe, {"input": "x", "weight": "w", "gradient": "grad"}[role] + "_block_scaling_dim")
+            dimension = {
+                "input": recipe.x_block_scaling_dim,
+                "weight": recipe.w_block_scaling_dim,
+                "gradient": recipe.grad_block_scaling_dim,
+            }[role]
             options = {"block": (128 if dimension == 2 else 1, 128), "power_of_two": not recipe.use_f32_scales}
-            return Blocks("fp8_block", {"element": element, **options})
+            return BlockScaled("fp8_block", {"element": element, **options})
         if isinstance(recipe, MXFP8BlockScaling):
             is_square = role == "weight" and recipe.enable_2d_quantization
-            return Blocks("mxfp8", {"element": element, "block": (32 if is_square else 1, 32)})
+            return BlockScaled("mxfp8", {"element": element, "block": (32 if is_square else 1, 32)})
         if isinstance(recipe, NVFP4BlockScaling):
             is_square = role == "weight" and not recipe.disable_2d_quantization
             options = {"block": (16 if is_square else 1, 16), "stochastic_seed": seed}
-            return Blocks("nvfp4", options, hadamard=role != "weight" and not recipe.disable_rht)
-        group = self.region.group if self.learns else None
+            return BlockScaled("nvfp4", options, hadamard=role != "weight" and not recipe.disable_rht)
+        group = self.region.group if self.is_training else None
         return PerTensor(element, getattr(recipe, "use_power_2_scales", False), group=group)
 
 
@@ -110,34 +135,56 @@ class Steps:
     """Starts a layer's steps, and finds them again when activation checkpointing repeats a call."""
 
     def __init__(self) -> None:
+        # A recomputation runs outside `autocast`, so after this a call that seems to have no recipe may have one.
+        self.may_replay_recipe = False
+        # For a kind of checkpoint that leaves no tape: the latest step, and whether it is the only one to repeat.
         self._latest: Step | None = None
+        self._is_ambiguous = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Steps, ()
 
-    def begin(self, state: ScaleState, is_training: bool, device: torch.device, region: Region | None = None) -> Step:
-        """`nn.checkpoint` has a tape of the steps. Under PyTorch's own, the layer's latest is the best guess."""
-        recording = tapes = ambient.tapes
-        if tapes and (position := tapes[0].position) is not None:
-            step = tapes[0].entries[position] if position < len(tapes[0].entries) else None
-            if step is None or step.state is not state:
-                raise OperandError("a checkpointed function called other layers the second time; make it repeatable")
-            step, tapes[0].position, recording = step._replace(is_replay=True), position + 1, tapes[1:]
-        elif self._latest is not None and is_backward_pass():
-            step = self._latest._replace(is_replay=True)
+    def begin(self, start: Callable[[], Step]) -> Step:
+        """The step that this call repeats, or else a new one from `start`."""
+        replaying, recording = enclosing_tapes()
+        repeated = None if replaying is None else replaying.replay(self)
+        if repeated is None and self._latest is not None and backward_pass_id() is not None:
+            if self._is_ambiguous:
+                raise OperandError(
+                    "a layer is being recomputed by a kind of activation checkpointing that does not say which call "
+                    "it repeats, and its calls had different scales; use `nn.checkpoint` or `torch.utils.checkpoint`"
+                )
+            repeated = self._latest
+        if repeated is None:
+            step = start()
+            if is_training_pass():
+                self._note_latest(step)
         else:
-            is_differentiated = is_training_pass()
-            step = _new_step(region or ambient.region, state, is_training and is_differentiated, device)
-            if is_differentiated:
-                self._latest = step
+            step = repeated.replay()
+            step.state.awaits_backward = False
         for tape in recording:
-            tape.entries.append(step)
+            tape.record(self, step)
+            self.may_replay_recipe |= step.region.recipe is not None
         return step
 
+    def _note_latest(self, step: Step) -> None:
+        if self._latest is not None and step.state.awaits_backward:
+            self._is_ambiguous |= not step.computes_like(self._latest)
+        else:
+            self._is_ambiguous = False
+        self._latest, step.state.awaits_backward = step, True
 
-def _new_step(region: Region, state: ScaleState, learns: bool, device: torch.device) -> Step:
+
+def new_step(
+    region: Region,
+    state: ScaleState,
+    in_training_mode: bool,
+    device: torch.device,
+    cached_weights: CachedWeights | None = None,
+) -> Step:
+    is_training = in_training_mode and is_training_pass()
     recipe, scales = region.recipe, None
-    if isinstance(recipe, DelayedScaling) and learns:
+    if isinstance(recipe, DelayedScaling) and is_training:
         history = state.history("forward", recipe.amax_history_len, device)
         scales = None if history.is_new else history.scales.clone()
         if ambient.pending is not None:
@@ -149,5 +196,6 @@ def _new_step(region: Region, state: ScaleState, learns: bool, device: torch.dev
                 "batches under `autocast(calibrating=True, recipe=...)`, or load a state_dict saved after that"
             )
         state.calibrated = state.calibrated.to(device)
-        scales = (state.calibrated * (2.0**recipe.margin / recipe.fp8_format.value.max_fwd)).clamp(min=MIN_NORMAL)
-    return Step(region, state, learns, scales)
+        scales = state.calibrated * (2.0**recipe.margin / recipe.fp8_format.value.max_fwd)
+        scales = scales.clamp(min=MIN_NORMAL)
+    return Step(region, state, is_training, scales, cached_weights)

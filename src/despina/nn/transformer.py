@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from despina.nn import masks
 from despina.nn.arguments import OVERLAPS, check_probability, refuse_others
-from despina.nn.layer import Device, Grouped, Initializer, in_compute_dtype
+from despina.nn.layer import Device, Initializer, TensorParallelModule, in_compute_dtype
 from despina.nn.mlp import LayerNormMLP
 from despina.nn.multihead import MultiheadAttention
 from despina.nn.norms import LayerNorm, RMSNorm
@@ -18,7 +18,7 @@ from despina.ops import OperandError
 from despina.ops.checks import check_choice, check_tensor
 
 
-class TransformerLayer(Grouped):
+class TransformerLayer(TensorParallelModule):
     """Self attention, cross attention if it is a "decoder", and an MLP, each with a norm and a residual."""
 
     def __init__(
@@ -89,6 +89,10 @@ class TransformerLayer(Grouped):
         self.hidden_dropout, self.drop_path_rate = hidden_dropout, drop_path_rate
         self.output_layernorm, self.parallel_attention_mlp = output_layernorm, parallel_attention_mlp
         self.apply_residual_connection_post_layernorm = after_norm
+        self.self_attn_mask_type, self.window_size = self_attn_mask_type, window_size
+        self.enc_dec_attn_mask_type, self.enc_dec_window_size = enc_dec_attn_mask_type, enc_dec_window_size
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.enc_dec_bottom_right_diagonal = enc_dec_bottom_right_diagonal
         shared: dict[str, Any] = {
             "init_method": init_method,
             "output_layer_init_method": output_layer_init_method,
@@ -133,8 +137,9 @@ class TransformerLayer(Grouped):
 
         self.self_attention = attention("self", self_attn_mask_type, window_size, bottom_right_diagonal)
         if layer_type == "decoder":
-            band = enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
-            self.inter_attention = attention("cross", *band)
+            self.inter_attention = attention(
+                "cross", enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
+            )
         chosen: dict[str, Any] = {"activation": activation, "activation_params": activation_params}
         self.layernorm_mlp = LayerNormMLP(hidden_size, ffn_hidden_size, layernorm_epsilon, **chosen, **shared)
         if output_layernorm:
@@ -162,18 +167,33 @@ class TransformerLayer(Grouped):
         if (encoder_output is None) != (self.layer_type == "encoder"):
             raise OperandError('a "decoder" layer needs an `encoder_output`, and an "encoder" layer takes none')
         x = in_compute_dtype(hidden_states)
-        band = self_attn_mask_type, window_size, bottom_right_diagonal
-        of_self = of_attention
-        if self.layer_type == "decoder" and of_attention.get("cu_seqlens_q") is not None:
-            of_self = of_attention | {"cu_seqlens_kv": of_attention["cu_seqlens_q"]}
-        attended = self.self_attention(x, attention_mask, None, *band, is_first_microbatch, **of_self)
+        # The `_kv` keywords describe the encoder's output. Self attention's keys are its queries.
+        own_keys = {
+            "cu_seqlens_kv": of_attention.get("cu_seqlens_q"),
+            "cu_seqlens_kv_padded": of_attention.get("cu_seqlens_q_padded"),
+        }
+        attended = self.self_attention(
+            x,
+            attention_mask=attention_mask,
+            attn_mask_type=self_attn_mask_type or self.self_attn_mask_type,
+            window_size=window_size or self.window_size,
+            bottom_right_diagonal=masks.given_or(bottom_right_diagonal, self.bottom_right_diagonal),
+            is_first_microbatch=is_first_microbatch,
+            **(of_attention | own_keys),
+        )
         if self.parallel_attention_mlp:
             return self._added(attended + self.layernorm_mlp(x, is_first_microbatch), x, self.drop_path_rate)
         x = self._added(attended, x, self.drop_path_rate)
         if self.layer_type == "decoder":
-            band = enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal
             attended = self.inter_attention(
-                x, enc_dec_attn_mask, encoder_output, *band, is_first_microbatch, **of_attention
+                x,
+                attention_mask=enc_dec_attn_mask,
+                encoder_output=encoder_output,
+                attn_mask_type=enc_dec_attn_mask_type or self.enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size or self.enc_dec_window_size,
+                bottom_right_diagonal=masks.given_or(enc_dec_bottom_right_diagonal, self.enc_dec_bottom_right_diagonal),
+                is_first_microbatch=is_first_microbatch,
+                **of_attention,
             )
             x = self._added(attended, x, 0.0)
         x = self._added(self.layernorm_mlp(x, is_first_microbatch), x, self.drop_path_rate)
@@ -186,7 +206,7 @@ class TransformerLayer(Grouped):
         if self.training and self.hidden_dropout:
             branch = functional.dropout(branch, self.hidden_dropout)
         if self.training and drop_path_rate:
-            samples = max(0, self.self_attention.qkv_format.find("b"))
+            samples = 1 if self.self_attention.qkv_format == "sbhd" else 0
             shape = [length if axis == samples else 1 for axis, length in enumerate(branch.shape)]
             branch = branch * functional.dropout(branch.new_ones(shape), drop_path_rate)
         return residual + branch
