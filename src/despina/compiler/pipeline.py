@@ -29,6 +29,7 @@ from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.interior_masks import skip_interior_masks
 from despina.compiler.transforms.licm import hoist_invariants
+from despina.compiler.transforms.normalize_loops import normalize_loops
 from despina.compiler.transforms.short_loops import inline_short_loops
 from despina.core.errors import OutOfResources
 from despina.core.options import CompileOptions
@@ -52,6 +53,7 @@ TRANSFORMS: tuple[Pass, ...] = (
 
 # These decide when data moves. Fitting runs them, and the next list, again for each choice that it tries.
 SCHEDULING: tuple[Pass, ...] = (
+    ("normalize-loops", lambda function, context: normalize_loops(function, context.guard)),
     ("warp-specialize", warp_specialize),
     ("expand-descriptors", lambda function, context: expand_descriptors(function)),
     ("licm", lambda function, context: hoist_invariants(function.body)),
@@ -126,7 +128,7 @@ def _run(passes: tuple[Pass, ...], function: Function, context: Context) -> Func
 
 
 def _schedule(source: Function, context: Context) -> Schedule:
-    """The first pass copies `source`, so that fitting can try again with other choices."""
+    """`warp-specialize` copies `source`, so that fitting can try again with other choices."""
     planned = Schedule(_run(SCHEDULING, source, context), context)
     for name, run in PLACEMENT:
         run(planned, context)

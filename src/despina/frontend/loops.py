@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from despina.core import dtypes
 from despina.frontend.merging import Mismatch, as_flag, map_tensors, same_type, zip_leaves
 from despina.ir import Block, Type, Value, constant_of
+from despina.ir.loops import LoopBounds, is_negative_constant
 from despina.ir.rewrite import substitute
 from despina.language import ranges
 from despina.language.arithmetic import wider_integer
 from despina.language.context import builder, require
-from despina.language.conversions import as_bits, as_tensor, constant, convert
+from despina.language.conversions import as_tensor, constant, convert
 from despina.language.shapes import item
 from despina.language.values import tensor
 
 
 class Bounds(NamedTuple):
+    """What a loop counts through, in one type, and the `variable` that the kernel sees for each value of the counter.
+
+    The variable has the bounds' common type by C's rules. The counter has a type that holds each bound's true value.
+    """
+
     start: tensor
     stop: tensor
     step: tensor
-    downward: bool
+    variable: Callable[[tensor], tensor]
 
     @staticmethod
     def of(iterable: ranges.range) -> Bounds:
@@ -32,27 +38,44 @@ class Bounds(NamedTuple):
             f"the bounds and the step of a loop must be integer scalars, and are {parts}",
             "cast them to `tl.int32`; `//` and `tl.cdiv` divide without making a float",
         )
+        parts = [item(part) for part in parts]
         dtype = functools.reduce(wider_integer, (part.dtype for part in parts))
         dtype = dtypes.int32 if dtype is dtypes.int1 else dtype
-        step = constant_of(parts[2].handle)
-        downward = step is not None and step < 0
-        if downward and dtype.kind == "uint":
+        mixes_signs = dtype.kind == "uint" and any(map(_may_be_negative, parts))
+        if mixes_signs and dtype is dtypes.uint64:
+            return Bounds._counting_turns(parts)
+        if mixes_signs and any(is_negative_constant(part.handle) for part in parts):
             dtype = dtypes.int64
-        start, stop, stride = (convert(item(part), dtype, implicit=True) for part in parts)
-        return Bounds(start, stop, stride if step is None else constant(step, dtype), downward)
+        counter = dtypes.int64 if mixes_signs else wider_integer(dtype, dtypes.int32)
+        start, stop, step = (convert(part, counter, implicit=True) for part in parts)
+        return Bounds(start, stop, step, lambda index: convert(index, dtype))
+
+    @staticmethod
+    def _counting_turns(parts: list[tensor]) -> Bounds:
+        """No type holds both uint64 and negative numbers."""
+        wide = [convert(part, dtypes.int64 if _may_be_negative(part) else dtypes.uint64) for part in parts]
+        written = LoopBounds(builder(), *(part.handle for part in wide))
+        written.assert_it_ends()
+
+        def variable(turn: tensor) -> tensor:
+            return convert(tensor(written.index_at(turn.handle)), dtypes.uint64)
+
+        return Bounds(constant(0, dtypes.uint64), tensor(written.trip_count()), constant(1, dtypes.uint64), variable)
+
+    def arithmetic(self) -> LoopBounds:
+        return LoopBounds(builder(), self.start.handle, self.stop.handle, self.step.handle)
 
     def entered(self) -> tensor:
-        return self.start > self.stop if self.downward else self.start < self.stop
+        return tensor(self.arithmetic().is_entered())
 
-    def continues_after(self, index: tensor) -> tensor:
-        """Compared as a distance, because the next index may overflow."""
-        if self.downward:
-            return as_bits(index - self.stop) > as_bits(-self.step)
-        return as_bits(self.stop - index) > as_bits(self.step)
+    def last_value(self) -> tensor:
+        """Of the variable, in a loop that is entered and runs to its end."""
+        arithmetic = self.arithmetic()
+        return self.variable(tensor(arithmetic.index_at(arithmetic.last_turn())))
 
-    def last_index(self) -> tensor:
-        span = self.stop - self.start
-        return self.start + (span + 1 if self.downward else span - 1) // self.step * self.step
+
+def _may_be_negative(bound: tensor) -> bool:
+    return bound.dtype.kind == "int" and (constant_of(bound.handle) is None or is_negative_constant(bound.handle))
 
 
 class Carries:
@@ -126,7 +149,7 @@ class Loop:
         extra = []
         if self.bounds:
             index = tensor(self.body.args[0])
-            going = going & self.bounds.continues_after(index)
+            going = going & tensor(self.bounds.arithmetic().continues_after(index.handle))
             extra.append((index + self.bounds.step).handle)
         map_tensors(exports, lambda leaf: extra.append(leaf.handle))
         self.body.yields += (going.handle, *extra)
@@ -148,6 +171,8 @@ class Loop:
     def _with_exit(self, operands: list[Value], exports: Any) -> tuple[tuple[Value, ...], Any]:
         """A `while` over (*carried, still going, [index], *exports)."""
         body, count = self.body, len(operands)
+        if self.bounds:
+            self.bounds.arithmetic().assert_it_ends()
         state = [self.bounds.entered(), self.bounds.start] if self.bounds else [as_flag(True)]
         exported = [constant(0, *value.type) for value in body.yields[count + len(state) :]]
         initial = [*operands, *(part.handle for part in state + exported)]

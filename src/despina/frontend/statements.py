@@ -291,11 +291,15 @@ class Statements(Expressions):
         (name,), bounds = assigned_in(node.target), Bounds.of(iterable)
         earlier = self.variables.get(name)
         last = self._loop(node, bounds, iterable.num_stages)
+
+        def final() -> tensor:
+            return bounds.last_value() if last is None else bounds.variable(last)
+
         # The variable keeps its last value, as in Python. Few kernels read it, so it is computed on demand.
-        if isinstance(earlier, tensor) and earlier.handle.type == bounds.start.handle.type:
-            self.variables[name] = where(bounds.entered(), bounds.last_index() if last is None else last, earlier)
+        if isinstance(earlier, tensor) and earlier.handle.type == bounds.variable(bounds.start).handle.type:
+            self.variables[name] = where(bounds.entered(), final(), earlier)
         else:
-            self.variables[name] = Deferred(bounds.last_index) if last is None else last
+            self.variables[name] = Deferred(final)
 
     def _unrolled(self, node: ast.For, value: Any) -> None:
         self.assign(node.target, unwrap(value))
@@ -332,8 +336,8 @@ class Statements(Expressions):
                     self.variables = before
                     return None
             self.variables = {**before, **carries.bound_to(body.args[1:] if bounds else body.args)}
-            if isinstance(node, ast.For):
-                self.assign(node.target, tensor(body.args[0]))
+            if isinstance(node, ast.For) and bounds:
+                self.assign(node.target, bounds.variable(tensor(body.args[0])))
             if self._iteration(node, loop):
                 break
             carries = carries.widened(self.variables)

@@ -16,7 +16,7 @@ from despina.interp.formats import Array, storage
 from despina.interp.frame import Frame, Pause, Step
 from despina.interp.inline_ptx import InlinePtx
 from despina.interp.overflow import watched_step
-from despina.ir import OPS, Block, Effect, Function, Op, constant_of, effects_of
+from despina.ir import OPS, Block, Effect, Function, Op, effects_of
 from despina.ir.pointers import ACCESSES, PointerOrigins
 
 PURE = ELEMENTWISE | tiles.TILES
@@ -95,20 +95,18 @@ class Translator:
     def counted_loop(self, op: Op) -> Step:
         (body,), bounds, initial = op.regions, op.operands[:3], op.operands[3:]
         steps, index, carried = self.block(body), body.args[0], body.args[1:]
-        make_index, counts_down = storage(index.dtype).type, (constant_of(bounds[2]) or 0) < 0
+        make_index = storage(index.dtype).type
 
         def step(frame: Frame) -> Iterator[Pause]:
             start, stop, stride = map(int, frame.read(bounds))
-            if stride <= 0 and not counts_down:
-                if start < stop:
-                    raise KernelError(
-                        f"in program {frame.program_id}, a loop from {start} up to {stop} has the step {stride}",
-                        "give it a positive step; only a constant step can count down",
-                        op.location,
-                    )
-                stride = 1
+            if stride == 0 and start < stop:
+                raise KernelError(
+                    f"in program {frame.program_id}, a loop from {start} up to {stop} has the step 0",
+                    "the step of a range must not be zero",
+                    op.location,
+                )
             frame.copy(carried, initial)
-            for number in range(start, stop, stride):
+            for number in range(start, stop, stride or 1):
                 frame.values[index] = make_index(number)
                 yield from run(steps, frame)
                 frame.copy(carried, body.yields)

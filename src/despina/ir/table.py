@@ -442,8 +442,8 @@ OPS: dict[str, OpSpec] = {
     "print": OpSpec("*values", _no_results, {"prefix": required(str), "hex": FLAG}, Effect.REPORTS),
     "assert": OpSpec("condition", _assert, {"message": required(str)}, Effect.REPORTS),
     "barrier": OpSpec("", _no_results, effects=_EVERYTHING),
-    # The region goes from (index, *carried) to the next carried values. It counts down where the step is a negative
-    # constant, and otherwise up.
+    # The region goes from (index, *carried) to the next carried values. It makes the turns of Python's `range`. Once
+    # `normalize_loops` has run, a step that is no constant is positive.
     "for": OpSpec(
         "start stop step *initial",
         _for,

@@ -12,7 +12,7 @@ from despina.language.arithmetic import where
 from despina.language.assembly import inline_asm_elementwise
 from despina.language.context import builder, primitive, require
 from despina.language.conversions import as_bits, constant, convert, reinterpret
-from despina.language.memory import addressable, as_mask, as_pointers, check_covers, operand_of
+from despina.language.memory import addressable, as_mask, as_pointers, check_covers, operand_of, stored_as
 from despina.language.reductions import reduce_or
 from despina.language.values import effect, method, one_of, operation, tensor
 
@@ -117,7 +117,8 @@ def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: s
 @primitive
 def atomic_store(pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> None:
     """A store with the order "release", or "relaxed"."""
-    pointer, _ = addressable(as_pointers(pointer, "atomic_store", writes=True))
+    val = stored_as(val, pointee(as_pointers(pointer, "atomic_store", writes=True).dtype))
+    pointer, _ = addressable(pointer)
     operands = pointer, operand_of(pointer, val, "a value"), as_mask(mask, pointer.shape)
     effect("store", *operands, **_ordering(sem, scope, ("release", "relaxed")))
 

@@ -79,7 +79,7 @@ class tensor_descriptor(Record):
         return box(self.base, self.shape, (*self.outer_strides, 1), (*outer, inner), shape, range(len(shape)))
 
     def _data(self, value: Any, shape: Shape) -> tensor:
-        data = convert(value, pointee(self.base.dtype))
+        data = memory.stored_as(value, self.dtype)
         require(
             data.shape in ((), shape),
             f"this descriptor stores tiles of shape {list(shape)}, and was given {data}",

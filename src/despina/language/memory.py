@@ -65,6 +65,12 @@ def operand_of(pointer: tensor, value: Any, role: str) -> tensor:
     return stretched(value, pointer.shape)
 
 
+def stored_as(value: Any, dtype: DType) -> tensor:
+    """`value` as memory holds an element of `dtype`. A boolean is a byte that is 0 or 1."""
+    value = convert(value, dtype)
+    return convert(value, dtypes.int8) if dtype is dtypes.int1 else value
+
+
 def check_covers(pointer: tensor, value: Any, role: str) -> None:
     if isinstance(value, tensor) and value.shape != pointer.shape and common_shape(pointer, value) != pointer.shape:
         raise CompilationError(
@@ -132,7 +138,7 @@ def make_block_ptr(base: Any, shape: Any, strides: Any, offsets: Any, block_shap
     rank = len(block_shape)
     require(sorted(order) == list(range(rank)), f"`order={list(order)}` is not a permutation of {rank} axes")
     extents, strides = index_scalars(shape, rank, "`shape`"), index_scalars(strides, rank, "`strides`")
-    return BlockPointer(addressable(base)[0], extents, strides, index_scalars(offsets, rank, "`offsets`"), block_shape)
+    return BlockPointer(base, extents, strides, index_scalars(offsets, rank, "`offsets`"), block_shape)
 
 
 @must_use_result("assign it, as in `pointer = tl.advance(pointer, offsets)`")
@@ -180,6 +186,8 @@ def load(
         require(mask is None and other is None, "a block pointer takes no `mask` or `other`", "use `boundary_check`")
         other = fill_value(padding_option, pointee(pointer.base.dtype))
         pointer, mask = pointer.addresses(() if boundary_check is None else boundary_check)
+        # As in Triton, booleans come through a block pointer as int8.
+        pointer, _ = addressable(pointer)
     else:
         _no_block_options(boundary_check, padding_option)
         require(mask is not None or other is None, "`other` cannot be provided without `mask`", "leave it out")
@@ -190,11 +198,12 @@ def load(
         pointer = stretched(pointer, common_shape(*tiles))
     check_covers(pointer, mask, "a mask")
     pointer, stored = addressable(pointer)
+    fill = constant(0, stored) if other is None else stored_as(other, wanted)
     loaded = operation(
         "load",
         pointer,
         as_mask(mask, pointer.shape),
-        constant(0, stored, pointer.shape) if other is None else operand_of(pointer, other, "`other`"),
+        operand_of(pointer, fill, "`other`"),
         cache=one_of(cache_modifier, (".ca", ".cg", ".cs", ".cv"), "the cache modifier of a load"),
         eviction=one_of(eviction_policy, _EVICTIONS, "an eviction policy"),
         volatile=bool(volatile) or None,
@@ -218,7 +227,8 @@ def store(
         pointer, mask = pointer.addresses(() if boundary_check is None else boundary_check)
     else:
         _no_block_options(boundary_check, "")
-    pointer, _ = addressable(as_pointers(pointer, "store", writes=True))
+    value = stored_as(value, pointee(as_pointers(pointer, "store", writes=True).dtype))
+    pointer, _ = addressable(pointer)
     check_covers(pointer, mask, "a mask")
     effect(
         "store",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from despina.language.shapes import positions, ravel, reshaped, stretched
 from despina.language.values import as_tuple, method, operation, static_axis, static_shape, tensor
 
 Combiner = Callable[..., Any]
+# Above the index of any element of a tile.
+_NAN_MARK = 1 << 30
 
 
 def _combine(name: str, tiles: tuple[tensor, ...], combiner: Combiner, **attrs: Any) -> tuple[tensor, ...]:
@@ -141,7 +144,14 @@ def _extreme(name: str, input: Any, axis: int | None, with_indices: bool, keep_d
     else:
         along = static_axis(axis, len(shape))
         indices = stretched(positions(shape[along], along, len(shape)), shape)
-    return _reduce((input, indices), axis, better, keep_dims)
+    if not input.dtype.is_floating():
+        return _reduce((input, indices), axis, better, keep_dims)
+    # A NaN takes part as the worst number, with an index that loses every tie, so it wins only among other NaNs.
+    numbers = convert(input, dtypes.float32) if input.dtype.is_fp8() else input
+    is_nan, worst = numbers != numbers, -math.inf if name == "max" else math.inf
+    contenders = where(is_nan, worst, numbers), where(is_nan, indices | _NAN_MARK, indices)
+    best, index = _reduce(contenders, axis, better, keep_dims)
+    return convert(where(index >= _NAN_MARK, math.nan, best), input.dtype), index & (_NAN_MARK - 1)
 
 
 @method

@@ -23,6 +23,8 @@ class Pattern(NamedTuple):
     width: int
     # Whether it runs so seldom that any layout will do.
     rare: bool = False
+    # What the guard must require of a launch, if vectors of this width are used.
+    conditions: frozenset[str] = frozenset()
 
     def vector_in(self, layout: Layout) -> Bits:
         """The register bits that one instruction covers."""

@@ -1,162 +1,173 @@
-"""Addresses in symbolic form.
+"""Addresses in symbolic form: a base pointer, plus a linear form that counts elements.
 
-An offset is a sum of tiles, each times a polynomial in scalars: `(top + iota)[:, None] * stride + iota[None, :]` is
-`top * stride`, plus the iota on axis 0 times `stride`, plus the iota on axis 1. Whatever has no such form (a
-remainder, a loaded index) is an opaque tile. The sum is exact, so it differs from the kernel's own arithmetic only
-where a signed offset overflows, which is the one thing that address analysis may assume not to happen.
+An int32 offset wraps before it is added to its pointer, but code that works from a form adds its terms in 64 bits. So
+each offset is split into one *anchor*, which is computed in int32 as the kernel says, and a *spread* of small terms:
+
+    (top + iota)[:, None] * stride + iota[None, :]          anchor: top * stride
+                                                            spread: 127 * abs(stride) + 63, guarded to be below 2**30
+    tl.load(rows)[:, None] * stride + iota[None, :]         anchor: the column rows * stride
+                                                            spread: 63
+
+The sum then differs from the kernel's offset only for an element whose offset is 2**30 or more from zero. That is
+outside the tensor, since a larger one gets a kernel with 64-bit offsets, and so it is masked off. An offset that cannot
+be split stays one opaque tile.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis import host_expressions as host
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.host_expressions import ALWAYS, Conditions, HostExpression, number
+from despina.compiler.analysis.linear_forms import (
+    MAX_DEPTH,
+    Atom,
+    Form,
+    LinearForms,
+    Polynomial,
+    added,
+    composed,
+    moved,
+    opaque,
+    plus,
+    tile_part,
+    wrapped,
+)
 from despina.compiler.analysis.movement import embedding_of
-from despina.ir import REARRANGEMENTS, Op, Value, constant_of
+from despina.core import dtypes
+from despina.ir import REARRANGEMENTS, Op, Value
 from despina.ir.rewrite import produced_by
-from despina.layout.bits import Bits, all_bits, apply, axis_bits
+from despina.layout.bits import all_bits
 
-# Multiplying sums out can square their length, so longer ones are left as they are.
-_MOST_TERMS = 24
-_DEEPEST = 48
-
-
-class Atom(NamedTuple):
-    """A tile, with the bit of the whole's index that each of its own bits follows."""
-
-    value: Value
-    embedding: Bits
-
-    @property
-    def is_iota(self) -> bool:
-        return produced_by(self.value, "iota") is not None
-
-
-# The scalars of a product, in a fixed order, and their constant factor.
-Polynomial = dict[tuple[Value, ...], int]
-# The scalar part is under None.
-Form = dict[Atom | None, Polynomial]
+# An int32 offset is trusted this far from zero. The other half of its range is left for a tile's spread.
+NARROW_REACH = 1 << 30
+# A constant up to this stays out of the anchor, so that it can become an instruction's immediate offset.
+_MAX_IMMEDIATE = 1 << 24
 
 
 class Address(NamedTuple):
-    """`base` is a scalar pointer or an opaque tile of them, and `offset` counts elements."""
+    """`base` is a scalar pointer or an opaque tile of them. `offset` counts elements, where `conditions` hold."""
 
     base: Atom
     offset: Form
+    conditions: Conditions
 
 
-def added(left: Form, right: Form, sign: int = 1) -> Form:
-    total = {atom: dict(polynomial) for atom, polynomial in left.items()}
-    for atom, polynomial in right.items():
-        terms = total.setdefault(atom, {})
-        for product, factor in polynomial.items():
-            terms[product] = terms.get(product, 0) + sign * factor
-            if not terms[product]:
-                del terms[product]
-    return {atom: polynomial for atom, polynomial in total.items() if polynomial}
+class _Split(NamedTuple):
+    """`form` is at most `spread` away from its anchor, where `conditions` hold. They keep that below the reach."""
+
+    form: Form
+    spread: HostExpression = number(0)
+    conditions: Conditions = ALWAYS
 
 
-def _length(form: Form) -> int:
-    return sum(map(len, form.values()))
+class Addresses(LinearForms):
+    """Its forms hold for the elements that an access may reach, and so are of no use for a mask."""
 
-
-def _embedded(atom: Atom, embedding: Bits) -> Atom:
-    return Atom(atom.value, tuple(apply(embedding, bit) for bit in atom.embedding))
-
-
-def moved(form: Form, embedding: Bits) -> Form:
-    return {atom and _embedded(atom, embedding): polynomial for atom, polynomial in form.items()}
-
-
-def _whole(value: Value) -> Atom:
-    return Atom(value, all_bits(value.type.size))
-
-
-def iota_axis(atom: Atom, shape: tuple[int, ...]) -> int | None:
-    """The axis that an atom counts along, if it is an iota over exactly one."""
-    axes = (axis for axis in range(len(shape)) if axis_bits(shape, axis) == atom.embedding)
-    return next(axes, None) if atom.is_iota else None
-
-
-class Addresses:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        self._forms: dict[Value, Form] = {}
-        self._order: dict[Value, int] = {}
+    def __init__(self, axis_info: AxisInfoAnalysis) -> None:
+        super().__init__(axis_info)
+        self._splits: dict[Value, _Split] = {}
+        # What the residue of an int64 value rests on, by way of the int32 values that were promoted to it.
+        self._assumed: dict[Value, Conditions] = {}
 
     def address(self, pointers: Value) -> Address:
-        embedding, offset = all_bits(pointers.type.size), Form()
+        embedding, offset, conditions = all_bits(pointers.type.size), Form(), ALWAYS
         while op := produced_by(pointers, "addptr", "hint", *REARRANGEMENTS):
             if op.name == "addptr":
-                offset = added(offset, moved(self.form(op.operands[1]), embedding))
+                step = self._offset(op.operands[1])
+                offset, conditions = added(offset, moved(step.form, embedding)), conditions | step.conditions
             elif op.name != "hint":
-                embedding = tuple(apply(embedding, bit) for bit in embedding_of(op))
+                embedding = composed(embedding, embedding_of(op))
             pointers = op.operands[0]
-        return Address(Atom(pointers, embedding), offset)
+        return Address(Atom(pointers, embedding), offset, self.ranges.pruned(conditions))
 
-    def form(self, value: Value, depth: int = 0) -> Form:
-        if value not in self._forms:
-            found = self._decompose(value.op, depth + 1) if value.op and depth < _DEEPEST else None
-            self._forms[value] = self._opaque(value) if found is None or _length(found) > _MOST_TERMS else found
-        return self._forms[value]
+    def _offset(self, value: Value) -> _Split:
+        if value.dtype is dtypes.int32:
+            return self._split(value)
+        # An int64 wraps as an address does, and no other type is multiplied out.
+        form = self.residue(value)
+        return _Split(form, conditions=self._assumed.get(value, ALWAYS))
 
     def _decompose(self, op: Op, depth: int) -> Form | None:
-        if op.name == "const" or (op.name == "iota" and op.attrs["size"] == 1):
-            return added({}, {None: {(): op.attrs.get("value", 0)}})
-        if op.name in REARRANGEMENTS:
-            return moved(self.form(op.operands[0], depth), embedding_of(op))
+        form = super()._decompose(op, depth)
+        if form is not None and self._assumed:
+            inherited = (self._assumed.get(value, ALWAYS) for value in (*op.operands, op.result))
+            self._assumed[op.result] = ALWAYS.union(*inherited)
+        return form
+
+    def _extended(self, cast: Op) -> Form:
+        """A cast that the author wrote may be meant to show a wrap, but a promotion only passes an offset on."""
+        if not cast.attrs.get("implicit"):
+            return super()._extended(cast)
+        split = self._offset(cast.operands[0])
+        if split.conditions:
+            self._assumed[cast.result] = split.conditions
+        return split.form
+
+    def _split(self, value: Value, depth: int = 0) -> _Split:
+        if value not in self._splits:
+            found = self._split_linear(self.residue(value))
+            if found is None and value.op and depth < MAX_DEPTH:
+                found = self._split_operation(value.op, depth + 1)
+            self._splits[value] = found or _Split(opaque(value))
+        return self._splits[value]
+
+    def _split_linear(self, form: Form) -> _Split | None:
+        """Where all tiles are iotas, the scalar part is the anchor."""
+        start = dict(form.get(None, {}))
+        immediate = start.pop(()) if 0 < abs(start.get((), 0)) <= _MAX_IMMEDIATE else 0
+        spread = number(abs(immediate))
+        for atom, stride in form.items():
+            if atom is None:
+                continue
+            if not atom.is_iota or (size := self._magnitude(stride)) is None:
+                return None
+            spread = host.plus(spread, host.times(size, number(atom.value.type.size - 1)))
+        return self._if_narrow(plus(added(tile_part(form), wrapped(start)), immediate), spread)
+
+    def _magnitude(self, polynomial: Polynomial) -> HostExpression | None:
+        total = number(0)
+        for product, factor in polynomial.items():
+            term = number(abs(factor))
+            for scalar in product:
+                if not isinstance(scalar, Value):
+                    return None
+                term = host.times(term, self.ranges[scalar].magnitude)
+            total = host.plus(total, term)
+        return total
+
+    def _split_operation(self, op: Op, depth: int) -> _Split | None:
         if op.name == "hint":
-            return self.form(op.operands[0], depth)
-        if op.name == "cast":
-            return self._widened(op, depth)
-        dtype = op.results[0].dtype
-        if dtype.kind != "int" or dtype.bits < 32 or op.name not in ("add", "sub", "neg", "mul", "shl"):
+            return self._split(op.operands[0], depth)
+        if op.name in REARRANGEMENTS:
+            split = self._split(op.operands[0], depth)
+            return split._replace(form=moved(split.form, embedding_of(op)))
+        if op.name not in ("add", "sub"):
             return None
-        left = self.form(op.operands[0], depth)
-        if op.name == "neg":
-            return added({}, left, -1)
-        if op.name == "shl":
-            count = constant_of(op.operands[1])
-            return added({}, left, 1 << count) if count in range(dtype.bits - 1) else None
-        right = self.form(op.operands[1], depth)
-        if op.name == "mul":
-            return self.multiplied(left, right)
-        return added(left, right, 1 if op.name == "add" else -1)
+        orders = [op.operands]
+        if op.name == "add":
+            # A term of iotas alone has a bound that is exact, and that does not grow with the grid.
+            orders = sorted([op.operands, op.operands[::-1]], key=lambda order: not self._is_of_iotas(order[1]))
+        splits = (self._split_sum(op, anchored, small, depth) for anchored, small in orders)
+        return next(filter(None, splits), None)
 
-    def _widened(self, cast: Op, depth: int) -> Form | None:
-        source, result = cast.operands[0], cast.result
-        if source.dtype.kind != "int" or result.dtype.kind != "int" or source.dtype.bits > result.dtype.bits:
+    def _is_of_iotas(self, value: Value) -> bool:
+        return all(atom is not None and atom.is_iota for atom in self.residue(value))
+
+    def _split_sum(self, op: Op, anchored: Value, small: Value, depth: int) -> _Split | None:
+        left, right = self._split(anchored, depth), self._split(small, depth)
+        form = added(left.form, right.form, 1 if op.name == "add" else -1)
+        spread = host.plus(left.spread, self.ranges[small].magnitude)
+        split = self._if_narrow(form, spread.given(right.conditions))
+        tiles = (atom.value for atom in form if atom is not None and not atom.is_iota)
+        if split and split.conditions and any(tile.type.size == op.result.type.size for tile in tiles):
+            # Each element needs an address of its own anyway, so this is not worth a guard.
             return None
-        return self.form(source, depth) if cast.attrs.get("implicit") else self._as_wrapped(source)
+        return split
 
-    def _as_wrapped(self, value: Value) -> Form:
-        """A cast that the author wrote widens whatever the arithmetic wrapped to, so this assumes nothing.
-
-        It still sees `start + iota` where the length divides the start, since such a run cannot wrap.
-        """
-        if op := produced_by(value, *REARRANGEMENTS):
-            return moved(self._as_wrapped(op.operands[0]), embedding_of(op))
-        if op := produced_by(value, "add"):
-            for start, steps in (op.operands, op.operands[::-1]):
-                runs = produced_by(steps, "iota") and produced_by(start, "broadcast")
-                if runs and self._facts.divisor(start) >= value.type.size:
-                    return added(self._as_wrapped(start), self._opaque(steps))
-        return self.form(value) if produced_by(value, "const") else self._opaque(value)
-
-    def _opaque(self, value: Value) -> Form:
-        self._order.setdefault(value, len(self._order))
-        return {_whole(value): {(): 1}} if value.shape else {None: {(value,): 1}}
-
-    def multiplied(self, left: Form, right: Form) -> Form | None:
-        if any(right):
-            left, right = right, left
-        if any(right):
+    def _if_narrow(self, form: Form, spread: HostExpression) -> _Split | None:
+        conditions = host.at_most(spread, NARROW_REACH)
+        if conditions is None or (conditions and not self.axis_info.may_assume):
             return None
-        product = Form()
-        for scalars, factor in right.get(None, {}).items():
-            scaled = {
-                atom: {tuple(sorted(own + scalars, key=self._order.__getitem__)): by for own, by in polynomial.items()}
-                for atom, polynomial in left.items()
-            }
-            product = added(product, scaled, factor)
-        return product
+        return _Split(form, spread, conditions)

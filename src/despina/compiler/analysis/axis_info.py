@@ -1,4 +1,15 @@
-"""Contiguity, constancy and divisibility along each axis, which decide how wide a memory access may be."""
+"""AxisInfo: contiguity, constancy and divisibility along each axis, which decide how wide a memory access may be.
+
+                                    contiguity   constancy   divisibility
+    i = pid * 8 + tl.arange(0, 8)        8           1            8         16 17 18 19 20 21 22 23
+    i // 4                               1           4            1          4  4  4  4  5  5  5  5
+    i % 4                                4           1            4          0  1  2  3  0  1  2  3
+    i < n, where 16 divides n            1           8            1
+
+`//` and `%` truncate, so their rows hold only while `i` is not negative, which it is once `pid * 8` has wrapped around.
+Where range analysis can state that as launch conditions, the analysis assumes them, and `assumed` says which a value's
+info rests on. It commits to none: whoever acts on the info gives them to the guard.
+"""
 
 from __future__ import annotations
 
@@ -6,262 +17,312 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from despina.compiler.analysis.guards import Guard, Host
+from despina.compiler.analysis.host_expressions import ALWAYS, Conditions
 from despina.compiler.analysis.movement import embedding_of
+from despina.compiler.analysis.ranges import RangeAnalysis
 from despina.ir import CARRYING_LOOPS, ELEMENTWISE, REARRANGEMENTS, Block, Function, Op, Value, constant_of
 from despina.ir.rewrite import carried_of
 from despina.ir.table import pointee
 from despina.layout.bits import Bits, axis_bits, log2
 
 # Zero is a multiple of everything; this is more than any access needs.
-_MOST = 1 << 20
+_MAX_DIVISIBILITY = 1 << 20
 
 
-class Axis(NamedTuple):
-    """Along an axis, aligned runs of `contiguous` elements count up by one, and aligned runs of `constant` are equal.
+class AxisInfo(NamedTuple):
+    """Along an axis, aligned runs of `contiguity` elements count up by one, and those of `constancy` are equal.
 
-    `divisor` divides the first element of each contiguous run. Pointers count in elements for `contiguous`, and in
-    bytes for `divisor`. All three are powers of two.
+    `divisibility` divides the first element of each contiguous run. Pointers count in elements for `contiguity`, and in
+    bytes for `divisibility`. All three are powers of two. A run may wrap around, but only at a multiple of
+    `divisibility`, so it never does within an aligned vector.
     """
 
-    contiguous: int = 1
-    constant: int = 1
-    divisor: int = 1
+    contiguity: int = 1
+    constancy: int = 1
+    divisibility: int = 1
 
-    def divisor_every(self, run: int, unit: int = 1) -> int:
+    def divisibility_every(self, run: int, unit: int = 1) -> int:
         """What divides every `run`-th element."""
-        return self.divisor if run >= self.contiguous else min(self.divisor, run * unit)
+        return self.divisibility if run >= self.contiguity else min(self.divisibility, run * unit)
+
+    @property
+    def aligned_run(self) -> int:
+        """The length of the runs that count up from a multiple of their length."""
+        return min(self.contiguity, self.divisibility)
 
 
-Fact = tuple[Axis, ...]
+# One for each axis. A scalar is treated as a tile with one axis of extent 1.
+Axes = tuple[AxisInfo, ...]
 
 
 def _unit(value: Value) -> int:
     return pointee(value.dtype).bytes if value.dtype.kind == "pointer" else 1
 
 
-def _meet(left: Axis, right: Axis, unit: int) -> Axis:
-    run = min(left.contiguous, right.contiguous)
-    divisor = min(left.divisor_every(run, unit), right.divisor_every(run, unit))
-    return Axis(run, min(left.constant, right.constant), divisor)
+def _largest_power_of_two_in(number: int) -> int:
+    return min(number & -number or _MAX_DIVISIBILITY, _MAX_DIVISIBILITY)
 
 
-class Facts:
-    """A scalar is treated as a tile with one axis of extent 1. Without a guard, signed arithmetic may overflow."""
+def _meet(left: Axes, right: Axes, value: Value) -> Axes:
+    """What holds for a value that may be either."""
+    unit, common = _unit(value), []
+    for first, second in zip(left, right):
+        run = min(first.contiguity, second.contiguity)
+        divisibility = min(first.divisibility_every(run, unit), second.divisibility_every(run, unit))
+        common.append(AxisInfo(run, min(first.constancy, second.constancy), divisibility))
+    return tuple(common)
 
-    def __init__(self, function: Function, guard: Guard | None) -> None:
-        self._function, self._host, self._guard = function, Host(function), guard
-        self._assumes_no_overflow = False
-        self._known: dict[Value, Fact] = {}
+
+class AxisInfoAnalysis:
+    """Without `may_assume`, all that it says holds in every launch."""
+
+    def __init__(self, function: Function, may_assume: bool, ranges: RangeAnalysis | None = None) -> None:
+        self.may_assume, self.ranges = may_assume, ranges or RangeAnalysis(function)
+        self._function = function
+        self._known: dict[Value, Axes] = {}
+        # The conditions that each `//` and `%` has assumed.
+        self._assumptions: dict[Value, Conditions] = {}
+        # The values that each result of control flow may be a copy of.
+        self._merged: dict[Value, Sequence[Value]] = {}
         for value, param in zip(function.body.args, function.params):
-            self._known[value] = (Axis(divisor=max(param.divisor, _unit(value))),)
+            self._known[value] = (AxisInfo(divisibility=max(param.divisor, _unit(value))),)
         self._visit_block(function.body)
 
-    def __getitem__(self, value: Value) -> Fact:
-        return self._known.get(value) or (Axis(divisor=_unit(value)),) * max(1, len(value.shape))
+    def __getitem__(self, value: Value) -> Axes:
+        return self._known.get(value) or (AxisInfo(divisibility=_unit(value)),) * max(1, len(value.shape))
 
     @cached_property
-    def of_data(self) -> Facts:
-        """The facts that hold for values other than addresses, whose arithmetic may wrap around."""
-        return Facts(self._function, None) if self._assumes_no_overflow else self
+    def proved(self) -> AxisInfoAnalysis:
+        """The same analysis, with nothing assumed."""
+        return AxisInfoAnalysis(self._function, False, self.ranges) if self._assumptions else self
 
-    def divisor(self, value: Value) -> int:
+    def assumed(self, *values: Value) -> Conditions:
+        """The launch conditions that the info of these values rests on."""
+        conditions, seen, pending = ALWAYS, set(), list(values)
+        while pending:
+            value = pending.pop()
+            if value not in seen and self[value] != self.proved[value]:
+                seen.add(value)
+                conditions |= self._assumptions.get(value, ALWAYS)
+                pending += self._merged.get(value) or (value.op.operands if value.op else ())
+        return conditions
+
+    def divisibility(self, value: Value) -> int:
         """What divides every element."""
-        return min(axis.divisor_every(1, _unit(value)) for axis in self[value])
+        return min(axis.divisibility_every(1, _unit(value)) for axis in self[value])
 
-    def steady_bits(self, value: Value) -> set[int]:
+    def constant_bits(self, value: Value) -> set[int]:
         """The index bits that the value does not depend on."""
-        axes = enumerate(self[value][: len(value.shape)])
-        return {bit for at, axis in axes for bit in axis_bits(value.shape, at)[: log2(axis.constant)]}
+        bits: set[int] = set()
+        for position, axis in enumerate(self[value][: len(value.shape)]):
+            bits.update(axis_bits(value.shape, position)[: log2(axis.constancy)])
+        return bits
 
     def _visit_block(self, block: Block) -> None:
         for op in block.ops:
             if op.name in CARRYING_LOOPS:
                 self._visit_loop(op)
             elif op.name == "if":
-                for region in op.regions:
-                    self._visit_block(region)
-                for result, left, right in zip(op.results, *(region.yields for region in op.regions)):
-                    self._known[result] = self._either(self[left], self[right], result)
+                self._visit_branch(op)
             elif not op.results:
                 for region in op.regions:
                     self._visit_block(region)
-            elif len(op.results) == 1 and (fact := self._transfer(op)) is not None:
-                self._known[op.result] = fact
+            elif len(op.results) == 1 and (axes := self._transfer(op)) is not None:
+                self._known[op.result] = axes
 
-    @staticmethod
-    def _either(left: Fact, right: Fact, value: Value) -> Fact:
-        return tuple(_meet(a, b, _unit(value)) for a, b in zip(left, right))
+    def _visit_branch(self, branch: Op) -> None:
+        for region in branch.regions:
+            self._visit_block(region)
+        for result, left, right in zip(branch.results, *(region.yields for region in branch.regions)):
+            self._known[result] = _meet(self[left], self[right], result)
+            self._merged[result] = left, right
 
     def _visit_loop(self, loop: Op) -> None:
+        """Starts from the info of the initial values, and weakens it until the body preserves it."""
         if loop.name == "for":
-            start, _, step = loop.operands[:3]
-            self._known[loop.regions[0].args[0]] = (Axis(divisor=min(self.divisor(start), self.divisor(step))),)
+            (start, _, step), index = loop.operands[:3], loop.regions[0].args[0]
+            self._known[index] = (AxisInfo(divisibility=min(self.divisibility(start), self.divisibility(step))),)
+            self._merged[index] = start, step
         carried = list(carried_of(loop))
-        assumed = [self[initial] for initial, *_ in carried]
+        for initial, args, following, result in carried:
+            self._merged.update(dict.fromkeys((*args, result), (initial, following)))
+        supposed = [self[initial] for initial, *_ in carried]
         while True:
-            for fact, (_, args, _, result) in zip(assumed, carried):
-                self._known.update(dict.fromkeys((*args, result), fact))
+            for axes, (_, args, _, result) in zip(supposed, carried):
+                self._known.update(dict.fromkeys((*args, result), axes))
             for region in loop.regions:
                 self._visit_block(region)
-            found = [self._either(fact, self[entry[2]], entry[2]) for fact, entry in zip(assumed, carried)]
-            if found == assumed:
+            found = [_meet(axes, self[following], following) for axes, (_, _, following, _) in zip(supposed, carried)]
+            if found == supposed:
                 return
-            assumed = found
+            supposed = found
 
-    def _transfer(self, op: Op) -> Fact | None:
+    def _transfer(self, op: Op) -> Axes | None:
         name, result = op.name, op.result
         if name == "const":
-            number = op.attrs["value"]
-            return (Axis(divisor=min(number & -number or _MOST, _MOST) if result.dtype.integral else 1),)
+            divisibility = _largest_power_of_two_in(op.attrs["value"]) if result.dtype.integral else 1
+            return (AxisInfo(divisibility=divisibility),)
         if name == "iota":
-            return (Axis(contiguous=result.shape[0], divisor=_MOST),)
+            return (AxisInfo(contiguity=result.shape[0], divisibility=_MAX_DIVISIBILITY),)
         if name == "hint":
             return self._hinted(op)
         if name in REARRANGEMENTS:
             return self._moved(op)
-        if name == "load" and not op.attrs.get("volatile") and not op.attrs.get("order"):
-            return tuple(Axis(1, min(a.constant for a in axes), _unit(result)) for axes in self._by_axis(op))
-        if name not in ELEMENTWISE:
+        is_plain_load = name == "load" and not op.attrs.get("volatile") and not op.attrs.get("order")
+        if not is_plain_load and name not in ELEMENTWISE:
             return None
         is_index = result.dtype.kind != "float" and (name == "select" or op.operands[0].dtype.kind != "float")
         rule = _RULES.get(name) if is_index else None
-        fact = []
-        for axes in self._by_axis(op):
-            plain = Axis(1, min(axis.constant for axis in axes), _unit(result))
-            fact.append(rule(self, op, plain, *axes) if rule else plain)
-        return tuple(fact)
+        found = []
+        for operands in zip(*(self[operand] for operand in op.operands)):
+            # Equal operands give equal results, whatever the operation.
+            plain = AxisInfo(1, min(axis.constancy for axis in operands), _unit(result))
+            found.append(rule(self, op, plain, *operands) if rule else plain)
+        return tuple(found)
 
-    def _by_axis(self, op: Op) -> Sequence[tuple[Axis, ...]]:
-        return list(zip(*(self[operand] for operand in op.operands)))
-
-    def _hinted(self, op: Op) -> Fact:
-        fact = self[op.operands[0]]
-        extents = op.result.shape or (1,)
-        promises = [min(value & -value or 1, _MOST) for value in op.attrs["values"]]
-        promises = promises if len(promises) == len(fact) else promises[:1] * len(fact)
+    def _hinted(self, op: Op) -> Axes:
+        axes, extents = self[op.operands[0]], op.result.shape or (1,)
+        promises = [_largest_power_of_two_in(value or 1) for value in op.attrs["values"]]
+        if len(promises) != len(axes):
+            promises = promises[:1] * len(axes)
         hinted = []
-        for axis, promise, extent in zip(fact, promises, extents):
+        for axis, promise, extent in zip(axes, promises, extents):
             if op.attrs["kind"] == "multiple_of":
-                hinted.append(axis._replace(divisor=max(axis.divisor, promise)))
+                hinted.append(axis._replace(divisibility=max(axis.divisibility, promise)))
             elif op.attrs["kind"] == "max_contiguous":
-                hinted.append(axis._replace(contiguous=max(axis.contiguous, min(promise, extent))))
+                hinted.append(axis._replace(contiguity=max(axis.contiguity, min(promise, extent))))
             else:
-                hinted.append(axis._replace(constant=max(axis.constant, min(promise, extent))))
+                hinted.append(axis._replace(constancy=max(axis.constancy, min(promise, extent))))
         return tuple(hinted)
 
-    def _moved(self, op: Op) -> Fact:
+    def _moved(self, op: Op) -> Axes:
         """Follows each index bit of the result back to the source, where it counts up, changes nothing, or neither."""
         (source,), result = op.operands, op.result
         origin = {bit: 1 << position for position, bit in enumerate(embedding_of(op))}
         source_axes = [(axis_bits(source.shape, at), axis) for at, axis in enumerate(self[source]) if source.shape]
-        steady = {None, *self.steady_bits(source)}
-        fact = []
-        for at in range(len(result.shape)):
-            origins = [origin.get(bit) for bit in axis_bits(result.shape, at)]
-            moved = Axis(1, 1 << _prefix([bit in steady for bit in origins]), self.divisor(source))
+        # A bit with no origin is one that a broadcast added.
+        constant = {None, *self.constant_bits(source)}
+        axes = []
+        for position in range(len(result.shape)):
+            origins = [origin.get(bit) for bit in axis_bits(result.shape, position)]
+            moved = AxisInfo(1, 1 << _leading([bit in constant for bit in origins]), self.divisibility(source))
             for bits, axis in source_axes:
-                if run := _matching(origins, bits[: log2(axis.contiguous)]):
-                    moved = Axis(1 << run, 1, axis.divisor_every(1 << run, _unit(source)))
-            fact.append(moved)
-        return tuple(fact) or (Axis(divisor=self.divisor(source)),)
+                if run := _common_prefix(origins, bits[: log2(axis.contiguity)]):
+                    moved = AxisInfo(1 << run, 1, axis.divisibility_every(1 << run, _unit(source)))
+            axes.append(moved)
+        return tuple(axes) or (AxisInfo(divisibility=self.divisibility(source)),)
 
-    def _sum(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
-        unit, run = _unit(op.result), min(left.contiguous, right.constant)
+    def _sum(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
+        unit, run = _unit(op.result), min(left.contiguity, right.constancy)
         if op.name != "sub":
-            run = max(run, min(left.constant, right.contiguous))
-        if op.name == "addptr" and op.operands[1].dtype.bits < 32 and right.contiguous > 1:
-            # A narrow offset may wrap around, though not within a run that its divisor aligns.
-            run = min(run, right.divisor, 1 << op.operands[1].dtype.bits - 1)
-        return Axis(run, plain.constant, min(left.divisor_every(run, unit), right.divisor_every(run) * unit, _MOST))
+            run = max(run, min(left.constancy, right.contiguity))
+        offset_bits = op.operands[1].dtype.bits
+        if op.name == "addptr" and offset_bits < 32 and right.contiguity > 1:
+            # A narrow offset may wrap around, though not within a run that its divisibility aligns.
+            run = min(run, right.divisibility, 1 << offset_bits - 1)
+        divisibility = min(left.divisibility_every(run, unit), right.divisibility_every(run) * unit)
+        return AxisInfo(run, plain.constancy, min(divisibility, _MAX_DIVISIBILITY))
 
-    def _product(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
-        return plain._replace(divisor=min(left.divisor_every(1) * right.divisor_every(1), _MOST))
+    def _product(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
+        divisibility = left.divisibility_every(1) * right.divisibility_every(1)
+        return plain._replace(divisibility=min(divisibility, _MAX_DIVISIBILITY))
 
-    def _shift_left(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
+    def _shift_left(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
         count = constant_of(op.operands[1])
-        return plain._replace(divisor=min(left.divisor_every(1) << (count if count in range(64) else 0), _MOST))
+        divisibility = left.divisibility_every(1) << (count if count in range(64) else 0)
+        return plain._replace(divisibility=min(divisibility, _MAX_DIVISIBILITY))
 
-    def _shift_right(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
+    def _shift_right(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
         count = constant_of(op.operands[1])
         if count not in range(64):
             return plain
-        equal = min(left.contiguous, left.divisor, 1 << count)
-        return Axis(1, max(plain.constant, equal), max(1, left.divisor_every(1) >> count))
+        equal = min(_unwrapped_run(op, left), 1 << count)
+        return AxisInfo(1, max(plain.constancy, equal), max(1, left.divisibility_every(1) >> count))
 
-    def _aligned_run(self, op: Op, left: Axis, right: Axis) -> int:
+    def _undivided_run(self, op: Op, left: AxisInfo, right: AxisInfo) -> int:
         """The runs that `//` and `%` cannot split. Both truncate, so this fails for negative dividends."""
-        run = min(left.contiguous, left.divisor, right.constant, right.divisor_every(1))
+        run = min(_unwrapped_run(op, left), right.constancy, right.divisibility_every(1))
         if run == 1 or op.result.dtype.kind == "uint":
             return run
-        if self._guard is None or not self._guard.require(self._host.nonnegative(op.operands[0])):
+        conditions = self.ranges.at_least(op.operands[0], 0)
+        if conditions is None or (conditions and not self.may_assume):
             return 1
-        self._assumes_no_overflow = True
+        if conditions:
+            self._assumptions[op.result] = conditions
         return run
 
-    def _quotient(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
-        by = constant_of(op.operands[1])
-        divisor = left.divisor_every(1) // by if by and by > 0 and not by & (by - 1) else 1
-        return Axis(1, max(plain.constant, self._aligned_run(op, left, right)), max(1, divisor))
+    def _quotient(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
+        divisor = constant_of(op.operands[1]) or 0
+        is_power_of_two = divisor > 0 and not divisor & (divisor - 1)
+        divisibility = left.divisibility_every(1) // divisor if is_power_of_two else 1
+        return AxisInfo(1, max(plain.constancy, self._undivided_run(op, left, right)), max(1, divisibility))
 
-    def _remainder(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
-        run = self._aligned_run(op, left, right)
-        return Axis(run, plain.constant, min(left.divisor_every(run), right.divisor_every(1)))
+    def _remainder(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
+        run = self._undivided_run(op, left, right)
+        return AxisInfo(run, plain.constancy, min(left.divisibility_every(run), right.divisibility_every(1)))
 
-    def _and(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
+    def _and(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
         mask = constant_of(op.operands[1]) if op.result.dtype.integral else None
-        run = 1 if mask is None else min(left.contiguous, left.divisor, (mask + 1) & ~mask or _MOST)
+        # The low bits that the mask keeps go on counting.
+        run = 1 if mask is None else min(left.aligned_run, _largest_power_of_two_in(mask + 1))
         if run > 1:
-            return Axis(run, 1, left.divisor_every(run))
-        return plain._replace(divisor=max(left.divisor_every(1), right.divisor_every(1)))
+            return AxisInfo(run, 1, left.divisibility_every(run))
+        return plain._replace(divisibility=max(left.divisibility_every(1), right.divisibility_every(1)))
 
-    def _one_of(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
-        return plain._replace(divisor=min(left.divisor_every(1), right.divisor_every(1)))
+    def _one_of(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
+        return plain._replace(divisibility=min(left.divisibility_every(1), right.divisibility_every(1)))
 
-    def _select(self, op: Op, plain: Axis, condition: Axis, left: Axis, right: Axis) -> Axis:
-        unit, run = _unit(op.result), min(condition.constant, left.contiguous, right.contiguous)
-        return Axis(run, plain.constant, min(left.divisor_every(run, unit), right.divisor_every(run, unit)))
+    def _select(self, op: Op, plain: AxisInfo, condition: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
+        unit, run = _unit(op.result), min(condition.constancy, left.contiguity, right.contiguity)
+        divisibility = min(left.divisibility_every(run, unit), right.divisibility_every(run, unit))
+        return AxisInfo(run, plain.constancy, divisibility)
 
-    def _compare(self, op: Op, plain: Axis, left: Axis, right: Axis) -> Axis:
+    def _compare(self, op: Op, plain: AxisInfo, left: AxisInfo, right: AxisInfo) -> AxisInfo:
+        """An aligned run lies wholly on one side of a bound that is aligned too."""
         relation = op.attrs["relation"]
         if relation in ("eq", "ne") or op.operands[0].dtype.kind == "pointer":
             return plain
         rising, bound = (left, right) if relation in ("lt", "ge") else (right, left)
-        run = min(rising.contiguous, rising.divisor, bound.constant, bound.divisor_every(1))
-        return plain._replace(constant=max(plain.constant, min(run, 1 << op.operands[0].dtype.bits - 1)))
+        run = min(_unwrapped_run(op, rising), bound.constancy, bound.divisibility_every(1))
+        return plain._replace(constancy=max(plain.constancy, run))
 
-    def _converted(self, op: Op, plain: Axis, source: Axis) -> Axis:
+    def _converted(self, op: Op, plain: AxisInfo, source: AxisInfo) -> AxisInfo:
         before, after = op.operands[0], op.result
         if "bool" in (before.dtype.kind, after.dtype.kind):
             return plain
-        run = source.contiguous if _unit(before) == _unit(after) else 1
+        run = source.contiguity if _unit(before) == _unit(after) else 1
         if (narrowest := min(before.dtype.bits, after.dtype.bits)) < 32:
-            run = min(run, source.divisor, 1 << narrowest - 1)
-        return Axis(run, source.constant, max(source.divisor_every(run, _unit(before)), _unit(after)))
+            run = min(run, source.divisibility, 1 << narrowest - 1)
+        return AxisInfo(run, source.constancy, max(source.divisibility_every(run, _unit(before)), _unit(after)))
 
-    def _negated(self, op: Op, plain: Axis, source: Axis) -> Axis:
-        return plain._replace(divisor=source.divisor_every(1))
+    def _negated(self, op: Op, plain: AxisInfo, source: AxisInfo) -> AxisInfo:
+        return plain._replace(divisibility=source.divisibility_every(1))
 
 
-def _prefix(flags: list[bool]) -> int:
+def _unwrapped_run(op: Op, operand: AxisInfo) -> int:
+    """The aligned runs of an operand that are too short to pass from the greatest number of its type to the least."""
+    return min(operand.aligned_run, 1 << op.operands[0].dtype.bits - 1)
+
+
+def _leading(flags: list[bool]) -> int:
     return flags.index(False) if False in flags else len(flags)
 
 
-def _matching(left: Sequence[int | None], right: Bits) -> int:
-    return _prefix([a == b for a, b in zip(left, right)])
+def _common_prefix(left: Sequence[int | None], right: Bits) -> int:
+    return _leading([first == second for first, second in zip(left, right)])
 
 
-_RULES: dict[str, Callable[..., Axis]] = {
-    **dict.fromkeys(("add", "sub", "addptr"), Facts._sum),
-    **dict.fromkeys(("min", "max", "or", "xor"), Facts._one_of),
-    **dict.fromkeys(("cast", "bitcast"), Facts._converted),
-    **dict.fromkeys(("neg", "abs"), Facts._negated),
-    "mul": Facts._product,
-    "shl": Facts._shift_left,
-    "shr": Facts._shift_right,
-    "div": Facts._quotient,
-    "rem": Facts._remainder,
-    "and": Facts._and,
-    "select": Facts._select,
-    "cmp": Facts._compare,
+_RULES: dict[str, Callable[..., AxisInfo]] = {
+    **dict.fromkeys(("add", "sub", "addptr"), AxisInfoAnalysis._sum),
+    **dict.fromkeys(("min", "max", "or", "xor"), AxisInfoAnalysis._one_of),
+    **dict.fromkeys(("cast", "bitcast"), AxisInfoAnalysis._converted),
+    **dict.fromkeys(("neg", "abs"), AxisInfoAnalysis._negated),
+    "mul": AxisInfoAnalysis._product,
+    "shl": AxisInfoAnalysis._shift_left,
+    "shr": AxisInfoAnalysis._shift_right,
+    "div": AxisInfoAnalysis._quotient,
+    "rem": AxisInfoAnalysis._remainder,
+    "and": AxisInfoAnalysis._and,
+    "select": AxisInfoAnalysis._select,
+    "cmp": AxisInfoAnalysis._compare,
 }

@@ -6,12 +6,13 @@ immediate. A tile of pointers therefore costs a couple of registers, whatever it
 
 from __future__ import annotations
 
-from despina.compiler.analysis.addresses import Atom, Polynomial
+from despina.compiler.analysis.linear_forms import Atom, Polynomial, Scalar, Wrapped
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.elements import Tile, extend
 from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.writer import Writer, at
-from despina.ir import Op
+from despina.core.dtypes import DType
+from despina.ir import Op, Value
 from despina.ir.table import pointee
 from despina.layout.bits import span
 from despina.layout.registers import Layout, register_numbers
@@ -60,11 +61,25 @@ def _terms(emitter: Emitter, polynomial: Polynomial, size: int) -> list[str]:
     writer, terms = emitter.writer, []
     for scalars, factor in polynomial.items():
         term = writer.constant("d", factor * size)
-        factors = [(extend(writer, emitter.scalar(scalar), scalar.dtype), scalar.dtype) for scalar in scalars]
+        factors = [_scalar(emitter, scalar) for scalar in scalars]
         for register, dtype in sorted(factors, key=lambda entry: writer.varies(entry[0])):
             term = _scaled(writer, register, term, dtype.kind == "int")
         terms.append(term)
     return terms
+
+
+def _scalar(emitter: Emitter, scalar: Scalar) -> tuple[str, DType]:
+    writer = emitter.writer
+    if isinstance(scalar, Value):
+        return extend(writer, emitter.scalar(scalar), scalar.dtype), scalar.dtype
+    assert isinstance(scalar, Wrapped)
+    terms = []
+    for product, factor in scalar.terms:
+        term = writer.constant("r", factor)
+        for register in sorted((_scalar(emitter, inner)[0] for inner in product), key=writer.varies):
+            term = integers.multiply(writer, register, term)
+        terms.append(term)
+    return _sum(writer, terms, "r"), scalar.dtype
 
 
 def _scaled(writer: Writer, index: str, stride: str, is_signed: bool) -> str:
@@ -74,9 +89,9 @@ def _scaled(writer: Writer, index: str, stride: str, is_signed: bool) -> str:
     return integers.multiply(writer, integers.widen(writer, index, is_signed), stride)
 
 
-def _sum(writer: Writer, terms: list[str]) -> str:
+def _sum(writer: Writer, terms: list[str], kind: str = "d") -> str:
     """Terms that the loop does not change come first, so that their sum leaves it."""
-    total = writer.constant("d", 0)
+    total = writer.constant(kind, 0)
     for term in sorted(terms, key=writer.varies):
         total = integers.add(writer, total, term)
     return total

@@ -9,7 +9,9 @@ from despina.compiler.ptx import integers
 from despina.compiler.ptx.arithmetic import compare, integer_arithmetic
 from despina.compiler.ptx.elements import Tile, constant, fresh_words, pack, unpack
 from despina.compiler.ptx.emitter import Emitter
+from despina.core.dtypes import integer_type
 from despina.ir import LOOPS, Block, Op, Value, constant_of
+from despina.ir.loops import is_negative_constant
 from despina.ir.rewrite import produced_by
 from despina.ir.scheduled import InFlight, plain_dtype
 from despina.ir.specs import reaches_global_memory
@@ -68,6 +70,28 @@ def _run(emitter: Emitter, block: Block, tiles: Sequence[Tile]) -> None:
     emitter.run(block)
 
 
+def _may_wrap(stop: Value, step: Value) -> bool:
+    """Whether the index that follows the last might not fit its type."""
+    end, stride = constant_of(stop), constant_of(step)
+    if end is None or stride is None:
+        return stride not in (1, -1)
+    furthest = end + stride + (-1 if stride > 0 else 1)
+    return bool(stop.dtype.wrap(furthest) != furthest)
+
+
+def _continuation_limit(emitter: Emitter, start: Value, stop: Value, step: Value) -> Tile:
+    """One step before `stop`, but not before `start`, so it cannot wrap. A turn short of this has another after it."""
+    unsigned = integer_type(step.dtype.bits, signed=False)
+    first, end, stride = (emitter.tiles[bound] for bound in (start, stop, step))
+
+    def compute(name: str, *operands: Tile) -> Tile:
+        return integer_arithmetic(emitter.writer, name, list(operands), unsigned)
+
+    if is_negative_constant(step):
+        return compute("add", end, compute("min", compute("sub", first, end), compute("neg", stride)))
+    return compute("sub", end, compute("min", compute("sub", end, first), stride))
+
+
 def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
     writer, (body,), (start, stop, step, *initial) = emitter.writer, op.regions, op.operands
     counter, carried = _Variables(emitter, body.args[:1]), _Variables(emitter, op.results, initial)
@@ -76,7 +100,8 @@ def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
     for following, words in zip(body.yields, carried.words):
         if initial_accumulator := _init_behind(following):
             emitter.homes[initial_accumulator] = words
-    relation, dtype = "gt" if (constant_of(step) or 0) < 0 else "lt", start.dtype
+    relation, dtype = "gt" if is_negative_constant(step) else "lt", start.dtype
+    limit = _continuation_limit(emitter, start, stop, step) if _may_wrap(stop, step) else None
     (runs,) = compare(writer, emitter.target, relation, [emitter.tiles[start], emitter.tiles[stop]], dtype)
     again, done = writer.label("loop"), writer.label("end")
     writer.statement("bra", done, guard=f"!{runs}")
@@ -89,7 +114,8 @@ def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
             writer.line('.pragma "nounroll";')
         _run(emitter, body, counter.tiles() + carried.tiles())
         index = integer_arithmetic(writer, "add", [*counter.tiles(), emitter.tiles[step]], dtype)
-        (runs,) = compare(writer, emitter.target, relation, [index, emitter.tiles[stop]], dtype)
+        tested = [index, emitter.tiles[stop]] if limit is None else [*counter.tiles(), limit]
+        (runs,) = compare(writer, emitter.target, relation, tested, dtype)
         carried.assign(body.yields)
         writer.move(*counter.registers, *pack(writer, index, dtype))
         writer.statement("bra", again, guard=runs)

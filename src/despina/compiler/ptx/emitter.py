@@ -119,8 +119,9 @@ class Emitter:
 
     def _evaluate(self, op: Op, layout: Layout) -> list[Tile]:
         writer, needed = self.writer, operand_layout(op, layout)
-        if op.name == "cmp" and (steady := self.layouts.facts.of_data.steady_bits(op.result) & set(layout.registers)):
-            fewer = layout.drop(steady)
+        constant = self.layouts.axis_info.proved.constant_bits(op.result) if op.name == "cmp" else set()
+        if repeating := constant & set(layout.registers):
+            fewer = layout.drop(repeating)
             (tile,) = self._evaluate(op, fewer)
             return [[tile[number] for number in register_numbers(fewer.registers, layout.registers)]]
         tiles = [self.tile(operand, needed) for operand in op.operands]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.schedule.context import Context, Declined
 from despina.compiler.schedule.layouts.assignment import Layouts
 from despina.compiler.schedule.layouts.conversions import insert_conversions
@@ -75,9 +75,9 @@ class Schedule:
 
 
 def assign_layouts(schedule: Schedule, context: Context) -> None:
-    facts = Facts(schedule.function, context.guard)
+    axis_info = AxisInfoAnalysis(schedule.function, context.guard.allowed)
     for role in schedule.roles:
-        role.layouts = Layouts(role.body, role.warps, facts, context)
+        role.layouts = Layouts(role.body, role.warps, axis_info, context)
 
 
 def convert_layouts(schedule: Schedule, context: Context) -> None:

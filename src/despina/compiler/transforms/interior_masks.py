@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from despina.compiler.analysis.addresses import Addresses
-from despina.compiler.analysis.axis_info import Facts
-from despina.compiler.analysis.guards import Guard
-from despina.compiler.analysis.masks import Test, throughout
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.linear_forms import LinearForms
+from despina.compiler.analysis.masks import TilePredicate, throughout
 from despina.ir import ELEMENTWISE, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, users_of
 
@@ -25,10 +24,10 @@ def skip_interior_masks(function: Function, threads: int) -> Function:
     selects = [op for op in selects if op.result.type.size >= _MIN_ELEMENTS * threads]
     if not selects:
         return function
-    addresses, users = Addresses(Facts(function, Guard(allowed=False))), users_of(function.body)
-    branches: dict[Op, tuple[Op, Test]] = {}
+    forms, users = LinearForms(AxisInfoAnalysis(function, may_assume=False)), users_of(function.body)
+    branches: dict[Op, tuple[Op, TilePredicate]] = {}
     for select in selects:
-        if select.result.dtype.kind == "float" and (test := throughout(addresses, select.operands[0], may_wrap=True)):
+        if select.result.dtype.kind == "float" and (test := throughout(forms, select.operands[0])):
             user, *others = users[select.result]
             if constant_of(select.operands[1]) is None:
                 branches[select] = select, test
@@ -39,7 +38,7 @@ def skip_interior_masks(function: Function, threads: int) -> Function:
 
 
 class _Brancher(Rewriter):
-    def __init__(self, function: Function, branches: dict[Op, tuple[Op, Test]]) -> None:
+    def __init__(self, function: Function, branches: dict[Op, tuple[Op, TilePredicate]]) -> None:
         super().__init__(self.builder_like(function))
         self.branches = branches
 

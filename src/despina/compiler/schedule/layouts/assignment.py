@@ -15,7 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from despina.compiler.analysis.addresses import Address, Addresses
-from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.schedule.context import Context
 from despina.compiler.schedule.layouts.rematerialization import operand_layout, rematerialized_values, result_layout
 from despina.compiler.schedule.layouts.vectorization import pattern_of
@@ -38,7 +38,7 @@ Demand = tuple[Value, Layout]
 class Layouts:
     """`of` holds the layouts of values, and `at` those that operations other than local ones work in."""
 
-    def __init__(self, body: Block, warps: int, facts: Facts, context: Context) -> None:
+    def __init__(self, body: Block, warps: int, axis_info: AxisInfoAnalysis, context: Context) -> None:
         self.accumulator = context.accumulator
         self.warps, self.threads, self.scalar = warps, warps * WARP_SIZE, uniform(warps)
         self.rematerialized, self.repeatable = rematerialized_values(body, self.threads)
@@ -46,10 +46,12 @@ class Layouts:
         self.at: dict[Op, Layout] = {}
         # The conversions of each value, in program order.
         self.copies: defaultdict[Value, list[Value]] = defaultdict(list)
-        self.facts, addresses = facts, Addresses(facts)
+        self.axis_info, addresses = axis_info, Addresses(axis_info)
         accesses = [op for op in body.walk() if op.name in POINTER_ACCESSES]
-        self.patterns: dict[Op, Pattern] = {op: pattern_of(op, facts) for op in accesses}
+        self.patterns: dict[Op, Pattern] = {op: pattern_of(op, axis_info) for op in accesses}
         self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}
+        for op in accesses:
+            context.guard.conditions |= self.patterns[op].conditions | self.addresses[op].conditions
         _Assigner(body, self).run()
 
     def __getitem__(self, value: Value) -> Layout:

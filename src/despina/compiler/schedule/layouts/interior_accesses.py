@@ -10,10 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from despina.compiler.analysis.addresses import Addresses
-from despina.compiler.analysis.axis_info import Facts
-from despina.compiler.analysis.guards import Host
-from despina.compiler.analysis.masks import Test, throughout
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.linear_forms import LinearForms, values_in
+from despina.compiler.analysis.masks import TilePredicate, throughout
 from despina.compiler.schedule.context import Context
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import loaded_operands
@@ -24,24 +23,21 @@ from despina.ir.rewrite import Rewriter
 
 
 def widen_interior_accesses(function: Function, context: Context) -> Function:
-    facts, host = Facts(function, context.guard), Host(function)
-    addresses, tests = Addresses(facts), {}
+    axis_info = AxisInfoAnalysis(function, context.guard.allowed)
+    forms, tests = LinearForms(axis_info), {}
     staged = {load for op in function.body.walk() if op.name == "dot" for load in loaded_operands(op)}
     for op in function.body.walk():
         if op.name not in ("load", "store") or op in staged or op.operands[0].type.size <= WARP_SIZE * context.warps:
             continue
-        narrowed = pattern_of(op, facts, masked=False).width > pattern_of(op, facts).width
-        test = throughout(addresses, operand(op, "mask")) if narrowed else None
-        if not test or any(all(host.exact(s) for scalars in margin for s in scalars) for margin in test.margins):
-            continue
-        # A tile whose mask overflows takes the masked form, which wraps as the kernel's source does.
-        if exact := throughout(addresses, operand(op, "mask"), may_wrap=True):
-            tests[op] = exact
+        narrowed = pattern_of(op, axis_info, masked=False).width > pattern_of(op, axis_info).width
+        test = throughout(forms, operand(op, "mask")) if narrowed else None
+        if test and not any(all(map(axis_info.ranges.exact, values_in(margin))) for margin in test.margins):
+            tests[op] = test
     return _Widener(function, tests).run(function) if tests else function
 
 
 class _Widener(Rewriter):
-    def __init__(self, function: Function, tests: dict[Op, Test]) -> None:
+    def __init__(self, function: Function, tests: dict[Op, TilePredicate]) -> None:
         super().__init__(self.builder_like(function))
         self.tests = tests
 

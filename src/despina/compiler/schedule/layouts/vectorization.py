@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.ir import Op, operand
 from despina.ir.table import pointee
 from despina.layout.global_memory import Pattern
 from despina.layout.registers import VECTOR_BYTES
 
 
-def pattern_of(access: Op, facts: Facts, masked: bool = True) -> Pattern:
+def pattern_of(access: Op, axis_info: AxisInfoAnalysis, masked: bool = True) -> Pattern:
     """Without `masked`, what the addresses alone would allow."""
     if "pattern" in access.attrs:
         # A copy's buffer is laid out for the load's pattern, which may not be provable of addresses that run ahead.
         return access.attrs["pattern"]
+    pattern = _widest_pattern(access, axis_info, masked)
+    conditions = axis_info.assumed(access.operands[0], *([operand(access, "mask")] if masked else []))
+    if conditions and pattern.width > 1:
+        proved = _widest_pattern(access, axis_info.proved, masked)
+        if (proved.axis, proved.width) != (pattern.axis, pattern.width):
+            return pattern._replace(conditions=conditions)
+    return pattern
+
+
+def _widest_pattern(access: Op, axis_info: AxisInfoAnalysis, masked: bool) -> Pattern:
     pointers = access.operands[0]
     element_bytes = pointee(pointers.dtype).bytes
     widest = VECTOR_BYTES // element_bytes
     if access.name == "cas" or (access.attrs.get("order") and access.name != "atomic"):
         widest = 1
     patterns = []
-    for axis, (along, mask) in enumerate(zip(facts[pointers], facts[operand(access, "mask")])):
-        width = min(
-            along.contiguous, max(1, along.divisor // element_bytes), mask.constant if masked else widest, widest
-        )
-        patterns.append(Pattern(pointers.shape, element_bytes, axis, along.contiguous, width, "edge" in access.attrs))
+    for axis, (along, mask) in enumerate(zip(axis_info[pointers], axis_info[operand(access, "mask")])):
+        aligned = max(1, along.divisibility // element_bytes)
+        width = min(along.contiguity, aligned, mask.constancy if masked else widest, widest)
+        patterns.append(Pattern(pointers.shape, element_bytes, axis, along.contiguity, width, "edge" in access.attrs))
     return max(patterns, key=lambda pattern: (pattern.width, pattern.contiguous, pattern.axis))

@@ -19,7 +19,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from despina.compiler.notes import Notes
-from despina.ir import THREAD_LOCAL, Block, Function, Op, Value, constant_of
+from despina.ir import THREAD_LOCAL, Block, Function, Op, Value
+from despina.ir.loops import LoopBounds
 from despina.ir.rewrite import Rewriter, inputs_of, produced_by, users_of
 
 
@@ -103,7 +104,7 @@ class _Rotator(Rewriter):
         if op not in self.rotations:
             return self.copy(op)
         builder, (start, stop, step, *initial) = self.builder, self.all_new(op.operands)
-        runs = builder.emit("cmp", start, stop, relation="gt" if (constant_of(step) or 0) < 0 else "lt")
+        runs = LoopBounds(builder, start, stop, step, normalized=True).is_entered()
         return builder.either(runs, lambda: self._rotated(op, self.rotations[op]), lambda: initial)
 
     def _rotated(self, loop: Op, rotation: _Rotation) -> tuple[Value, ...]:
@@ -126,5 +127,9 @@ class _Rotator(Rewriter):
             self.replay([*rotation.middle, *rotation.late])
             block.yields = self.all_new((*other_yields, *rotation.handed))
         builder.location = loop.location
-        state = builder.create("for", (builder.emit("add", start, step), stop, step, *state), loop.attrs, [block])
+        # Where there is no second index it may have wrapped around, so the loop is emptied by its stop.
+        second = builder.emit("add", start, step)
+        has_second = LoopBounds(builder, start, stop, step, normalized=True).continues_after(start)
+        stop = builder.emit("select", has_second, stop, second)
+        state = builder.create("for", (second, stop, step, *state), loop.attrs, [block])
         return (*state[:at], finish_last(state), *state[at : len(other_args)])

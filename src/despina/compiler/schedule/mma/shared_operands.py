@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.analysis.movement import rearranged_source
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.layouts.vectorization import pattern_of
@@ -58,7 +58,7 @@ def _addressable(buffer: TileBuffer, embedding: Bits, factor: Value, k_axis: int
 
 class _Binder:
     def __init__(self, function: Function, context: Context) -> None:
-        self.facts = Facts(function, context.guard)
+        self.axis_info = AxisInfoAnalysis(function, context.guard.allowed)
         self.mma = context.mma
         self.home: dict[Op | Value, Block] = {}
         for block in blocks_of(function.body):
@@ -127,7 +127,7 @@ class _Binder:
     def _natural_axis(self, source: Value) -> int:
         """Staging is fastest along the axis that the tile is contiguous on in memory, or was computed along."""
         load = produced_by(source, "load")
-        return pattern_of(load, self.facts).axis if load else len(source.shape) - 1
+        return pattern_of(load, self.axis_info).axis if load else len(source.shape) - 1
 
     def _write(self, dot: Op, source: Value, buffer: TileBuffer) -> None:
         if buffer not in self.staged.setdefault(source, []):

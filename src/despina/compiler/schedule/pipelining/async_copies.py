@@ -9,9 +9,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from despina.compiler.analysis.addresses import Addresses, Polynomial
-from despina.compiler.analysis.axis_info import Facts
-from despina.compiler.analysis.masks import Test, conjuncts_of, kept_count, limit_of, mask_without, throughout
+from despina.compiler.analysis.linear_forms import LinearForms, Polynomial
+from despina.compiler.analysis.masks import (
+    TilePredicate,
+    comparison_of,
+    conjuncts_of,
+    kept_count,
+    mask_without,
+    throughout,
+)
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.core import dtypes
 from despina.ir import Op, Value, constant_of
@@ -32,7 +38,7 @@ class Copy(NamedTuple):
     load: Op
     pattern: Pattern
     limits: dict[Op, Polynomial]
-    interior: Test | None = None
+    interior: TilePredicate | None = None
 
     @property
     def obstacle(self) -> str:
@@ -64,18 +70,26 @@ class Copy(NamedTuple):
             masked()
 
 
-def plan_copy(load: Op, facts: Facts, addresses: Addresses) -> Copy:
-    masked, unmasked = pattern_of(load, facts), pattern_of(load, facts, masked=False)
-    conjuncts = conjuncts_of(load.operands[1]) if unmasked.width > masked.width else None
+def plan_copy(load: Op, forms: LinearForms) -> Copy:
+    axis_info, mask = forms.axis_info, load.operands[1]
+    masked, unmasked = pattern_of(load, axis_info), pattern_of(load, axis_info, masked=False)
+    conjuncts = conjuncts_of(mask) if unmasked.width > masked.width else None
     if conjuncts is None:
         return Copy(load, masked, {})
     within = set(axis_bits(unmasked.shape, unmasked.axis)[: log2(unmasked.width)])
-    limits = {}
+    compares = [compare for compare, _ in conjuncts.comparisons]
+    limits, conditions = {}, unmasked.conditions
     for compare, embedding in conjuncts.comparisons:
-        varying = {bit for own, bit in enumerate(embedding) if 1 << own not in facts.steady_bits(compare.result)}
-        if varying & within:
-            limit = limit_of(addresses, compare, embedding, unmasked.shape)
-            if limit is None or limit[0] != unmasked.axis or [op for op, _ in conjuncts.comparisons].count(compare) > 1:
-                return Copy(load, masked, {})
-            limits[compare] = limit[1]
-    return Copy(load, unmasked, limits, throughout(addresses, load.operands[1]))
+        constant = axis_info.constant_bits(compare.result)
+        if not any(bit in within and 1 << own not in constant for own, bit in enumerate(embedding)):
+            conditions |= axis_info.assumed(compare.result)
+            continue
+        comparison = comparison_of(forms, compare)
+        limit = comparison.limit(embedding, unmasked.shape) if comparison else None
+        no_wrap = comparison.no_wrap if comparison else None
+        is_exact = no_wrap is not None and (axis_info.may_assume or not no_wrap)
+        if not is_exact or limit is None or limit[0] != unmasked.axis or compares.count(compare) > 1:
+            return Copy(load, masked, {})
+        limits[compare] = limit[1]
+        conditions = conditions.union(no_wrap or ())
+    return Copy(load, unmasked._replace(conditions=conditions), limits, throughout(forms, mask))

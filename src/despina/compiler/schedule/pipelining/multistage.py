@@ -16,15 +16,16 @@ from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from typing import NamedTuple
 
-from despina.compiler.analysis.addresses import Addresses
 from despina.compiler.analysis.aliasing import Aliasing, writes_among
-from despina.compiler.analysis.axis_info import Facts
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.linear_forms import LinearForms
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
 from despina.core import dtypes
-from despina.ir import CARRYING_LOOPS, Block, Builder, Effect, Function, Op, Value, constant_of, effects_of
+from despina.ir import CARRYING_LOOPS, Block, Builder, Effect, Function, Op, Value, effects_of
 from despina.ir.buffers import TileBuffer
+from despina.ir.loops import LoopBounds
 from despina.ir.rewrite import Rewriter, inputs_of
 
 
@@ -81,8 +82,7 @@ class _Prefetcher(Rewriter):
     def __init__(self, function: Function, context: Context) -> None:
         super().__init__(self.builder_like(function))
         self.context = context
-        self.facts, self.aliasing = Facts(function, context.guard), Aliasing(function)
-        self.addresses = Addresses(self.facts)
+        self.forms, self.aliasing = LinearForms(AxisInfoAnalysis(function, context.guard.allowed)), Aliasing(function)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name != "for":
@@ -93,7 +93,7 @@ class _Prefetcher(Rewriter):
             return self.copy(op)
         copies = {}
         for load in feeding_loads(op.regions[0]):
-            copy = plan_copy(load, self.facts, self.addresses)
+            copy = plan_copy(load, self.forms)
             if reason := copy.obstacle or self._obstacle(op, load):
                 self.context.notes.add("declined", f"the load is not prefetched: {reason}", load)
             else:
@@ -125,16 +125,14 @@ class _Prefetcher(Rewriter):
         start, stop, step, *initial = self.all_new(loop.operands)
         needed = _slice_of(body, list(buffers))
         positions = sorted(needed.carried)
-        relation = "gt" if (constant_of(step) or 0) < 0 else "lt"
+        bounds = LoopBounds(builder, start, stop, step, normalized=True)
 
         def number(value: int) -> Value:
             return builder.const(value, dtypes.int32)
 
         def fill(state: Sequence[Value], slot: Value) -> list[Value]:
-            """`state` is whether the iteration before existed, the index, and the slice's carried values."""
-            existed, index, *carried = state
-            # An index that has run past the end may wrap around, so the test is sticky.
-            exists = builder.emit("and", existed, builder.emit("cmp", index, stop, relation=relation))
+            """`state` is whether the iteration exists, its index, and the slice's carried values."""
+            exists, index, *carried = state
             own = dict(zip((body.args[0], *(body.args[1 + at] for at in positions)), (index, *carried)))
             ahead = _Lookahead(builder, ChainMap(own, self.mapping), exists)
             ahead.replay(op for op in body.ops if op in needed.ops)
@@ -142,9 +140,11 @@ class _Prefetcher(Rewriter):
                 builder.location = load.location
                 copies[load].create(ahead, slot, exists, {"buffer": buffer})
             builder.create("cp_async_commit")
-            return [exists, builder.emit("add", index, step), *ahead.all_new(body.yields[at] for at in positions)]
+            # An index that has run past the end may wrap around, so the test is sticky.
+            continues = builder.emit("and", exists, bounds.continues_after(index))
+            return [continues, builder.emit("add", index, step), *ahead.all_new(body.yields[at] for at in positions)]
 
-        state = [builder.const(True, dtypes.int1), start, *(initial[at] for at in positions)]
+        state = [bounds.is_entered(), start, *(initial[at] for at in positions)]
         for slot in range(stages - 1):
             state = fill(state, number(slot))
         # The slot that the last iteration read is refilled. wgmma is started first, so that it runs meanwhile.

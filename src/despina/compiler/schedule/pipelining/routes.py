@@ -51,7 +51,7 @@ class Router:
 
     def __init__(self, function: Function, loops: list[Op], context: Context) -> None:
         self.body, self.context, self.guard = function.body, context, context.guard
-        self.transfers, self.aliasing = Transfers(function, context.guard), Aliasing(function)
+        self.transfers, self.aliasing = Transfers(function), Aliasing(function)
         self.ops = list(function.body.walk())
         self.position = {op: at for at, op in enumerate(self.ops)}
         self.outermost_loop: dict[Op, Op] = {}
@@ -110,7 +110,7 @@ class Router:
         """How the producer can fetch a load, or why it cannot."""
         transfer, copy = self.transfers.describe(load), None
         if isinstance(transfer, str) or not transfer.applies.trivial:
-            copy = plan_copy(load, self.transfers.facts, self.transfers.addresses)
+            copy = plan_copy(load, self.transfers.forms)
             # The other 127 threads of the producer are worth starting only for a loop.
             if obstacle := copy.obstacle if in_loop else "it is outside the loop":
                 return obstacle

@@ -20,10 +20,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from despina.compiler.analysis.addresses import Addresses, Polynomial, iota_axis
-from despina.compiler.analysis.axis_info import Facts
-from despina.compiler.analysis.guards import Bound, Guard, Host
-from despina.compiler.analysis.masks import Test, bounds_of, evaluate, kept_count, unwrapped
+from despina.compiler.analysis import host_expressions as host
+from despina.compiler.analysis.addresses import Addresses
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.host_expressions import HostExpression
+from despina.compiler.analysis.linear_forms import LinearForms, Polynomial, evaluate, iota_axis
+from despina.compiler.analysis.masks import TilePredicate, bounds_of, kept_count, unclamped_address
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.pipelining.async_copies import fills_with_zeros
 from despina.compiler.transforms.descriptors import DescriptorAccess
@@ -58,7 +60,7 @@ class Transfer(NamedTuple):
     strides: tuple[str, ...]
     conditions: frozenset[str]
     coordinates: Callable[[Rewriter], list[Value]]
-    applies: Test = Test()
+    applies: TilePredicate = TilePredicate()
 
     @property
     def inner_axis(self) -> int:
@@ -75,9 +77,9 @@ class Transfer(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, function: Function, guard: Guard) -> None:
-        self.facts, self.host = Facts(function, guard), Host(function)
-        self.addresses = Addresses(self.facts)
+    def __init__(self, function: Function) -> None:
+        self.axis_info = AxisInfoAnalysis(function, may_assume=True)
+        self.ranges, self.forms = self.axis_info.ranges, LinearForms(self.axis_info)
 
     def describe(self, access: Op) -> Transfer | str:
         """The transfer, or the reason that there is none."""
@@ -97,11 +99,12 @@ class Transfers:
         element_bytes = pointee(window.base.dtype).bytes
         if access.attrs.get("nan_fill"):
             return "it is padded with NaN"
-        if access.name == "descriptor_store" and self.facts.divisor(window.extents[-1]) * element_bytes < VECTOR_BYTES:
+        row_alignment = self.axis_info.proved.divisibility(window.extents[-1]) * element_bytes
+        if access.name == "descriptor_store" and row_alignment < VECTOR_BYTES:
             # TMA clips a store only at multiples of 16 bytes, and would write past the end of each row.
             return "its rows are not known to end on a multiple of 16 bytes"
-        extents = [self.host.exact(extent) for extent in reversed(window.extents)]
-        strides = [self.host.exact(stride) for stride in reversed(window.strides[:-1])]
+        extents = [self.ranges.exact(extent) for extent in reversed(window.extents)]
+        strides = [self.ranges.exact(stride) for stride in reversed(window.strides[:-1])]
         known = [bound for bound in extents + strides if bound is not None]
         if len(known) < len(extents + strides):
             return "its extents or strides do not follow from the launch arguments"
@@ -109,8 +112,8 @@ class Transfers:
         byte_strides = tuple(f"{bound.text} * {element_bytes}" for bound in known[len(extents) :])
         conditions = _conditions(known, byte_strides) | {f"{dim} > 0" for dim in dims}
         axes: tuple[int | None, ...] = tuple(reversed(range(len(shape))))
-        address = self.addresses.address(window.base)
-        if (base := self.host.exact(address.base.value)) is None:
+        address = Addresses(self.axis_info).address(window.base)
+        if (base := self.ranges.exact(address.base.value)) is None:
             return _UNKNOWN_BASE
 
         def coordinates(rewriter: Rewriter) -> list[Value]:
@@ -118,25 +121,26 @@ class Transfers:
             offsets = [evaluate(rewriter, polynomial) for polynomial in address.offset.values()]
             return starts + [field for offset in offsets for field in _spelled(rewriter, offset, element_bytes)]
 
-        conditions |= _aligned(base)
+        conditions |= _aligned(base) | address.conditions
         transfer = Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
         return _floating(transfer) if address.offset else transfer
 
     def _pointers(self, access: Op) -> Transfer | str:
-        pattern, address = pattern_of(access, self.facts), self.addresses.address(access.operands[0])
+        pattern = pattern_of(access, self.axis_info)
         shape, element_bytes = pattern.shape, pattern.element_bytes
         if access.name == "load" and not fills_with_zeros(access):
             return "`other` is not zero"
         if pattern.width * element_bytes < VECTOR_BYTES:
             return "it is not known to move 16 aligned bytes at a time"
-        form, straight = unwrapped(self.addresses, address.offset)
+        address, straight = unclamped_address(self.forms, access.operands[0])
+        form = address.offset
         strides = {iota_axis(atom, shape): stride for atom, stride in form.items() if atom}
         outer = [axis for axis in reversed(range(len(shape))) if axis != pattern.axis and shape[axis] > 1]
         if address.base.value.shape or strides.keys() != {pattern.axis, *outer} or strides[pattern.axis] != {(): 1}:
             return "its addresses gather, and so form no box"
-        if (base := self.host.exact(address.base.value)) is None:
+        if (base := self.ranges.exact(address.base.value)) is None:
             return _UNKNOWN_BASE
-        bounds = bounds_of(self.addresses, operand(access, "mask"))
+        bounds = bounds_of(self.forms, operand(access, "mask"))
         if bounds is None:
             return "its mask is not linear in the indices"
         known = [bound for axis in outer if (bound := self._on_host(strides[axis])) is not None]
@@ -150,25 +154,28 @@ class Transfers:
             offset, starts = evaluate(rewriter, form.get(None, {})), []
             for axis in axes:
                 # A tile that is masked off altogether is emptied along its innermost axis.
-                any_kept = bounds.any_kept if axis == pattern.axis else Test()
+                any_kept = bounds.any_kept if axis == pattern.axis else TilePredicate()
                 skipped = _skipped(rewriter, shape[axis], [b for at, b in bounds.limits if at == axis], any_kept)
                 offset = builder.emit("sub", offset, builder.emit("mul", skipped, evaluate(rewriter, strides[axis])))
                 starts.append(builder.cast(skipped, dtypes.int32))
             return starts + _spelled(rewriter, offset, element_bytes)
 
         dims, conditions = tuple(str(shape[axis]) for axis in axes), _conditions(known, byte_strides) | _aligned(base)
+        conditions |= pattern.conditions | address.conditions | bounds.conditions
         transfer = Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
         return _floating(transfer._replace(applies=straight.and_also(bounds.applies)))
 
-    def _on_host(self, polynomial: Polynomial) -> Bound | None:
-        terms, conditions = [], frozenset[str]()
+    def _on_host(self, polynomial: Polynomial) -> HostExpression | None:
+        total = host.number(0)
         for scalars, factor in polynomial.items():
-            known = [bound for scalar in scalars if (bound := self.host.exact(scalar)) is not None]
-            if len(known) < len(scalars):
-                return None
-            terms.append(" * ".join([str(factor)] * (factor != 1 or not known) + [bound.text for bound in known]))
-            conditions = conditions.union(*(bound.conditions for bound in known))
-        return Bound(f"({' + '.join(terms)})", conditions)
+            term = host.number(factor)
+            for scalar in scalars:
+                known = self.ranges.exact(scalar) if isinstance(scalar, Value) else None
+                if known is None:
+                    return None
+                term = host.times(term, known)
+            total = host.plus(total, term)
+        return None if total.loose else total
 
 
 def _floating(transfer: Transfer) -> Transfer:
@@ -179,16 +186,16 @@ def _floating(transfer: Transfer) -> Transfer:
     )
 
 
-def _aligned(base: Bound) -> set[str]:
+def _aligned(base: HostExpression) -> set[str]:
     return {f"{base.text} > 0 and {base.text} % 16 == 0"}
 
 
-def _conditions(bounds: list[Bound], byte_strides: tuple[str, ...]) -> frozenset[str]:
+def _conditions(bounds: list[HostExpression], byte_strides: tuple[str, ...]) -> frozenset[str]:
     valid = frozenset(f"0 < {stride} < {_STRIDE_LIMIT} and {stride} % 16 == 0" for stride in byte_strides)
     return valid.union(*(bound.conditions for bound in bounds))
 
 
-def _skipped(rewriter: Rewriter, extent: int, limits: list[Polynomial], any_kept: Test) -> Value:
+def _skipped(rewriter: Rewriter, extent: int, limits: list[Polynomial], any_kept: TilePredicate) -> Value:
     """How many elements at the end of an axis are masked off."""
     builder = rewriter.builder
     kept = kept_count(rewriter, extent, limits)

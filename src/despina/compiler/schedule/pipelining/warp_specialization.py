@@ -18,7 +18,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from despina.compiler.analysis.guards import Guard
 from despina.compiler.schedule.context import Context, Declined
 from despina.compiler.schedule.mma.dots import feeding_loads, mma_kind
 from despina.compiler.schedule.pipelining.routes import Router, stored_data
@@ -74,14 +73,14 @@ def _split_into_roles(function: Function, context: Context) -> Function:
         if op.name == "asm" and _reads_thread_ids(op):
             raise Declined("the kernel's assembly depends on which threads there are", op)
     if windows := [op for op in function.body.walk() if op.name == "descriptor_load"]:
-        transfers = Transfers(function, Guard(allowed=True))
+        transfers = Transfers(function)
         function = expand_descriptors(function, {op for op in windows if isinstance(transfers.describe(op), str)})
     loops = _pipelined_loops(function, context)
     router = Router(function, loops, context)
     _check_producer(function, router)
     router.route_stores()
     # Programs are dealt to blocks in advance, which balances only if each runs the same loops, once.
-    same_work = all(router.transfers.host.exact(bound) for loop in loops for bound in loop.operands[:3])
+    same_work = all(router.transfers.ranges.exact(bound) for loop in loops for bound in loop.operands[:3])
     persistent = context.choices.persistent and same_work and set(loops) <= set(function.body.ops)
     # Programs that order memory may wait for each other, and one that waits would hold up those behind it.
     persistent = persistent and not (router.ordering or router.fenced)

@@ -18,8 +18,9 @@ _ENTRIES_AT_ONCE = tl.constexpr(128)
 
 @despina.jit
 def span(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> Span:
-    indices = start + tl.arange(0, SIZE)
-    return Span(start, end, indices, indices < end)
+    # `start + steps < end` could wrap around within a tile, which TMA cannot follow.
+    steps = tl.arange(0, SIZE)
+    return Span(start, end, start + steps, steps < end - start)
 
 
 @despina.jit
