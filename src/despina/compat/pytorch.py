@@ -1,11 +1,15 @@
-"""Adapters for the places where `torch.compile` relies on Triton's insides. Each does nothing if its place is gone."""
+"""Adapters for the places where `torch.compile` relies on Triton's insides. One whose place has moved warns."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +21,28 @@ from despina.runtime.ahead import resolve_target
 from despina.runtime.arguments.arrays import MockTensor
 from despina.runtime.arguments.binding import slot_types, specialize
 from despina.runtime.autotune.autotuner import Autotuner
+from despina.runtime.errors import warn
 from despina.runtime.jit import JITFunction
 from despina.runtime.options import parse_options
 from despina.runtime.variant import Variant
 
 # What a symbolic size stands for: no value that a kernel is specialised on.
 _ANY_SIZE = 2
+
+
+def _has(module: ModuleType, *names: str, otherwise: str) -> bool:
+    """Whether the module has one of these dotted names. `otherwise` says what is lost if it has none."""
+    for name in names:
+        with contextlib.suppress(AttributeError):
+            operator.attrgetter(name)(module)
+            return True
+    _warn_of_move(f"{module.__name__}.{names[0]}", otherwise)
+    return False
+
+
+def _warn_of_move(name: str, consequence: str) -> None:
+    version = getattr(sys.modules.get("torch"), "__version__", "")
+    warn(f"PyTorch {version} has no `{name}`, which Despina adapts, so {consequence}; update Despina, or report this")
 
 
 def _is_tensor(value: Any) -> bool:
@@ -80,8 +100,11 @@ def _adapt_mutation_analysis(module: ModuleType) -> None:
         if original is not None:
             setattr(module, name, identify)
 
-    replace("identify_mutated_tensors", lambda written, given: written)
-    replace("identify_accessed_tensors", as_accesses)
+    # PyTorch's releases have one or the other.
+    names = "identify_accessed_tensors", "identify_mutated_tensors"
+    if _has(module, *names, otherwise="`torch.compile` may assume that your kernels write all their tensors"):
+        replace(names[0], as_accesses)
+        replace(names[1], lambda written, given: written)
 
 
 def _globals_of(kernel: SourceFunction, seen: set[str]) -> Iterator[tuple[str, Any]]:
@@ -113,9 +136,9 @@ def _import_line(name: str, value: Any) -> str:
 def _adapt_source_copy(module: ModuleType) -> None:
     """Inductor copies a kernel's source, and imports for it only the names whose module begins with "triton"."""
     name = "user_defined_triton_kernel_transitive_closure_source_code"
-    original = getattr(module, name, None)
-    if original is None:
+    if not _has(module, name, otherwise="Inductor's copy of a kernel may lack the names that it imported"):
         return
+    original = getattr(module, name)
 
     @functools.wraps(original)
     def copy_source(kernel: Any, *args: Any, **kwargs: Any) -> str:
@@ -136,12 +159,23 @@ def _refuse_compiled_launchers(module: ModuleType) -> None:
             "  Fix: use `torch.compile` with its Python wrapper, or export the model with Triton itself"
         )
 
-    if hasattr(module, "CachingAutotuner"):
+    consequence = "AOTInductor and `cpp_wrapper`, which cannot launch Despina's kernels, are not refused"
+    if _has(module, "CachingAutotuner.save_gpu_kernel", otherwise=consequence):
         module.CachingAutotuner.save_gpu_kernel = save_gpu_kernel
+
+
+def _check_modules(inductor: ModuleType) -> None:
+    """An adapter runs when its module is imported, so it could not itself notice that the module is gone."""
+    root = os.path.dirname(inductor.__path__[0])
+    for name in ADAPTERS:
+        folders = name.split(".")[1:-1]
+        if folders and not PathFinder.find_spec(name, [os.path.join(root, *folders)]):
+            _warn_of_move(name, "`torch.compile` may not work with its kernels")
 
 
 ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "torch._higher_order_ops.triton_kernel_wrap": _adapt_mutation_analysis,
+    "torch._inductor": _check_modules,
     "torch._inductor.codegen.wrapper": _adapt_source_copy,
     "torch._inductor.runtime.triton_heuristics": _refuse_compiled_launchers,
 }

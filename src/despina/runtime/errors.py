@@ -68,8 +68,8 @@ def without_compiler_frames(function: Function) -> Function:
             if isinstance(error, InternalError) or settings.current().traceback:
                 raise
             error.__suppress_context__ = True
-            error.__traceback__ = None
-            raise
+            # On Python 3.10 a bare `raise` would bring the traceback back.
+            raise error.with_traceback(None)  # noqa: B904
 
     return cast(Function, call)
 
