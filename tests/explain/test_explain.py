@@ -75,6 +75,13 @@ def test_a_kernel_that_cannot_run_fails_and_later_ones_are_still_seen(explain):
     assert "BLOCK_K=256 would fit" in text and "`product` cannot run on sm_90." in text and "double  program" in text
 
 
+def test_results_that_were_not_computed_replace_no_file(explain, tmp_path):
+    program = "numpy.save('small', doubled(128))\nnumpy.save('large', doubled(1 << 20))"
+    (tmp_path / "large.npy").write_text("earlier results")
+    explain(program, "--target", "sm_80")
+    assert (tmp_path / "small.npy").exists() and (tmp_path / "large.npy").read_text() == "earlier results"
+
+
 def test_a_program_that_falls_back_by_itself_passes(explain):
     program = """
 try:

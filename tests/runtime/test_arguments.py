@@ -244,6 +244,23 @@ def test_assertions_are_checked_when_everything_is_interpreted(target):
             check[(1,)](-np.ones(1))
 
 
+def test_a_compiled_kernel_refuses_arguments_that_it_would_get_wrong(backend):
+    @despina.jit
+    def strided(out, stride, sizes, BLOCK: tl.constexpr):
+        at = tl.arange(0, BLOCK)
+        tl.store(out + at * stride, 1, at < sizes[0])
+
+    out = torch.zeros(64, device=backend.device)
+    right = {"out": out, "stride": 1, "sizes": (16,), "BLOCK": 32}
+    launch = strided.warmup(**right, grid=(1,))[(1,)]
+    for name, value in [("out", out[1:]), ("out", out.half()), ("stride", 2), ("sizes", (17,)), ("BLOCK", 64)]:
+        with pytest.raises(ArgumentError, match=f"in which `{name}`"):
+            launch(*(right | {name: value}).values())
+    assert not out.any()
+    launch(out, None, (32,), tl.constexpr(32))
+    assert out.sum() == 32
+
+
 def test_a_changed_global_is_an_error_and_an_equal_one_is_not(monkeypatch):
     @despina.jit
     def kernel(out):

@@ -64,14 +64,22 @@ def test_an_update_in_place_happens_once(backend, options):
     assert x.tolist() == [0] * 5 + [1] * 40 + [0] * 5
 
 
-def test_only_what_is_both_read_and_written_is_saved(monkeypatch):
+def test_without_room_for_a_copy_nothing_is_timed(monkeypatch):
     monkeypatch.setattr("despina.runtime.autotune.snapshot._host_scratch", lambda nbytes: None)
-    x, kernel = np.zeros(40), tuned()
-    kernel[grid](x, x.copy(), 40)
-    assert kernel.do_bench.calls == 3
+    x = np.zeros(40)
     with pytest.warns(despina.DespinaWarning, match="no room to save the 320 bytes"):
         tuned()[grid](x, x, 40)
     assert (x == 1).all()
+
+
+def test_what_only_a_losing_candidate_writes_is_put_back(backend):
+    @despina.jit
+    def partial_sums(out, count, BLOCK: tl.constexpr):
+        tl.store(out + tl.program_id(0), BLOCK)
+
+    out = torch.zeros(8, device=backend.device)
+    tuned(partial_sums)[grid](out, 64)
+    assert out.tolist() == [16] * 4 + [0] * 4
 
 
 def test_atomics_are_undone_and_reset_to_zero_still_zeroes():

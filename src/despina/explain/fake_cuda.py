@@ -44,6 +44,7 @@ def fake_cuda_device(torch: Any, target: Target, results: Results) -> None:
         results.stub(owner, "allclose", True)
         results.stub(owner, "equal", True)
     results.stub(torch.testing, "assert_close", None)
+    results.stub(torch, "save", None)
 
 
 def _inside(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:

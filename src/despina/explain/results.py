@@ -33,11 +33,11 @@ class Results:
         self.not_computed = self.not_computed or reason
 
     def stub(self, owner: Any, name: str, verdict: Any) -> None:
-        """Has the comparison `owner.name` give `verdict` once results are undefined."""
-        compare: Callable[..., Any] = getattr(owner, name)
+        """Once results are undefined, `owner.name` only gives `verdict`: a comparison passes, and nothing is saved."""
+        original: Callable[..., Any] = getattr(owner, name)
 
-        @functools.wraps(compare)
+        @functools.wraps(original)
         def stubbed(*args: Any, **kwargs: Any) -> Any:
-            return verdict if self.not_computed else compare(*args, **kwargs)
+            return verdict if self.not_computed else original(*args, **kwargs)
 
         setattr(owner, name, stubbed)

@@ -44,12 +44,13 @@ def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) 
     recorder, findings = Recorder(results), TargetFindings(target.name)
     recorder.install()
     hooks.timing_hook = _call_once
-    _stub_numpy_checks(results)
+    _stub_numpy(results)
 
     def adapt(torch: ModuleType) -> None:
         fake_cuda_device(torch, target, results)
 
     pytorch.ADAPTERS["torch"] = adapt
+    pytorch.ADAPTERS["safetensors.torch"] = lambda module: results.stub(module, "save_file", None)
     # Each of these is also among the findings.
     warnings.simplefilter("ignore", DespinaWarning)
     sys.excepthook = functools.partial(_note_stop, findings)
@@ -70,11 +71,13 @@ def _note_stop(findings: TargetFindings, kind: type[BaseException], error: BaseE
     findings.stopped = ": ".join([f"{kind.__name__}{where}", *str(error).strip().splitlines()[:1]])
 
 
-def _stub_numpy_checks(results: Results) -> None:
+def _stub_numpy(results: Results) -> None:
     for name in ("assert_allclose", "assert_array_equal", "assert_equal", "assert_array_almost_equal"):
         results.stub(numpy.testing, name, None)
     results.stub(numpy, "allclose", True)
     results.stub(numpy, "array_equal", True)
+    for name in ("save", "savez", "savez_compressed", "savetxt"):
+        results.stub(numpy, name, None)
 
 
 def _call_once(fn: Callable[[], object]) -> float:

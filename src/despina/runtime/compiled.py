@@ -13,6 +13,7 @@ from despina.core import settings
 from despina.core.errors import TargetError
 from despina.runtime.arguments.arrays import CPU
 from despina.runtime.arguments.binding import slot_types
+from despina.runtime.arguments.conformity import check_conformity
 from despina.runtime.arguments.parameters import checked_grid
 from despina.runtime.arguments.signature import ASTSource
 from despina.runtime.backends.base import Program
@@ -213,9 +214,10 @@ class CompiledKernel:
         return metadata
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
-        sizes, run = checked_grid(grid), self.run
+        sizes, run, kernel = checked_grid(grid), self.run, self.variant.kernel
 
         def launch(*values: Any, stream: int | None = None) -> None:
+            check_conformity(self.name, kernel.arg_names, self.variant.arguments, complete(self, values))
             metadata = self.launch_metadata(sizes, stream, *values)
             run(*sizes, stream, None, None, metadata, hooks.launch_enter_hook, hooks.launch_exit_hook, *values)
 
@@ -224,7 +226,7 @@ class CompiledKernel:
     @property
     def run(self) -> Callable[..., None]:
         """Takes the grid's three sizes, the stream, two ignored values, the launch metadata, the enter and exit hooks,
-        and the kernel's arguments. Nothing checks that they are what the kernel was specialised on.
+        and the kernel's arguments. This is Inductor's entry, which proves for itself that they suit the kernel.
         """
         if self._handles.run is None:
             self._handles.run = generate_run(self)

@@ -20,7 +20,7 @@ from despina.runtime.ahead import AsyncCompileMode
 from despina.runtime.arguments.arrays import CPU
 from despina.runtime.arguments.binding import constant_key
 from despina.runtime.autotune.config import Config
-from despina.runtime.autotune.snapshot import CannotSave, Snapshot, updated_in_place
+from despina.runtime.autotune.snapshot import CannotSave, Snapshot, written_by
 from despina.runtime.errors import AssemblerError, AutotunerError, warn, without_compiler_frames
 from despina.runtime.gpu import cuda
 from despina.runtime.hooks import hooks
@@ -241,10 +241,12 @@ class Autotuner(KernelInterface[Any]):
         exempt = [name for name in self.restore_value if hasattr(named.get(name), "clone")] + self.reset_to_zero
         if self.user_defined_pre_hook or self.user_defined_post_hook:
             exempt = []
-        self._snapshot = Snapshot(updated_in_place(usable.values(), exempt, self._caller_restores))
+        written = written_by(usable.values(), exempt, self._caller_restores)
+        outputs, self._snapshot = Snapshot(written.overwritten), Snapshot(written.updated)
         try:
             return {config: self._bench(*args, config=config, **kwargs) for config in usable}
         finally:
+            outputs.restore()
             self._snapshot = Snapshot({})
 
     def _bench(self, /, *args: Any, config: Config, **kwargs: Any) -> Any:
@@ -300,7 +302,7 @@ def autotune(
 ) -> Callable[[Any], Autotuner]:
     """Time `configs` whenever the arguments named in `key`, or any dtype, have new values, and launch the fastest.
 
-    What the kernel updates in place is restored after each trial. `reset_to_zero` and `restore_value` name further
+    The trials leave no trace on what the kernel writes. `reset_to_zero` and `restore_value` name further
     arguments, and `pre_hook(arguments, reset_only=False)` and `post_hook(arguments, exception)` replace those two.
     `prune_configs_by` may hold `early_config_prune(configs, arguments, **keywords)`, and a `perf_model` whose `top_k`
     lowest estimates are kept. `do_bench(call, quantiles)` replaces the timer. `cache_results` keeps choices on disk.

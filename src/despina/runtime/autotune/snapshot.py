@@ -1,10 +1,10 @@
-"""Saving what a kernel updates in place, so that the autotuner's trial runs leave no trace."""
+"""Saving what a kernel writes, so that the autotuner's trial runs leave no trace."""
 
 from __future__ import annotations
 
 import ctypes
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from despina.runtime.arguments.arrays import CPU, Array, Span, allocation_span, view_span
 from despina.runtime.gpu import cuda
@@ -16,13 +16,23 @@ class CannotSave(Exception):
     """Its text says why, and how the user can mend that."""
 
 
-def updated_in_place(launches: Iterable[Prepared], exempt: Collection[str], trust_caller: bool) -> dict[Span, Array]:
-    """The memory that any of these launches may both read and write, be it through one argument or through two.
+class Written(NamedTuple):
+    """Memory that is `updated` may also be read, be it through one argument or through two. The rest is `overwritten`.
+
+    That too must be put back: a candidate with a larger grid may write where the chosen one does not.
+    """
+
+    updated: dict[Span, Array]
+    overwritten: dict[Span, Array]
+
+
+def written_by(launches: Iterable[Prepared], exempt: Collection[str], trust_caller: bool) -> Written:
+    """The memory that any of these launches may write.
 
     The caller restores the arguments named in `exempt`. With `trust_caller`, it also answers for pointers that cannot
     be traced to an argument.
     """
-    updated: dict[Span, Array] = {}
+    written_spans = Written({}, {})
     for compiled, binding, _ in launches:
         read, written = compiled.accesses()
         slots = [slot for slot, dtype in enumerate(compiled.slot_types) if dtype is not None]
@@ -36,9 +46,10 @@ def updated_in_place(launches: Iterable[Prepared], exempt: Collection[str], trus
         sources = [_extent(*arrays[index]) for index in arrays if index in read]
         for name, array in (arrays[index] for index in arrays if index in written):
             span = _extent(name, array)
-            if name not in exempt and span.nbytes and (reads_anywhere or any(map(span.overlaps, sources))):
-                updated[span] = array
-    return updated
+            if name not in exempt and span.nbytes:
+                is_read = reads_anywhere or any(map(span.overlaps, sources))
+                (written_spans.updated if is_read else written_spans.overwritten)[span] = array
+    return written_spans
 
 
 def _extent(name: str, array: Array) -> Span:
@@ -51,14 +62,14 @@ def _extent(name: str, array: Array) -> Span:
 class Snapshot:
     """Copies of some spans of memory, each on its own device."""
 
-    def __init__(self, updated: dict[Span, Array]) -> None:
+    def __init__(self, spans: dict[Span, Array]) -> None:
         self._copies: list[tuple[Span, int, Any]] = []
-        for span, array in updated.items():
+        for span, array in spans.items():
             copy = _host_scratch(span.nbytes) if array.device == CPU else scratch(span.nbytes)
             if copy is None:
                 raise CannotSave(
-                    f"there is no room to save the {sum(span.nbytes for span in updated)} bytes that it updates in "
-                    "place; free some memory, or tune on a smaller input with the same key"
+                    f"there is no room to save the {sum(span.nbytes for span in spans)} bytes that it writes; "
+                    "free some memory, or tune on a smaller input with the same key"
                 )
             self._copies.append((span, CPU if array.device is None else array.device, copy))
         self._move(saving=True)
