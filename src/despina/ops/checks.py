@@ -1,4 +1,8 @@
-"""Checks of an operator's arguments. Each error names the argument, what it is and what it should be."""
+"""Checks of an operator's arguments. Each error names the argument, what it is and what it should be.
+
+The values of offsets and indices are checked here only for CPU tensors. Reading a GPU's would make the host wait, so
+there the kernels assert the same rules. Those kernels have `debug=True`, which keeps `tl.device_assert`.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +38,18 @@ def check_shape(name: str, shape: Sequence[int], wanted: Sequence[int | None], m
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise OperandError(f"`{name}` is {value!r}; choose from {', '.join(repr(choice) for choice in choices)}")
+
+
+def check_offsets(name: str, offsets: torch.Tensor, end: int) -> None:
+    bounded = [0, *offsets.tolist(), end]
+    if sorted(bounded) != bounded:
+        raise OperandError(f"the {name} offsets are {offsets.tolist()}, and must rise within 0 to {end}")
+
+
+def check_indices(name: str, indices: torch.Tensor, count: int, things: str) -> None:
+    """A negative index is padding."""
+    if indices.numel() and (largest := int(indices.max())) >= count:
+        raise OperandError(f"`{name}` holds {largest}, and there are {count} {things}; use -1 for padding")
 
 
 def common_device(**tensors: torch.Tensor | None) -> torch.device:

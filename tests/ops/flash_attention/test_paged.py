@@ -90,17 +90,6 @@ def test_only_a_long_sequence_uses_its_splits(device, two_sms, monkeypatch):
     check_paged(device, inputs(3, 1, 300, 2, 1, 32, BF16), integers(300, 0, 200), 16, sinks=noise(2))
 
 
-@pytest.mark.parametrize("device", ["sm_90"], indirect=True)
-@pytest.mark.parametrize("page_size", [4, 64])
-def test_a_page_outside_the_cache_is_not_followed(device, page_size):
-    """The simulator fails any access that leaves a tensor."""
-    q, cache = noise(1, 1, 1, 16, dtype=BF16), torch.ones(2, page_size, 1, 16, dtype=BF16)
-    table = integers(2, -1, 1 << 30)[None]
-    assert not ops.paged_attention(q, cache, cache, table, integers(1000)).any()
-    ops.append_to_cache(q, q, cache, cache.clone(), table, integers(1))
-    assert (cache == 1).all()
-
-
 def test_packed_queries_read_slots_from_one_vector(device):
     """As a continuous batch has them: a prompt, a decoding step and an idle sequence."""
     query_offsets, key_offsets = integers(0, 21, 22, 22), integers(0, 30, 120, 120)
@@ -128,7 +117,7 @@ def test_a_cache_may_have_its_heads_before_its_tokens(fast_device):
 def check_append(device, cache_dtype, by_slots):
     _, k, v = inputs(3, 1, 5, 1, 3, 24, BF16, value_dim=40).values()
     k[0, 0, 0, :3] = torch.tensor([1e6, -math.inf, 1e-9])
-    table, lengths = integers(4, 1, 0, 3, -1, -1).view(3, 2), integers(2, 6, 0)
+    table, lengths = integers(4, 1, 0, 3, -1, -1).view(3, 2), integers(2, 3, 0)
     slots = torch.full((3, 5), -1)
     for row, token in itertools.product(range(3), range(5)):
         entry, within = divmod(int(lengths[row]) + token, 4)

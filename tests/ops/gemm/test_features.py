@@ -64,17 +64,11 @@ def test_halves_that_start_inside_a_band(device):
 @pytest.mark.parametrize("format", ["dense", "nvfp4"])
 def test_ragged_rows_with_everything(any_device, format):
     x, weights = noise(20, 64, device=any_device), operand(format, 4, 64, 64, device=any_device)
-    gather = torch.randint(-1, 21, (45,), device=any_device)
-    scatter = (torch.randperm(52, device=any_device) - 1)[:45].int()
+    gather = torch.randint(-1, 20, (45,), device=any_device)
+    scatter = (torch.randperm(51, device=any_device) - 1)[:45].int()
     options = {"gammas": noise(45, device=any_device), "residual": noise(50, 32, device=any_device), "out_rows": 50}
     ragged = {"ragged_m": integers([2, 5, 5, 42, 43], any_device), "gather": gather, "scatter": scatter}
     assert_right(x, weights.mT, noise(4, 64, device=any_device), activation=INTERLEAVED, **ragged, **options)
-
-
-def test_offsets_out_of_order_or_range_touch_nothing_else(device):
-    x, weights = noise(20, 32, device=device), noise(4, 32, 16, device=device)
-    got = ops.matmul(x, weights, ragged_m=integers([-5, 12, 7, 15, 900], device))
-    assert_near(got, exact_matmul(x, weights, ragged_m=integers([0, 12, 12, 15, 20], device)))
 
 
 @pytest.mark.parametrize("format", ["transposed", "dense", "fp8", "nvfp4"])

@@ -7,7 +7,7 @@ import torch
 
 from despina import ops
 
-from .reference import BF16, FP16, FP32, assert_right, integers, noise, operand
+from .reference import BF16, FP16, FP32, assert_right, exact, integers, noise, operand
 
 # Where a scale has more than a few bits, a decoded operand is rounded to 16. Hopper sums FP8 in about 14.
 ROUNDED, FP8_SUMS = 4e-3, 1e-3
@@ -50,6 +50,40 @@ def test_mixtures_of_odd_length(device, case):
     (a_format, a_options), (b_format, b_options) = CASES[case]
     a, b = operand(a_format, 5, 163, device=device, **a_options), operand(b_format, 37, 163, device=device, **b_options)
     assert_right(a, b.mT, noise=noise_of(a_format, b_format), out_dtype=FP32)
+
+
+WIDE_RANGES = [
+    ("mxfp4", {"layout": "plain"}),
+    ("mxfp4", {}),
+    ("mxfp8", {}),
+    ("int4", {"layout": "plain", "block": 32, "symmetric": False}),
+    ("int4", {"block": 32}),
+    ("fp8_block", {}),
+    ("fp8", {"per": "row"}),
+    ("nvfp4", {"per": "row"}),
+    ("nvfp4", {}),
+]
+
+
+def check_range_against_fp16(device, format, options, order):
+    """The blocks of one row lie far above and far below FP16's range. Each row of `x` meets one block."""
+    sizes = torch.tensor([1e7, 1e-10]).repeat_interleave(32) * torch.tensor([1, 1e-3]).repeat(32)[:, None]
+    weight = ops.quantize((torch.randn(64, 64) * sizes).to(device), format, **options)
+    x = (torch.block_diag(torch.randn(4, 32), torch.randn(4, 32)) / 8).to(device, FP16)
+    a, b = {"weight": (x, weight.mT), "across k": (x, weight), "left": (weight, x.T)}[order]
+    got, wanted = ops.matmul(a, b, out_dtype=FP32).cpu(), exact(a) @ exact(b)
+    assert ((got - wanted).abs() <= 5e-5 * (exact(a).abs() @ exact(b).abs())).all()
+
+
+@pytest.mark.parametrize("order", ["weight", "across k"])
+@pytest.mark.parametrize(("format", "options"), WIDE_RANGES, ids=str)
+def test_weights_keep_their_range_against_fp16(device, format, options, order):
+    check_range_against_fp16(device, format, options, order)
+
+
+@pytest.mark.parametrize(("format", "options", "order"), [("mxfp4", {}, "weight"), ("int4", {"block": 32}, "left")])
+def test_range_against_fp16_on_each_target(any_device, format, options, order):
+    check_range_against_fp16(any_device, format, options, order)
 
 
 @pytest.mark.parametrize("format", ops.FORMATS)

@@ -103,10 +103,9 @@ def test_greedy_takes_the_first_largest(device, vocabulary, dtype):
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 7, "top_p": 0.9}], ids=str)
 def test_logits_that_are_not_finite(device, options):
-    logits = torch.full((5, 100), -torch.inf, device=device)
+    logits = torch.full((4, 100), -torch.inf, device=device)
     logits[1, 70], logits[2, 5], logits[2, 99], logits[3], logits[3, 41] = -3e38, torch.nan, 0, 1e30, torch.inf
-    logits[4] = torch.nan
-    assert ops.sample(logits, **options).tolist() == [0, 70, 99, 41, 0]
+    assert ops.sample(logits, **options).tolist() == [0, 70, 99, 41]
 
 
 def test_the_tiles_of_many_rows(one_sm):

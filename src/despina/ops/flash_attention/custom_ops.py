@@ -29,6 +29,8 @@ def _forward(*fields: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if gpu is None:
         reference.forward(problem, out, lse)
     else:
+        if out.device.type == "cpu":
+            reference.check_values(problem)
         with launching_on(out.device):
             launch.forward(problem, out, lse, gpu)
     return out, lse
@@ -56,6 +58,8 @@ def attention_backward(
     if gpu is None:
         reference.backward(problem, out_gradient, lse_gradient, out, lse, gradients)
     else:
+        if out.device.type == "cpu":
+            reference.check_values(problem)
         with launching_on(out.device):
             launch.backward(problem, out_gradient, lse_gradient, out, lse, gradients, gpu)
     return tuple(gradients)
@@ -72,10 +76,17 @@ def _append(
     k_scale: torch.Tensor | None,
     v_scale: torch.Tensor | None,
 ) -> None:
-    if k.shape[:3].numel() and k_cache.shape[:2].numel():
-        append = reference.append if device_info(k.device) is None else launch.append
-        with launching_on(k.device):
-            append(((k, k_cache, k_scale), (v, v_cache, v_scale)), block_table, lengths, slots)
+    if not k.shape[:3].numel():
+        return
+    if not k_cache.shape[:2].numel():
+        raise OperandError(f"`k_cache` has shape {list(k_cache.shape)}, and so no room for a token")
+    parts = (k, k_cache, k_scale), (v, v_cache, v_scale)
+    if k.device.type == "cpu":
+        checked_slots = reference.slots_of(k, k_cache, block_table, lengths, slots)
+        if device_info(k.device) is None:
+            return reference.append(parts, checked_slots)
+    with launching_on(k.device):
+        launch.append(parts, block_table, lengths, slots)
 
 
 append_to_cache = CustomOp("append_to_cache", _append, mutates_args=("k_cache", "v_cache"))

@@ -197,8 +197,11 @@ def append_to_cache(
     """Writes new keys and values, [sequences, tokens, key heads, dim], into their caches.
 
     They follow the `lengths` tokens that each sequence had before, which this leaves for the caller to advance. Or
-    `slots` gives `page * page size + position` for each token, and then the sequence axis is optional. A token whose
-    place is negative or beyond the cache is skipped. An FP8 cache receives `k / k_scale`, saturated.
+    `slots` gives `page * page size + position` for each token, and then the sequence axis is optional. An FP8 cache
+    receives `k / k_scale`, saturated.
+
+    A negative slot is padding, and so is a sequence whose row of the table is all negative. Any other token that has no
+    place in the cache is an error.
     """
     if (slots is None) == (lengths is None) or (slots is not None and block_table is not None):
         raise OperandError("give either `slots`, or `lengths` with an optional `block_table`, to say where tokens go")

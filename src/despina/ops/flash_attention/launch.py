@@ -16,7 +16,7 @@ from despina.ops.flash_attention.kernels.forward import flash_fwd_kernel
 from despina.ops.flash_attention.kernels.scores import BiasAndMask, Params
 from despina.ops.flash_attention.kernels.tensors import Scores, Tokens, Vector, padded_size
 from despina.ops.flash_attention.kernels.tile_scheduler import TileScheduler
-from despina.ops.flash_attention.kernels.varlen import Sequences
+from despina.ops.flash_attention.kernels.varlen import Sequences, check_sequences_kernel
 from despina.ops.flash_attention.problem import FP8, Gradients, Problem
 from despina.runtime.helpers import cdiv, next_power_of_2
 
@@ -31,6 +31,11 @@ def _sequences(problem: Problem) -> tuple[Sequences, Sequences]:
         Sequences.of(problem.q.shape[1], problem.sequences, problem.query_offsets, problem.query_lengths),
         Sequences.of(problem.key_capacity, problem.sequences, problem.key_offsets, problem.key_lengths),
     )
+
+
+def _check_sequences(queries: Sequences, keys: Sequences) -> None:
+    if any(given is not None for given in (queries.cu_seqlens, queries.seqused, keys.cu_seqlens, keys.seqused)):
+        check_sequences_kernel[(1,)](queries, keys)
 
 
 def _streamable(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,6 +64,7 @@ def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceI
     # Tensor cores take FP8 values only transposed. Widening them once also spares the weights a rounding to FP8.
     v = problem.v.half() if problem.v.dtype in FP8 else problem.v
     plan, (queries, keys) = tuning.tiles_for(problem, gpu.target).forward, _sequences(problem)
+    _check_sequences(queries, keys)
     scheduler = _scheduler(problem, queries.slots(plan.queries), problem.q.shape[2], keys.tokens, problem.group)
     programs = scheduler.tiles
     if resident := tuning.persistent_programs(problem, gpu, plan, scheduler.tiles):
@@ -129,6 +135,7 @@ def backward(
 ) -> None:
     _, by_query, by_key = tuning.tiles_for(problem, gpu.target)
     (batch, _, heads, _), (queries, keys) = problem.q.shape, _sequences(problem)
+    _check_sequences(queries, keys)
     q, k, v, dout = (Tokens.of(_streamable(x)) for x in (problem.q, problem.k, problem.v, out_gradient))
     shared = Params.of(problem), BiasAndMask.of(problem), queries, keys
     slots = queries.slots(by_query.queries)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from despina.ops.checks import OperandError
+from despina.ops.checks import OperandError, check_indices, check_offsets
 from despina.ops.flash_attention import dropout
 from despina.ops.flash_attention.problem import FP8, LOG2_E, MIN_SCORE, Gradients, Problem
 
@@ -71,9 +71,8 @@ def _spans(
     if offsets is None:
         spans = [range(total)] * count
     else:
+        check_offsets(name, offsets, total // unit)
         edges = [edge * unit for edge in offsets.tolist()]
-        if sorted(bounded := [0, *edges, total]) != bounded:
-            raise OperandError(f"the {name} offsets are {offsets.tolist()}, and must rise within 0 to {total // unit}")
         spans = [range(start, stop) for start, stop in itertools.pairwise(edges)]
     if lengths is None:
         return spans
@@ -117,18 +116,29 @@ def _by_head(tokens: torch.Tensor, scale: torch.Tensor | None = None) -> torch.T
     return heads if scale is None else heads * scale.float()[:, None, None]
 
 
+def _pages_of(problem: Problem, block: _Block) -> tuple[torch.Tensor, torch.Tensor]:
+    """The page of each of a block's keys, and its place there."""
+    assert problem.table is not None
+    pages, size = problem.k.shape[:2]
+    positions = torch.arange(block.keys[1].start, block.keys[1].stop)[None]
+    table = problem.table if problem.table.dim() == 1 else problem.table[block.of.numbers.start]
+    used = table[positions // size].long()
+    if (wrong := used[(used < 0) | (used >= pages)]).numel():
+        raise OperandError(
+            f"`block_table` gives sequence {block.of.numbers.start} page {int(wrong[0])}, and the cache has {pages}"
+        )
+    return used, positions % size
+
+
+def check_values(problem: Problem) -> None:
+    """Raises what `forward` would of the offsets, the lengths and the pages, and computes nothing."""
+    for block in _blocks(problem):
+        if problem.table is not None:
+            _pages_of(problem, block)
+
+
 def _keys_and_values(problem: Problem, block: _Block) -> list[torch.Tensor]:
-    at: tuple[slice, slice] | tuple[torch.Tensor, torch.Tensor] = block.keys
-    if problem.table is not None:
-        pages, size = problem.k.shape[:2]
-        positions = torch.arange(block.keys[1].start, block.keys[1].stop)[None]
-        table = problem.table if problem.table.dim() == 1 else problem.table[block.of.numbers.start]
-        used = table[positions // size].long()
-        if (wrong := used[(used < 0) | (used >= pages)]).numel():
-            raise OperandError(
-                f"`block_table` gives sequence {block.of.numbers.start} page {int(wrong[0])}, and the cache has {pages}"
-            )
-        at = used, positions % size
+    at = block.keys if problem.table is None else _pages_of(problem, block)
     return [_by_head(problem.k[at], problem.k_scale), _by_head(problem.v[at], problem.v_scale)]
 
 
@@ -250,22 +260,43 @@ def backward(
         gradient.copy_(total)
 
 
-def append(
-    parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]],
+def slots_of(
+    new: torch.Tensor,
+    cache: torch.Tensor,
     table: torch.Tensor | None,
     lengths: torch.Tensor | None,
     slots: torch.Tensor | None,
-) -> None:
+) -> torch.Tensor:
+    """Where each new token goes, or a negative number for padding. A token that has no place is an error."""
+    (sequences, tokens), (pages, size) = new.shape[:2], cache.shape[:2]
+    if slots is not None:
+        check_indices("slots", slots, pages * size, "slots in the cache")
+        return slots
+    assert lengths is not None
+    table = torch.arange(sequences)[:, None] if table is None else table.long()
+    slots = torch.full((sequences, tokens), -1)
+    for sequence, (row, length) in enumerate(zip(table, lengths.tolist())):
+        if len(row) and row.max() < 0:
+            continue
+        if not 0 <= length <= len(row) * size - tokens:
+            raise OperandError(
+                f"sequence {sequence} has {length} tokens and room for {len(row) * size}, so {tokens} more do not fit; "
+                "give it more pages in `block_table`, or a longer cache"
+            )
+        positions = length + torch.arange(tokens)
+        used = row[positions // size]
+        if (wrong := used[(used < 0) | (used >= pages)]).numel():
+            raise OperandError(
+                f"`block_table` gives the new tokens of sequence {sequence} page {int(wrong[0])}, and the cache has "
+                f"{pages}; allocate the page before appending"
+            )
+        slots[sequence] = used * size + positions % size
+    return slots
+
+
+def append(parts: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]], slots: torch.Tensor) -> None:
     """Each part is some new tokens, their cache, and its scale."""
-    (sequences, tokens), (pages, size) = parts[0][0].shape[:2], parts[0][1].shape[:2]
-    if slots is None:
-        assert lengths is not None
-        table = torch.arange(sequences)[:, None] if table is None else table
-        positions = lengths[:, None].long() + torch.arange(tokens)
-        # The entry that is added to each row stands for every position outside it.
-        entries = (positions // size).clamp(-1, table.shape[1]) % (table.shape[1] + 1)
-        slots = torch.nn.functional.pad(table.long(), (0, 1), value=-1).gather(1, entries) * size + positions % size
-    inside = (slots >= 0) & (slots < pages * size)
+    size, inside = parts[0][1].shape[1], slots >= 0
     slots = slots[inside].long()
     for new, cache, scale in parts:
         new = new[inside]

@@ -38,6 +38,8 @@ _jitted: Callable[[Any], JITFunction[Any]] = functools.cache(JITFunction)
 
 def compute(request: Request) -> Tensor:
     gpu = device_info(request.a.device)
+    if request.has_indices and request.a.device.type == "cpu":
+        reference.check_values(request)
     return reference.compute(request) if gpu is None else launch.compute(request, gpu)
 
 
@@ -57,6 +59,8 @@ def run_quantized(request: Request, scheme: Scheme, scale: Tensor | None) -> Qua
 def _compute_quantized(request: Request, scheme: str, scale: Tensor | None) -> QuantizedTensor:
     gpu = device_info(request.a.device)
     assert gpu is not None
+    if request.has_indices and request.a.device.type == "cpu":
+        reference.check_values(request)
     return launch.compute_quantized(request._replace(out_scheme=as_scheme(scheme)), gpu, scale)
 
 

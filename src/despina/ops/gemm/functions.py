@@ -49,8 +49,9 @@ def matmul(
 
     - `ragged_m`, `ragged_k`: [groups + 1] rising offsets. Rows `ragged_m[g]:ragged_m[g + 1]` meet `b[g]`. With
       `ragged_k` the result has a matrix for each group, summed over that range of K.
-    - `gather`, `scatter`: a row's index for each row of the product. One that names no row reads zeros, or writes
-      nothing. The result has `out_rows` rows, and those that nothing reaches are zero.
+    - `gather`, `scatter`: a row's index for each row of the product. A negative one reads zeros, or writes
+      nothing. One past the last row is an error, and so is a row that `scatter` names twice.
+      The result has `out_rows` rows, and those that nothing reaches are zero.
     - `epilogue`: a `@jit` function `(values, rows, columns, mask, *epilogue_args)` that returns new values.
     - `out_format`: gives a `QuantizedTensor`. For "fp8" and "nvfp4", `out_scale` is a static scale.
     - `fast_accumulation`: lets the tensor cores keep FP8 sums at their own precision, which is lower before SM100.

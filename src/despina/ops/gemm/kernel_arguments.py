@@ -179,4 +179,21 @@ def mma_config(request: Request, a: OperandArgs, b: OperandArgs, target: Target)
         return MmaConfig("scaled", tl.float8e4nv)
     dtype = KERNEL_DTYPES[dense[0]] if dense else tl.bfloat16
     blocked = [storage.k_major for storage in storages if storage.format == "fp8_block"]
-    return MmaConfig("promoted" if blocked and all(blocked) else "decoded", dtype, masks_k)
+    if blocked and all(blocked):
+        return MmaConfig("promoted", dtype, masks_k)
+    if dtype == tl.float16 and (_exceeds_fp16(a) or _exceeds_fp16(b)):
+        return MmaConfig("split", tl.bfloat16, masks_k)
+    return MmaConfig("decoded", dtype, masks_k)
+
+
+def _exceeds_fp16(args: OperandArgs) -> bool:
+    """Whether a tile may leave FP16's range, once it has the scales that change along K.
+
+    An NVFP4 code times its E4M3 scale is always an FP16 number. An int4 weight with FP16 scales has that range itself.
+    """
+    operand, storage = args
+    if storage.scaled_by_row and not storage.k_major:
+        return True
+    if operand.block_scales is None or storage.format == "nvfp4":
+        return False
+    return bool(operand.block_scales.at.dtype != torch.float16)

@@ -13,7 +13,7 @@ import despina.language as tl
 from despina.compiler.lowered import LoweredKernel
 from despina.ops.device import KERNEL_DTYPES, DeviceInfo, launching_on
 from despina.ops.gemm import kernel_arguments
-from despina.ops.gemm.kernels import tile_scheduler
+from despina.ops.gemm.kernels import checks, tile_scheduler
 from despina.ops.gemm.kernels.epilogue import split_k_reduce_kernel
 from despina.ops.gemm.kernels.gemm import gemm_kernel
 from despina.ops.gemm.kernels.params import EpilogueArgs, EpilogueConfig, GemmShape, Operand, Tiling
@@ -73,7 +73,25 @@ def _write(request: Request, gpu: DeviceInfo, out: Matrix) -> None:
     if _has_work(request):
         launch = Launch(request, gpu, out)
         with launching_on(out.device):
+            if request.has_indices:
+                _check_values(request, launch.shape, launch.epilogue_args)
             launch.run(_tile_table(request, launch.plan.block_m))
+
+
+def _check_values(request: Request, shape: GemmShape, epilogue_args: EpilogueArgs) -> None:
+    """The kernel that makes the table of tiles checks `ragged_m`."""
+    if shape.k_offsets is not None:
+        groups = shape.matrices
+        checks.check_offsets_kernel[(1,)](shape.k_offsets, groups, shape.k, next_power_of_2(groups))
+    scatter, out_rows = epilogue_args.scatter, epilogue_args.out_rows
+    if shape.gather is None and scatter is None:
+        return
+    writers = None if scatter is None else scatter.new_zeros(out_rows, dtype=torch.int32)
+    offsets = None if request.ragged_m is None else request.ragged_m.contiguous()
+    groups = 0 if offsets is None else len(offsets) - 1
+    checks.check_rows_kernel[(cdiv(shape.m, checks.CHECKED_AT_ONCE),)](
+        shape.gather, scatter, writers, offsets, groups, shape.m, request.a.shape[0], out_rows
+    )
 
 
 def empty_tile_table(groups: int, rows: int, block_m: int, device: torch.device) -> torch.Tensor:

@@ -21,6 +21,7 @@ _METHODS = {
     "decoded": "the tensor cores multiply {dtype}",
     "promoted": "the tensor cores multiply {dtype}, and each step's sum is added in FP32",
     "scaled": "the tensor cores apply the block scales",
+    "split": "the tensor cores multiply {dtype}, which has the scales' range, and take FP16 in two exact parts",
 }
 
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 
+from despina.ops.checks import OperandError, check_indices, check_offsets
 from despina.ops.gemm import launch
 from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization.tensor import QuantizedTensor
@@ -22,7 +23,7 @@ def compute(request: Request) -> torch.Tensor:
     if request.ragged_k is not None:
         b = _widened(request.b)
         product = a.new_empty(*request.batch, a.shape[0], b.shape[1])
-        for group, (start, end) in enumerate(pairwise(request.ragged_k.clamp(0, a.shape[1]).tolist())):
+        for group, (start, end) in enumerate(pairwise(request.ragged_k.tolist())):
             torch.mm(a[:, start:end], b[start:end], out=product[group])
     elif request.ragged_m is not None:
         product = a.new_zeros(a.shape[0], request.b.shape[-1])
@@ -31,6 +32,27 @@ def compute(request: Request) -> torch.Tensor:
     else:
         product = _times(a, request.b)
     return _epilogue(product, request) if request.epilogue is None else launch.run_epilogue(product, request)
+
+
+def check_values(request: Request) -> None:
+    """The twin of `kernels/checks.py`. Rows that are in no group are not read, so their indices may be anything."""
+    used = slice(None)
+    if request.ragged_k is not None:
+        check_offsets("`ragged_k`", request.ragged_k, request.a.shape[-1])
+    if request.ragged_m is not None:
+        check_offsets("`ragged_m`", request.ragged_m, request.rows)
+        used = slice(int(request.ragged_m[0]), int(request.ragged_m[-1]))
+    if request.gather is not None:
+        check_indices("gather", request.gather[used], request.a.shape[0], "rows to gather from")
+    if request.scatter is not None:
+        targets = request.scatter[used]
+        check_indices("scatter", targets, request.out_shape[-2], "rows in the result, which `out_rows` sets")
+        rows, counts = targets[targets >= 0].unique(return_counts=True)
+        if (counts > 1).any():
+            raise OperandError(
+                f"`scatter` names row {int(rows[counts > 1][0])} more than once, so a row would be lost; "
+                "scatter to distinct rows, and add those up"
+            )
 
 
 def rows_at(matrix: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -56,7 +78,7 @@ def _times(a: torch.Tensor, b: Matrix) -> torch.Tensor:
 def _groups(request: Request) -> list[tuple[int, int, int]]:
     """The number, the start and the end of each group that has rows."""
     assert request.ragged_m is not None
-    pairs = pairwise(request.ragged_m.clamp(0, request.rows).cummax(0).values.tolist())
+    pairs = pairwise(request.ragged_m.tolist())
     return [(group, start, end) for group, (start, end) in enumerate(pairs) if end > start]
 
 
@@ -78,8 +100,7 @@ def _epilogue(values: torch.Tensor, request: Request) -> torch.Tensor:
         return (values if request.residual is None else values + request.residual).to(request.out_dtype).contiguous()
     out = launch.unwritten_rows(request)
     places = torch.arange(request.rows) if request.scatter is None else request.scatter.long()
-    inside = (places >= 0) & (places < out.shape[-2])
-    kept = inside if kept is None else kept & inside
+    kept = places >= 0 if kept is None else kept & (places >= 0)
     places, values = places[kept], values[..., kept, :]
     if request.residual is not None:
         values = values + request.residual[..., places, :]

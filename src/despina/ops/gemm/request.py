@@ -46,6 +46,10 @@ class Request(NamedTuple):
         return self.a.shape[-2] if self.a.ndim > 1 else 1
 
     @property
+    def has_indices(self) -> bool:
+        return not (self.ragged_m is None and self.ragged_k is None and self.gather is None and self.scatter is None)
+
+    @property
     def batch(self) -> tuple[int, ...]:
         """The leading axes of the result."""
         if self.ragged_k is not None:

@@ -67,7 +67,9 @@ def _left_and_right(choice: Choice) -> tuple[int, int]:
 
 def _is_decoded(storage: Storage, problem: Problem) -> bool:
     """Whether an operand passes through registers."""
-    return problem.mma.masks_k or (storage.format != "dense" and not problem.mma.dtype.is_fp8())
+    if problem.mma.masks_k or problem.mma.method == "split":
+        return True
+    return storage.format != "dense" and not problem.mma.dtype.is_fp8()
 
 
 def _operand_bytes(problem: Problem) -> int:
@@ -77,7 +79,8 @@ def _operand_bytes(problem: Problem) -> int:
 def _decoded_registers(problem: Problem, choice: Choice) -> float:
     sides = (problem.a, choice.block_m), (problem.b, choice.block_n)
     rows = sum(rows for storage, rows in sides if _is_decoded(storage, problem))
-    return rows * choice.block_k * _operand_bytes(problem) / (4 * 32 * choice.warps)
+    copies = 2 if problem.mma.method == "split" else 1
+    return copies * rows * choice.block_k * _operand_bytes(problem) / (4 * 32 * choice.warps)
 
 
 def _registers(problem: Problem, choice: Choice) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from despina.ops.checks import OperandError
 from despina.ops.rowwise.activation import activated, activation_gradient
 from despina.ops.rowwise.launch import Setting
 from despina.ops.rowwise.output import Output
@@ -110,8 +111,11 @@ def rope(
 
 
 def sample(logits: Tensor, seeds: Tensor | None, temperature: Setting, top_k: Setting, top_p: Setting) -> Tensor:
+    has_nan = logits.isnan().any(-1, keepdim=True)
     logits = logits.float().nan_to_num(-torch.inf, neginf=-torch.inf)
     row_max, greedy = logits.max(-1, keepdim=True)
+    if (has_nan & (row_max == -torch.inf)).any():
+        raise OperandError("a row of `logits` holds NaN and no token to draw; look for an overflow in the model")
     if seeds is None:
         return greedy
     temperature = torch.as_tensor(temperature, dtype=torch.float32).reshape(-1, 1)

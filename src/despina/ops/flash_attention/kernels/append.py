@@ -5,6 +5,7 @@ from __future__ import annotations
 import despina.language as tl
 from despina.ops.flash_attention.kernels.decode import PageTable, page_of
 from despina.ops.flash_attention.kernels.tensors import Tokens, Vector, load_or, load_tokens, store_tokens
+from despina.ops.flash_attention.kernels.varlen import CHECKED_AT_ONCE
 from despina.runtime.jit import jit
 
 
@@ -25,7 +26,17 @@ def _stored(
     return tile.to(cache.pointer.dtype.element_ty)
 
 
-@jit(do_not_specialize=["k_scale", "v_scale", "pages", "lengths", "slots", "tokens", "heads", "capacity"])
+@jit
+def _assert_idle(pages: PageTable, sequence: tl.tensor, capacity: tl.tensor) -> None:
+    """Only a sequence whose row of the table is all negative may have a token without a page."""
+    tl.device_assert(capacity > 0, "`block_table` has no entry for a new token")
+    for first in range(0, capacity, CHECKED_AT_ONCE * pages.size):
+        positions = first + tl.arange(0, CHECKED_AT_ONCE) * pages.size
+        page, _ = page_of(pages, sequence, positions, positions < capacity)
+        tl.device_assert(page < 0, "`block_table` has no page in the cache for a new token", positions < capacity)
+
+
+@jit(debug=True, do_not_specialize=["k_scale", "v_scale", "pages", "lengths", "slots", "tokens", "heads", "capacity"])
 def append_kv_kernel(
     k: Tokens,
     v: Tokens,
@@ -50,11 +61,17 @@ def append_kv_kernel(
         position = tl.load(slots.pointer + tl.program_id(0) * slots.stride)
         page = position // pages.size
         exists = (position >= 0) & (page < pages.count)
+        tl.device_assert(exists | (position < 0), "`slots` names a slot past the end of the cache")
     else:
-        position = tl.load(lengths.pointer + sequence * lengths.stride) + token
-        page, exists = sequence, (position >= 0) & (position < capacity)
-        if pages.table is not None:
+        length = tl.load(lengths.pointer + sequence * lengths.stride)
+        position = length + token
+        page, exists = sequence, (length >= 0) & (length <= capacity - tokens)
+        if pages.table is None:
+            tl.device_assert(exists, "the new tokens of a sequence do not fit in its cache")
+        else:
             page, listed = page_of(pages, sequence, position, exists)
             exists = exists & listed
+            if not exists:
+                _assert_idle(pages, sequence, capacity)
     store_tokens(k_cache, page, head, position % pages.size, exists & (head < heads), k_tile)
     store_tokens(v_cache, page, head, position % pages.size, exists & (head < heads), v_tile)

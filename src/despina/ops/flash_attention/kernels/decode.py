@@ -28,7 +28,16 @@ from despina.ops.flash_attention.kernels.scores import (
 )
 from despina.ops.flash_attention.kernels.softmax import MIN_SCORE, online_softmax, row_addresses
 from despina.ops.flash_attention.kernels.tensors import Tokens, dot, load_or, load_tokens, store_tokens
-from despina.ops.flash_attention.kernels.varlen import SeqSpan, Sequences, locate, span_of, without_padding
+from despina.ops.flash_attention.kernels.varlen import (
+    CHECKED_AT_ONCE,
+    SeqSpan,
+    Sequences,
+    assert_length,
+    assert_sequences,
+    locate,
+    span_of,
+    without_padding,
+)
 from despina.runtime.jit import jit
 
 
@@ -62,6 +71,18 @@ def page_of(pages: PageTable, row: tl.tensor, position: tl.tensor, wanted: tl.te
     entry = pages.table + row * tl.cast(pages.row, tl.int64) + position // pages.size * tl.cast(pages.entry, tl.int64)
     page = tl.load(entry, mask=wanted, other=0)
     return page, (page >= 0) & (page < pages.count)
+
+
+@jit
+def _assert_pages(
+    pages: PageTable, span: SeqSpan, start: tl.tensor, stop: tl.tensor, share: tl.tensor, shares: tl.tensor
+) -> None:
+    """Checks the pages of the keys `start:stop`. The `shares` programs that read those keys each check a part."""
+    end = tl.where(start < stop, tl.cdiv(span.start + stop, pages.size), 0)
+    for first in range((span.start + start) // pages.size + share * CHECKED_AT_ONCE, end, shares * CHECKED_AT_ONCE):
+        entry = first + tl.arange(0, CHECKED_AT_ONCE)
+        _, exists = page_of(pages, span.batch, entry * pages.size, entry < end)
+        tl.device_assert(exists, "`block_table` gives a key a page that is not in the cache", entry < end)
 
 
 @jit
@@ -100,7 +121,7 @@ def _widened(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tile
 
 
-@jit(do_not_specialize=["params", "queries", "keys", "pages", "grid", "lse"])
+@jit(debug=True, do_not_specialize=["params", "queries", "keys", "pages", "grid", "lse"])
 def flash_decode_kernel(
     q: Tokens,
     k: Tokens,
@@ -129,6 +150,14 @@ def flash_decode_kernel(
     seqlen = seqlen_info(params, sequence, q_seq, kv_seq)
     block = block_info(queries, q_seq, kv_seq, tile_start, TOKENS, seqlen.shift, params.left, params.right)
 
+    if queries.cu_seqlens is None and keys.cu_seqlens is None:
+        # These are the loads that `span_of` made, so a step of decoding waits for nothing more.
+        assert_length(queries, sequence, q_seq.room, (sequence >= 0) & (sequence < queries.batch_size))
+        assert_length(keys, sequence, kv_seq.room, (sequence >= 0) & (sequence < keys.batch_size))
+    elif tl.program_id(0) == 0:
+        assert_sequences(queries)
+        assert_sequences(keys, 1 if pages is None else pages.size)
+
     lanes = tl.arange(0, BLOCK_M)[:, None]
     member, rows = head_tile % TILES_IN_A_GROUP * HEADS + lanes % HEADS, tile_start + lanes // HEADS
     used, head = (lanes < TOKENS * HEADS) & (member < GROUP), kv_head * GROUP + tl.minimum(member, GROUP - 1)
@@ -139,6 +168,8 @@ def flash_decode_kernel(
         return
 
     q_tile = _widened(load_tokens(q, batch, head, q_seq.start + rows, used & (rows < q_seq.length)), tl.float16)
+    if pages is not None:
+        _assert_pages(pages, kv_seq, tl.maximum(start, block.start), stop, head_tile, grid.head_tiles)
     this_head = head_info(params, seqlen, head, kv_head)
     acc, row_max, row_sum = softmax.init(BLOCK_M, v.width)
     for first in range(start, stop, BLOCK_N):
@@ -160,9 +191,8 @@ def flash_decode_kernel(
     norm, row_lse = softmax.finalize(row_max, row_sum, None if sink is None else tl.where(split == 0, sink, NEG_INF))
     acc = without_padding(queries, q_seq, rows, acc * (norm * load_or(params.v_scale, kv_head, 1.0)), 0.0)
     store_tokens(out, *results, written, acc)
-    tl.store(
-        row_addresses(lse, params, queries, *results), without_padding(queries, q_seq, rows, row_lse, NEG_INF), written
-    )
+    row_lse = without_padding(queries, q_seq, rows, row_lse, NEG_INF)
+    tl.store(row_addresses(lse, params, queries, *results), row_lse, written)
 
 
 @jit(do_not_specialize=["splits", "tokens", "heads"])

@@ -40,6 +40,10 @@ def online_softmax(
 @jit
 def finalize(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor | None) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises `acc`, and the log-sum-exp. A `sink` is one more score, which has no value."""
+    # The largest weight is 2**e, where e is the rounding error of `row_max`. Past about 2**28, that error makes the
+    # weights vanish or overflow. The row is then NaN, and never a wrong number.
+    is_lost = (row_max > MIN_SCORE) & ((row_sum < 2.0**-10) | (row_sum > 2.0**100))
+    row_sum = tl.where(is_lost, float("nan"), row_sum)
     row_scale = 1.0
     if sink is not None:
         row_max, row_sum, _, row_scale = online_softmax(row_max, row_sum, tl.zeros_like(row_max) + sink * LOG2_E, 1.0)

@@ -5,7 +5,8 @@ never run into the next one's, and a program finds its sequence by bisection. Th
 after the last count as sequences -1 and n, which are all padding, so every output is written. With tiles of 64 and
 `cu_seqlens` [0, 100, 130], sequence 0 has slots 1 and 2, and sequence 1 has slots from 3 on.
 
-Offsets and lengths are clamped as they are read, so wrong ones cannot reach outside a tensor.
+`assert_sequences` stops a launch whose offsets or lengths are wrong. Other programs may run before it does, so these
+are also clamped as they are read.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ import despina.language as tl
 from despina.ops.flash_attention.kernels.tensors import Vector
 from despina.runtime.helpers import cdiv
 from despina.runtime.jit import jit
+
+CHECKED_AT_ONCE = tl.constexpr(128)
 
 
 class Sequences(NamedTuple):
@@ -97,6 +100,36 @@ def span_of(sequences: Sequences, sequence: tl.tensor, UNIT: tl.constexpr = 1) -
     elif sequences.cu_seqlens is not None:
         length = tl.where(listed, room, 0)
     return SeqSpan(batch, start, length, room)
+
+
+@jit
+def assert_length(sequences: Sequences, sequence: tl.tensor, room: tl.tensor, listed: tl.tensor) -> None:
+    if sequences.seqused is not None:
+        length = tl.load(sequences.seqused.pointer + sequence * sequences.seqused.stride, mask=listed, other=0)
+        tl.device_assert((length >= 0) & (length <= room), "a sequence's length is negative, or more than its room")
+
+
+@jit
+def assert_sequences(sequences: Sequences, UNIT: tl.constexpr = 1) -> None:
+    """Checks every offset and length. An offset counts `UNIT` tokens."""
+    if is_padded(sequences):
+        for first in range(0, sequences.batch_size, CHECKED_AT_ONCE):
+            sequence = first + tl.arange(0, CHECKED_AT_ONCE)
+            listed, room = sequence < sequences.batch_size, sequences.tokens
+            if sequences.cu_seqlens is not None:
+                at = sequences.cu_seqlens.pointer + sequence * sequences.cu_seqlens.stride
+                start, end = tl.load(at, listed, 0), tl.load(at + sequences.cu_seqlens.stride, listed, 0)
+                rises = (start >= 0) & (start <= end) & (end <= sequences.tokens // UNIT)
+                tl.device_assert(rises, "the offsets of sequences must rise within 0 to the length of their tensor")
+                room = (end - start) * UNIT
+            assert_length(sequences, sequence, room, listed)
+
+
+@jit(debug=True, do_not_specialize=["queries", "keys"])
+def check_sequences_kernel(queries: Sequences, keys: Sequences) -> None:
+    """For the kernels whose warps have roles, which stay free of assertions."""
+    assert_sequences(queries)
+    assert_sequences(keys)
 
 
 @jit

@@ -11,7 +11,7 @@ Scales that change along K are applied in the main loop, in the way that `MmaCon
 import despina
 import despina.language as tl
 from despina.ops.gemm.kernels import epilogue, fragments, operands, tile_scheduler
-from despina.ops.gemm.kernels.params import EpilogueArgs, GemmShape, Operand, Span, Storage, Tiling
+from despina.ops.gemm.kernels.params import EpilogueArgs, GemmShape, MmaConfig, Operand, Span, Storage, Tiling
 
 
 @despina.constexpr_function
@@ -24,6 +24,12 @@ def _element_name(dtype: tl.dtype) -> str:
 @despina.constexpr_function
 def _stays_in_fragment_order(storage: Storage, tiling: Tiling) -> bool:
     return bool(storage.layout == "fragments" and storage.k_major and tiling.swapped)
+
+
+@despina.constexpr_function
+def _decoded_dtype(storage: Storage, mma: MmaConfig) -> tl.dtype:
+    is_exact_in_bf16 = storage.format in ("mxfp4", "mxfp8")
+    return tl.float32 if mma.method == "split" and not is_exact_in_bf16 else mma.dtype
 
 
 # One step's values of an operand, and the scales that are not in them yet.
@@ -50,12 +56,27 @@ def _load_operand(
     elif MMA.dtype.is_fp8():
         values = operands.codes(operand, matrix, rows, k_span, STORAGE)
     elif _stays_in_fragment_order(STORAGE, TILING):
-        values = fragments.decoded(operand, matrix, rows, k_span, STORAGE, MMA.dtype)
+        values = fragments.decoded(operand, matrix, rows, k_span, STORAGE, _decoded_dtype(STORAGE, MMA))
     else:
-        values = operands.decoded(operand, matrix, rows, k_span, STORAGE, MMA.dtype)
+        values = operands.decoded(operand, matrix, rows, k_span, STORAGE, _decoded_dtype(STORAGE, MMA))
     if MMA.masks_k:
         values = tl.where(in_group[None, :], values, tl.zeros_like(values))
     return values, scales
+
+
+@despina.jit
+def _split_dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`high = bf16(x)` and `low = bf16(x - high)` have 16 bits between them, so they hold an FP16 number exactly.
+
+    The product of the two low parts, 2**-16 of the whole, is left out.
+    """
+    left_high, right_high = left.to(tl.bfloat16), right.to(tl.bfloat16)
+    acc = tl.dot(left_high, right_high.T, acc)
+    if left.dtype != tl.bfloat16:
+        acc = tl.dot((left - left_high.to(tl.float32)).to(tl.bfloat16), right_high.T, acc)
+    if right.dtype != tl.bfloat16:
+        acc = tl.dot(left_high, (right - right_high.to(tl.float32)).to(tl.bfloat16).T, acc)
+    return acc
 
 
 @despina.jit
@@ -65,6 +86,8 @@ def _mma(acc: tl.tensor, left_tile: OperandTile, right_tile: OperandTile, MMA: t
         left_name: tl.constexpr = _element_name(left.dtype)
         right_name: tl.constexpr = _element_name(right.dtype)
         return tl.dot_scaled(left, left_scales, left_name, right.T, right_scales, right_name, acc)
+    elif MMA.method == "split":
+        return _split_dot(left, right, acc)
     elif MMA.method == "decoded":
         return tl.dot(left, right.T, acc, input_precision="tf32x3")
     else:

@@ -93,7 +93,9 @@ class MmaConfig(NamedTuple):
 
     - "decoded": both tiles are brought to `dtype` and multiplied;
     - "promoted": the same, but each step's sum is scaled and added in FP32, outside the tensor cores;
-    - "scaled": the tensor cores apply the block scales.
+    - "scaled": the tensor cores apply the block scales;
+    - "split": for FP16 against values of a wider range. BF16 has the range and lacks the bits, so a tile that is not
+      exact in BF16 is multiplied as the sum of two that are.
 
     With `masks_k`, steps start at multiples of `block_k`, and what lies outside a group's range is zeroed.
     """

@@ -7,6 +7,7 @@ their number. Each later one holds a group, a first row and the end of the group
 
 import despina
 import despina.language as tl
+from despina.ops.gemm.kernels.checks import assert_offsets
 from despina.ops.gemm.kernels.params import GemmShape, Span
 
 ENTRY_WORDS = 4
@@ -93,20 +94,16 @@ def write_tile_table(
         tl.store(entry + 2, end, tile < own)
 
 
-@despina.jit
+@despina.jit(debug=True)
 def tile_table_kernel(
     offsets: tl.tensor, table: tl.tensor, groups: tl.tensor, m: tl.tensor, block_m: tl.tensor, GROUPS: tl.constexpr
 ) -> None:
-    """One program for each group. Offsets that fall or pass `m` are clamped, so that no row is in two groups."""
+    """One program for each group."""
+    assert_offsets(offsets, groups, m, GROUPS)
+    # No thread writes the table until all have found their offsets right.
+    tl.debug_barrier()
     group, each = tl.program_id(0), tl.arange(0, GROUPS)
-    starts = tl.minimum(tl.maximum(tl.load(offsets + tl.minimum(each, groups)), 0), m)
-    ends = tl.minimum(tl.load(offsets + tl.minimum(each + 1, groups)), m)
-    starts = tl.associative_scan(starts, 0, _larger).to(tl.int32)
-    counts = tl.maximum(ends - starts, 0).to(tl.int32)
-    start = tl.sum(tl.where(each == group, starts, 0))
-    write_tile_table(table, group, start, start + tl.sum(tl.where(each == group, counts, 0)), counts, block_m)
-
-
-@despina.jit
-def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.maximum(left, right)
+    starts = tl.load(offsets + tl.minimum(each, groups)).to(tl.int32)
+    ends = tl.load(offsets + tl.minimum(each + 1, groups)).to(tl.int32)
+    start, end = tl.load(offsets + group).to(tl.int32), tl.load(offsets + group + 1).to(tl.int32)
+    write_tile_table(table, group, start, end, ends - starts, block_m)

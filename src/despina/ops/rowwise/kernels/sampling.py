@@ -243,6 +243,15 @@ def _argmax(row: Row, maxes: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @despina.jit
+def _assert_no_nan(row: Row, COLUMNS: tl.constexpr) -> None:
+    (pointer, row_stride, stride), index, vocabulary = row
+    for first in range(0, vocabulary, COLUMNS):
+        token = first + tl.arange(0, COLUMNS)
+        values = tl.load(pointer + index * row_stride + token.to(tl.int64) * stride, token < vocabulary, other=0.0)
+        tl.device_assert(values == values, "a row of `logits` holds NaN and no token to draw")
+
+
+@despina.jit(debug=True)
 def draw_kernel(
     logits: Strided,
     group_maxes: tl.tensor,
@@ -294,3 +303,6 @@ def draw_kernel(
         else:
             token = _argmax(row, maxes, COLUMNS)
     tl.store(tokens + index, token)
+    # A row with nothing to draw gives token 0, so other draws skip the check.
+    if token == 0 and _logits(row, token) == -_INFINITY:
+        _assert_no_nan(row, COLUMNS)
