@@ -16,19 +16,6 @@ from despina.runtime.arguments.arrays import CPU
 from despina.runtime.arguments.placement import place_on
 from despina.testing import get_dram_gbps
 
-# The SMs and GB/s of a common card of each generation. A plan for a target that is not at hand assumes these.
-_TYPICAL = {
-    80: (108, 2039),
-    86: (82, 936),
-    87: (16, 205),
-    89: (128, 1008),
-    90: (132, 3350),
-    100: (148, 8000),
-    103: (148, 8000),
-    110: (20, 273),
-    120: (170, 1792),
-    121: (48, 273),
-}
 KERNEL_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -37,11 +24,12 @@ class DeviceInfo(NamedTuple):
 
     target: Target
     sms: int
-    bandwidth: float = _TYPICAL[90][1]
+    bandwidth: float
 
     @classmethod
     def typical(cls, target: Target) -> DeviceInfo:
-        return cls(target, *_TYPICAL.get(target.sm, _TYPICAL[120]))
+        """For a target whose card is not at hand."""
+        return cls(target, target.typical.sms, target.typical.gb_per_s)
 
 
 def device_info(device: torch.device) -> DeviceInfo | None:
@@ -61,7 +49,7 @@ def _device_info(index: int, generation: int) -> DeviceInfo | None:
     if index == CPU:
         return DeviceInfo.typical(target)
     # The driver of a card that shares the host's memory may not know its speed.
-    bandwidth = get_dram_gbps(index) or DeviceInfo.typical(target).bandwidth
+    bandwidth = get_dram_gbps(index) or target.typical.gb_per_s
     return DeviceInfo(target, torch.cuda.get_device_properties(index).multi_processor_count, bandwidth)
 
 

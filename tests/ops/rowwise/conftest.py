@@ -10,7 +10,7 @@ from despina.ops.device import DeviceInfo
 @pytest.fixture
 def one_sm(monkeypatch):
     """On a simulated card this small, a few rows take the tiles and loops of a large problem."""
-    monkeypatch.setattr(DeviceInfo, "typical", lambda target: DeviceInfo(target, 1))
+    monkeypatch.setattr(DeviceInfo, "typical", lambda target: DeviceInfo(target, 1, target.typical.gb_per_s))
     with despina.configure(target="sm_90"):
         torch.manual_seed(0)
         yield

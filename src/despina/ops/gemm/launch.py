@@ -75,7 +75,7 @@ def _write(request: Request, gpu: DeviceInfo, out: Matrix) -> None:
         with launching_on(out.device):
             if request.has_indices:
                 _check_values(request, launch.shape, launch.epilogue_args)
-            launch.run(_tile_table(request, launch.plan.block_m))
+            launch.run(tile_table(request, launch.plan.block_m))
 
 
 def _check_values(request: Request, shape: GemmShape, epilogue_args: EpilogueArgs) -> None:
@@ -99,7 +99,7 @@ def empty_tile_table(groups: int, rows: int, block_m: int, device: torch.device)
     return torch.empty(tile_scheduler.ENTRY_WORDS * (1 + groups + rows // block_m), dtype=torch.int32, device=device)
 
 
-def _tile_table(request: Request, block_m: int) -> torch.Tensor | None:
+def tile_table(request: Request, block_m: int) -> torch.Tensor | None:
     if request.ragged_m is None:
         return None
     groups = request.b.shape[0]
@@ -139,7 +139,7 @@ def _outline(operands: tuple[Operand, Operand], epilogue_args: EpilogueArgs) -> 
 
 
 class Launch:
-    """A product that is planned, and ready to write `out`."""
+    """A product that is ready to be planned, and to write `out`."""
 
     def __init__(self, request: Request, gpu: DeviceInfo, out: Matrix) -> None:
         self.request, self.device = request, out.device
@@ -164,13 +164,17 @@ class Launch:
             request.gather is not None,
             kernel_arguments.min_part_n(request),
         )
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        request = self.request
         outline = _outline((self.a.operand, self.b.operand), self.epilogue_args)
         key = self.problem, request.constraints, _epilogue_config(request), request.epilogue, outline
         if (plan := _plans.get(key)) is None:
             if len(_plans) >= _MAX_PLANS:
                 _plans.clear()
-            plan = _plans[key] = make_plan(self.problem, request.constraints, self._allocate)
-        self.plan = plan
+            plan = _plans[key] = make_plan(self.problem, request.constraints, self.lower)
+        return plan
 
     def _partials(self, choice: Choice, device: torch.device | str) -> torch.Tensor | None:
         if choice.split_k == 1 and not self.needs_second_pass:
@@ -186,7 +190,8 @@ class Launch:
         constants = _constants(self.problem, choice)
         return self.a.operand, self.b.operand, shape, epilogue_args, *constants, epilogue, user_fn
 
-    def _allocate(self, choice: Choice, stages: int, strict: bool = False) -> LoweredKernel:
+    def lower(self, choice: Choice, stages: int, strict: bool = False) -> LoweredKernel:
+        """Compiles the kernel for a choice, and runs nothing."""
         shape = self.shape
         if self.problem.ragged == "m":
             shape = shape._replace(row_tiles=torch.empty(0, dtype=torch.int32, device="meta"))
@@ -239,7 +244,7 @@ def run_epilogue(product: torch.Tensor, request: Request) -> torch.Tensor:
     out = unwritten_rows(request)
     if _has_work(request):
         *_, shape, batch = kernel_arguments.describe(request)
-        shape = shape._replace(row_tiles=_tile_table(request, _REDUCE_ROWS))
+        shape = shape._replace(row_tiles=tile_table(request, _REDUCE_ROWS))
         partials = product.reshape(shape.matrices, shape.m, shape.n)
         _reduce_split_k(
             partials, shape, kernel_arguments.epilogue_args_of(request, out, batch), request, _REDUCE_ROWS, 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from despina.compiler.lowered import LedgerEntry, LoweredKernel
 from despina.core.errors import OutOfResources
-from despina.core.targets import RESERVED_SHARED, Target
+from despina.core.occupancy import shared_budget
 from despina.ops.gemm import tuning
 from despina.ops.gemm.plans import Choice, Plan, Problem
 from despina.ops.gemm.request import Constraints
@@ -55,13 +55,9 @@ def _size(choice: Choice) -> int:
     return (choice.block_m + choice.block_n) * choice.block_k
 
 
-def _budget(target: Target, blocks: int) -> int:
-    return (target.shared_limit + RESERVED_SHARED) // blocks - RESERVED_SHARED
-
-
 def _deepest(problem: Problem, choice: Choice, stages: int | None, allocator: Allocator) -> tuple[int, LoweredKernel]:
     """The most stages that fit a block's share of an SM, unless their number is given."""
-    budget = _budget(problem.gpu.target, choice.blocks_per_sm)
+    budget = shared_budget(problem.gpu.target, choice.blocks_per_sm)
     shallow = allocator(choice, _MIN_STAGES, False)
     rings = [entry for entry in shallow.ledger if entry.stages > 1]
     per_stage = sum(entry.size // entry.stages for entry in rings)

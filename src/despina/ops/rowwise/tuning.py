@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from despina.core.targets import SM_REGISTERS, WARP_SIZE
 from despina.ops.device import DeviceInfo
 from despina.ops.rowwise.kernels.sampling import VECTOR
 from despina.ops.rowwise.output import Output
@@ -38,7 +39,7 @@ def _power_of_two(count: int) -> int:
 
 def registers_for(warps: int) -> int:
     """The most that a thread may use if an SM is to hold this many warps."""
-    return 65536 // (32 * warps) // 8 * 8
+    return SM_REGISTERS // (WARP_SIZE * warps) // 8 * 8
 
 
 class Tile(NamedTuple):
