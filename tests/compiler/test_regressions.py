@@ -31,10 +31,7 @@ def result_of(kernel, backend, *arguments, **options):
 
 
 def accesses_and_barriers(kernel):
-    """In the order of the code, a letter for each run of global loads (L), stores (S) and block-wide barriers (B).
-
-    The simulator looks for no races between ordinary accesses to global memory, so only the code shows these barriers.
-    """
+    """In the order of the code, a letter for each run of global loads (L), stores (S) and block-wide barriers (B)."""
     letters = {"ld.global": "L", "st.global": "S", ".global.shared::cta.bulk_group": "S", "bar.sync": "B"}
     found = re.findall("|".join(map(re.escape, letters)), kernel.lowered.ptx)
     return re.sub(r"(.)\1+", r"\1", "".join(letters[text] for text in found))
@@ -220,7 +217,10 @@ def test_an_iteration_reads_what_other_threads_wrote_in_the_last(backend):
     for frame in range(5):
         want[256 * frame :][:1024] += 1
     assert torch.equal(out.cpu(), want)
-    assert accesses_and_barriers(kernel).startswith("BL")
+    # Only the launches whose hop is shorter than the frame pay for the barrier.
+    for ordered in kernel.fallbacks.values():
+        assert accesses_and_barriers(ordered).startswith("BL")
+    assert kernel.lowered is None or len(kernel.fallbacks) == 1
 
 
 @despina.jit

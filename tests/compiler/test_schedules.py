@@ -7,6 +7,7 @@ import torch
 
 import despina
 import despina.language as tl
+from despina.core.overlap import Separation
 
 compiled_backends = pytest.mark.parametrize(
     "backend", ["sm_80", "sm_90", "sm_120", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -150,7 +151,7 @@ def test_loads_do_not_run_ahead_of_stores_to_the_same_argument(backend):
 def test_loads_do_not_run_ahead_of_stores_to_an_overlapping_argument(backend):
     x, shift = integers(5, 64, 64, device=backend.device), torch.eye(64).roll(1, 1).half().to(backend.device)
     kernel = powers[(1,)](x, shift, x[1:], 4)
-    assert (0, 2) in kernel.lowered.disjoint
+    assert Separation(0, 2) in kernel.lowered.separations
     assert torch.equal(x[4], x[0].roll(4, 1))
 
 

@@ -98,13 +98,14 @@ def _mask_scores(draft, queries, keys):
     draft.write(draft.pick("form", forms))
 
 
-def attention(draft):
+def attention(draft, rotates=False):
     """The shape of flash attention, with a remainder in place of the exponential and a sign in place of the decay."""
-    kind = draft.pick("kind", [FP16, BF16] * (2 + 4 * draft.tuned) + [FP32, E4M3])
+    kind = draft.pick("kind", [FP16, BF16] * (2 + 4 * draft.tuned) + [FP32, E4M3] * (not rotates))
     layers = draw_batches(draft)
-    queries = draw_axis(draft, "m", [16, 64, 128, 64, 32] + [128] * draft.tuned, [1, 2])
+    queries = draw_axis(draft, "m", [128] if rotates else [16, 64, 128, 64, 32] + [128] * draft.tuned, [1, 2])
     width = draw_axis(draft, "zero", fitting([32, 16, 64, 128], queries.block, kind), [1])
-    keys = draw_axis(draft, "n", fitting([32, 16, 64, 128], width.block, kind), [1, 2, 3, 0, 4] + [5] * 3 * draft.tuned)
+    counts = [1, 2, 3, 0, 4] + [5] * 3 * draft.tuned
+    keys = draw_axis(draft, "n", fitting([32, 16, 64] + [128] * (not rotates), width.block, kind), counts)
     options = dot_options(draft, kind, min(width.block, keys.block))
     query = Matrix(draft, "q", kind, (queries, width), 1)
     matrices = [Matrix(draft, "key", kind, (width, keys), 1), Matrix(draft, "value", kind, (keys, width), 0)]
@@ -126,7 +127,7 @@ def attention(draft):
             draft.write(f"scores = tl.dot(q, {matrices[0].load()}{options})")
             if draft.chance("masked", 0.6):
                 _mask_scores(draft, queries, keys)
-            if draft.chance("running peak", 0.8):
+            if draft.chance("running peak", 1 if rotates else 0.8):
                 draft.write(
                     "new_peak = tl.maximum(peak, tl.max(scores, 1))",
                     "scores -= new_peak[:, None]",
@@ -136,6 +137,13 @@ def attention(draft):
             draft.write("weights = (scores.to(tl.int32) % 2).to(tl.float32)", "mass += tl.sum(weights, 1)")
             accumulate(draft, "out", f"weights.to({kind})", early or matrices[1].load(), options)
     store_block(draft, Tile("(out + (mass + peak)[:, None])", FP32, (), 10000), queries, width)
+
+
+def tuned_attention(draft):
+    """As it is written for Hopper, where its loop is rotated and two warpgroups take turns."""
+    draft.tidy = draft.tuned = True
+    draft.gathers, draft.warps = False, draft.pick("warps", [8, 8, 8, 4])
+    attention(draft, rotates=True)
 
 
 def recurrence(draft):
@@ -164,7 +172,7 @@ def recurrence(draft):
         if through_memory:
             # The next iteration reads this, so its load must not be issued early.
             draft.write("turn += 1", f"tl.store({draft.alias(scratch)} + turn * {size} + cells, {small})")
-            draft.write("tl.debug_barrier()")
+            draft.maybe_barrier()
     store_block(draft, Tile("state", total, (), 10000), rows, columns)
 
 

@@ -118,6 +118,8 @@ class Draft:
         self.batches = 1
         # The block sizes of a dot template.
         self.blocks = []
+        # The number of warps, where a template needs one.
+        self.warps = None
         self.depth = 1
         self._names = 0
 
@@ -181,12 +183,20 @@ class Draft:
         return name
 
     def alias(self, name):
-        """Another argument, or the same one, for the same memory."""
+        """The same pointer: the argument itself, another for the same tensor, or one for a short view within it."""
         if not self.chance("alias", 0.5):
             return name
         other = self.name("same")
         self.arguments[other] = {"alias": name}
-        return other
+        start = self.pick("view", [0, 0, 16, 64, 1])
+        if not 0 < start < self.arguments[name]["size"]:
+            return other
+        self.arguments[other]["view"] = start
+        return f"({other} - {start})"
+
+    def maybe_barrier(self):
+        """A program sees its own accesses in order, whether or not it asks to."""
+        self.write(*["tl.debug_barrier()"] * self.chance("barrier", 0.25))
 
     def shape(self, ranks=(1, 1, 2, 2, 2, 3), largest=4096):
         rank = self.pick("rank", ranks)

@@ -22,6 +22,8 @@ from shrink import script, shrink
 from trial import REFUSED, Setup, Worker
 
 _SEEDS_LISTED = 20
+# Programs are drawn to fit, so more refusals than a few, or than this share of the runs, are the compiler's fault.
+_FEW_REFUSALS, _REFUSED_SHARE = 2, 0.02
 
 
 def _seed_range(text):
@@ -65,6 +67,10 @@ def show(options, worker):
     return 1
 
 
+def too_many_refusals(refused, runs):
+    return refused > max(_FEW_REFUSALS, _REFUSED_SHARE * runs)
+
+
 def sweep(options, workers):
     idle, causes, finished = queue.SimpleQueue(), defaultdict(list), []
     for worker in workers:
@@ -95,6 +101,10 @@ def sweep(options, workers):
             seeds = sorted(seed for where, seed in cases if where == place)
             print(f"    {place}:", *seeds[:_SEEDS_LISTED], *["..."] * (len(seeds) > _SEEDS_LISTED))
     failed = {seed for cause, cases in causes.items() if cause != REFUSED for _, seed in cases}
+    refused = causes.get(REFUSED, [])
+    if too_many_refusals(len(refused), len(finished) * len(_setups(options))):
+        print(f"\n{len(refused)} refusals are too many, so they count as failures")
+        failed.update(seed for _, seed in refused)
     print(f"\n{len(finished)} programs in {time.monotonic() - began:.0f} s, {len(failed)} failed")
     return int(bool(failed))
 

@@ -39,8 +39,12 @@ def make_arguments(specs, device):
     """The kernel's arguments, and by name each buffer's tensor and the bytes round it."""
     arguments, tensors, margins = [], {}, {}
     for name, spec in specs.items():
-        if isinstance(spec, int) or "alias" in spec:
-            arguments.append(spec if isinstance(spec, int) else tensors[spec["alias"]])
+        if isinstance(spec, int):
+            arguments.append(spec)
+            continue
+        if "alias" in spec:
+            whole, start = tensors[spec["alias"]], spec.get("view")
+            arguments.append(whole if start is None else whole[start : start + 1])
             continue
         data = elements(spec)
         margin = CARD_MARGIN * data.itemsize * (device != "cpu")

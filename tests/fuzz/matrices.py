@@ -167,14 +167,14 @@ class Matrix:
             return convert(tile, self.kind)
 
     def overwrite(self):
-        """Changes the first elements, through the same argument or, between barriers, through another."""
+        """Changes the first elements, through the same argument or through another."""
         if self.style == "descriptor":
             return
         draft, size = self.draft, self.draft.arguments[self.array]["size"]
         name, value = draft.alias(self.array), draft.pick("value", [1, -2])
-        cells, barriers = "tl.arange(0, 64)", ["tl.debug_barrier()"] * (name != self.array)
+        cells = "tl.arange(0, 64)"
         data = convert(Tile(f"tl.full((64,), {value}, tl.int32)", INT32, (), DATA), self.stored)
-        draft.write(*barriers, f"tl.store({name} + {cells}, {data}, mask={cells} < {size})", *barriers)
+        draft.write(f"tl.store({name} + {cells}, {data}, mask={cells} < {size})")
 
     def advance(self, blocks):
         distance = blocks * self.axes[self.walked].block

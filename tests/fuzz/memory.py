@@ -173,8 +173,7 @@ def update_in_place(draft):
     buffer = draft.buffer("both", other.kind, index.high + 1, 7)
     at, masked = draft.let("at", index.text), f", mask={mask}" if mask else ""
     draft.write(f"tl.store({draft.alias(buffer)} + {at}, tl.load({buffer} + {at}{masked}) + {other}{masked})")
-    if draft.counters:
-        draft.write("tl.debug_barrier()")
+    draft.maybe_barrier()
 
 
 def round_trip(draft):
@@ -183,10 +182,11 @@ def round_trip(draft):
     size = math.prod(tile.shape)
     buffer = draft.buffer("scratch", tile.kind, draft.grid[0] * size, 1)
     slab, lanes = f"tl.program_id(0) * {size}", f"tl.arange(0, {size})"
-    draft.write(f"tl.store({buffer} + {slab} + tl.reshape({lanes}, {tile.shape}), {tile})", "tl.debug_barrier()")
+    draft.write(f"tl.store({buffer} + {slab} + tl.reshape({lanes}, {tile.shape}), {tile})")
+    draft.maybe_barrier()
     order = draft.pick("order", [lanes, f"({size - 1} - {lanes})", f"({lanes} * 5 + 3) % {size}", f"{lanes} // 2"])
     draft.define(f"tl.load({draft.alias(buffer)} + {slab} + {order})", tile.kind, (size,), tile.bound)
-    draft.write("tl.debug_barrier()")
+    draft.maybe_barrier()
 
 
 def _atomic_options(draft, mask):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import compute
 import dots
 import memory
+import ordering
 from addresses import addresses
 from choices import Choices
 from draft import BOOL, INT32, INT64, WILD, Draft, tame
@@ -156,21 +157,26 @@ KINDS = {
     "addresses": [addresses],
     "dots": [*[dots.matmul, dots.attention, dots.phases] * 2, dots.matmul, dots.recurrence, dots.scaled],
     "scaled": [dots.scaled],
+    "attention": [dots.tuned_attention],
+    "ordering": [*[ordering.own_accesses] * 5, ordering.sliding_results, ordering.sliding_results, ordering.waiting],
 }
+_MIX = ["tiles", "dots", "ordering", "tiles", "dots", "addresses", "ordering", "attention"]
 
 
 def generate(choices: Choices, kind: str) -> Program:
     """`kind` is a key of `KINDS`, or "all", which mixes them."""
     draft = Draft(choices)
     if kind == "all":
-        kind = ["tiles", "dots", "tiles", "dots", "addresses"][choices.seed % 5]
+        kind = _MIX[choices.seed % len(_MIX)]
     multiplies = kind in ("dots", "scaled")
     draft.tidy = draft.chance("tidy", 0.65 if multiplies else 0.3)
     draft.tuned = draft.tidy and multiplies and draft.chance("tuned", 0.6)
     draft.gathers = multiplies and draft.chance("gathers", 0.06)
     draft.pick("template", KINDS[kind])(draft)
     fewest = math.prod(sorted(draft.blocks)[-2:]) // _MOST_PER_WARP
-    options = {"num_warps": max(fewest, draft.pick("warps", [4, 8, 4, 8] if draft.tidy else [4, 1, 2, 8]))}
+    options = {
+        "num_warps": max(fewest, draft.warps or draft.pick("warps", [4, 8, 4, 8] if draft.tidy else [4, 1, 2, 8]))
+    }
     if draft.chance("unfused", 0.1):
         options["enable_fp_fusion"] = False
     if draft.chance("stages given", 0.6):

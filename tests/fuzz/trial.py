@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-# The compiler may refuse a kernel that does not fit. That is reported, and is no failure.
+# The compiler may refuse a kernel that does not fit. That is reported, and is a failure only if it is common.
 REFUSED = "refused: out of resources"
 _STARTUP_SECONDS = 120
 

@@ -8,7 +8,7 @@ import torch
 import despina
 import despina.language as tl
 from despina.core.errors import DespinaError
-from despina.runtime.arguments.arrays import any_overlap
+from despina.runtime.arguments.arrays import storage_bounds
 
 
 def wrapped(data, logical_length):
@@ -40,5 +40,4 @@ def test_accesses_are_checked_against_the_tensor_inside(logical_length):
 def test_overlap_is_judged_by_the_tensor_inside(logical_length):
     memory = torch.zeros(128, dtype=torch.uint8)
     first_half = wrapped(memory[:64], logical_length)
-    assert any_overlap([first_half, memory[63:]], (0, 1), [(0, 1)])
-    assert not any_overlap([first_half, memory[64:]], (0, 1), [(0, 1)])
+    assert storage_bounds(first_half) == (memory.data_ptr(), memory.data_ptr() + 128)

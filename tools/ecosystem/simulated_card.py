@@ -49,11 +49,11 @@ def compiled_kernels() -> Iterator[list[Any]]:
     finally:
         triton.knobs.runtime.jit_cache_hook = previous
     kernels += [kernel for function in functions for kernel in variants(function) if id(kernel) not in known]
-    for kernel in kernels:
-        # Where a launch failed a kernel's guard, Despina ran a second variant of it.
-        while kernel is not None:
-            check_assembly(kernel)
-            kernel = getattr(kernel, "_fallback", None)
+    pending = list(kernels)
+    while pending:
+        check_assembly(kernel := pending.pop())
+        # Where a launch failed a kernel's guard, Despina ran another variant of it.
+        pending += getattr(kernel, "fallbacks", {}).values()
 
 
 def check_assembly(kernel: Any) -> None:

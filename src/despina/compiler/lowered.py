@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from despina.compiler.hidden_parameters import HiddenParameter, hidden_parameters
+from despina.core.overlap import Separation
 from despina.core.tensor_map import TensorMap
 
 
@@ -37,9 +38,9 @@ class LoweredKernel(NamedTuple):
     Where `resident` is set the kernel is persistent: it is launched on a line of `resident` blocks for each SM, or of
     one for each program if that is fewer.
 
-    `guard` is an expression like those of `TensorMap`, which may also name the grid as `g0`, `g1` and `g2`. `disjoint`
-    lists pairs of pointer parameters whose tensors must not overlap. The variant that is lowered with `noalias=False`
-    has no such pairs, and the one with `guarded=False` has no guard either.
+    `guard` is an expression like those of `TensorMap`, which may also name the grid as `g0`, `g1` and `g2`. The
+    variant that is lowered with `guarded=False` has none. `separations` are what it assumes of its arguments' memory.
+    A variant makes none of the assumptions that its `overlaps` deny.
     """
 
     name: str
@@ -51,7 +52,7 @@ class LoweredKernel(NamedTuple):
     assertions: tuple[str, ...] = ()
     ledger: tuple[LedgerEntry, ...] = ()
     notes: tuple[Note, ...] = ()
-    disjoint: tuple[tuple[int, int], ...] = ()
+    separations: tuple[Separation, ...] = ()
     resident: int = 0
     tensor_columns: int = 0
     # How many blocks an SM holds at once. Without a producer this rests on an estimate of their registers.
@@ -67,6 +68,7 @@ class LoweredKernel(NamedTuple):
         kernel = LoweredKernel(*_tuples(fields))
         return kernel._replace(
             tensor_maps=tuple(TensorMap(*entry) for entry in kernel.tensor_maps),
+            separations=tuple(Separation(*entry) for entry in kernel.separations),
             ledger=tuple(LedgerEntry(*entry) for entry in kernel.ledger),
             notes=tuple(Note(*entry) for entry in kernel.notes),
         )

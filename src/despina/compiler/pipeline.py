@@ -31,6 +31,7 @@ from despina.compiler.transforms.interior_masks import skip_interior_masks
 from despina.compiler.transforms.licm import hoist_invariants
 from despina.compiler.transforms.normalize_loops import normalize_loops
 from despina.compiler.transforms.short_loops import inline_short_loops
+from despina.compiler.transforms.spin_loops import make_polls_volatile
 from despina.core.errors import OutOfResources
 from despina.core.options import CompileOptions
 from despina.core.targets import MAX_BLOCK_THREADS, WARP_SIZE, Target
@@ -42,6 +43,7 @@ Pass = tuple[str, Callable[[Function, Context], Function | None]]
 # These do not depend on where data lives, and run once.
 TRANSFORMS: tuple[Pass, ...] = (
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
+    ("spin-loops", lambda function, context: make_polls_volatile(function)),
     ("short-loops", lambda function, context: inline_short_loops(function)),
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
     ("combine", lambda function, context: _combine(function, context)),
@@ -113,7 +115,7 @@ def lower(function: Function, target: Target, options: CompileOptions, trace: Tr
         assertions=module.assertions,
         ledger=ledger_of(planned),
         notes=tuple(Note(*entry) for entry in common.notes.entries | context.notes.entries),
-        disjoint=tuple(sorted(context.guard.disjoint)),
+        separations=tuple(sorted(context.guard.separations)),
         resident=planned.blocks_per_sm if planned.persistent else 0,
         tensor_columns=planned.tensor_columns,
         blocks_per_sm=planned.blocks_per_sm,

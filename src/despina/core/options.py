@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from despina.core.overlap import Overlap
+
 
 class CompileOptions(NamedTuple):
     num_warps: int = 4
@@ -16,6 +18,6 @@ class CompileOptions(NamedTuple):
     launch_pdl: bool = False
     # Refuse a `num_stages` that does not fit, instead of lowering it.
     strict: bool = False
-    # False for the variants that run when tensors overlap which the fast one needs apart, or when its guard fails.
-    noalias: bool = True
+    # For the variants that run where arguments overlap which the fast one needs apart, or where its guard fails.
+    overlaps: tuple[Overlap, ...] = ()
     guarded: bool = True

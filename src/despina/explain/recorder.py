@@ -15,8 +15,9 @@ from despina.explain import describe
 from despina.explain.findings import Kernel, Remark
 from despina.explain.handlers import program_catches_out_of_resources
 from despina.explain.results import Results
-from despina.runtime.arguments.arrays import CPU, any_overlap, view_span
+from despina.runtime.arguments.arrays import CPU, view_span
 from despina.runtime.arguments.binding import Binding, argument_key
+from despina.runtime.arguments.overlap import overlap_finder
 from despina.runtime.arguments.parameters import Conditions, Grid, checked_number
 from despina.runtime.autotune.autotuner import Autotuner
 from despina.runtime.autotune.config import Config
@@ -88,7 +89,7 @@ class Recorder(PtxBackend):
         if key not in self._entries:
             given = {name: value for name, value in option_keywords(options).items() if value != _DEFAULT_OPTIONS[name]}
             found = describe.identify(kernel, arguments, given, self._candidate)
-            if not options.compile.noalias:
+            if options.compile.overlaps or not options.compile.guarded:
                 cause = "tensors overlap" if options.compile.guarded else "sizes, strides or grid fail the TMA guard"
                 found.notes.append(Remark("declined", f"this launch runs a more general variant, as its {cause}"))
             self._entries[key] = _Entry(found, outcome)
@@ -108,8 +109,8 @@ class Recorder(PtxBackend):
 
     def _execute(self, compiled: CompiledKernel, grid: Grid, binding: Binding) -> None:
         try:
-            while all(grid) and not _passes_guard(compiled, grid, binding):
-                compiled = compiled.fallback()
+            while all(grid) and (fallback := _fallback_for(compiled, grid, binding)):
+                compiled = fallback
         except KernelError as error:
             if self._refuse(compiled.variant, error):
                 return
@@ -178,12 +179,13 @@ def _move_derived_constants(candidates: Sequence[Kernel]) -> None:
         found.candidate = (found.candidate or {}) | derived
 
 
-def _passes_guard(compiled: CompiledKernel, grid: Grid, binding: Binding) -> bool:
+def _fallback_for(compiled: CompiledKernel, grid: Grid, binding: Binding) -> CompiledKernel | None:
     lowered = compiled.lowered
     assert lowered is not None
     slots = [(at, dtype) for at, dtype in enumerate(compiled.slot_types) if dtype is not None]
     conditions, sources = Conditions(lowered), binding.sources
-    inputs = conditions.select([checked_number(binding.slots[at], dtype) for at, dtype in slots], grid)
-    if conditions.encode(inputs, lambda *geometry: b"") is None:
-        return False
-    return not any_overlap([sources[at] for at, _ in slots], (), lowered.disjoint)
+    parameters = [checked_number(binding.slots[at], dtype) for at, dtype in slots]
+    if overlaps := overlap_finder(lowered.separations, len(slots))(parameters, grid, [sources[at] for at, _ in slots]):
+        return compiled.fallback(overlaps)
+    passes = conditions.encode(conditions.select(parameters, grid), lambda *geometry: b"") is not None
+    return None if passes else compiled.fallback()

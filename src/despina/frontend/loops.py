@@ -125,7 +125,7 @@ class Loop:
     def __init__(self, carries: Carries, body: Block, test: Block | None, bounds: Bounds | None) -> None:
         self.carries, self.body, self.test, self.bounds = carries, body, test, bounds
 
-    def finish(self, leaving: Any, exports: Any, num_stages: int | None) -> tuple[dict[str, Any], Any]:
+    def finish(self, leaving: Any, exports: Any, attrs: dict[str, Any]) -> tuple[dict[str, Any], Any]:
         """Create the operation, and give the carried variables and `exports` as they are after it.
 
         `leaving` is true in the iteration that breaks or returns. `exports` are values of that iteration, and zero if
@@ -135,7 +135,7 @@ class Loop:
         operands = [initial[at] for at in kept]
         if leaving is False and self.bounds:
             counting = [self.bounds.start.handle, self.bounds.stop.handle, self.bounds.step.handle]
-            results = builder().create("for", counting + operands, {"num_stages": num_stages}, [self.body])
+            results = builder().create("for", counting + operands, attrs, [self.body])
         elif leaving is False and self.test:
             results = builder().create("while", operands, regions=[self.test, self.body])
         else:

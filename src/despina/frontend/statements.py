@@ -290,7 +290,8 @@ class Statements(Expressions):
         require(isinstance(node.target, ast.Name), "the variable of a loop over a range must be one name")
         (name,), bounds = assigned_in(node.target), Bounds.of(iterable)
         earlier = self.variables.get(name)
-        last = self._loop(node, bounds, iterable.num_stages)
+        attrs = {"num_stages": iterable.num_stages, "independent": iterable.independent or None}
+        last = self._loop(node, bounds, attrs)
 
         def final() -> tensor:
             return bounds.last_value() if last is None else bounds.variable(last)
@@ -316,9 +317,9 @@ class Statements(Expressions):
             leave = ast.If(node.test, [], [ast.copy_location(ast.Break(), node.test)])
             body = [ast.copy_location(leave, node.test), *node.body]
             node = ast.copy_location(ast.While(ast.copy_location(ast.Constant(True), node.test), body, []), node)
-        self._loop(node, None, None)
+        self._loop(node, None, {})
 
-    def _loop(self, node: ast.For | ast.While, bounds: Bounds | None, num_stages: int | None) -> tensor | None:
+    def _loop(self, node: ast.For | ast.While, bounds: Bounds | None, attrs: dict[str, Any]) -> tensor | None:
         """Gives the index of the last iteration, if that does not follow from the bounds."""
         before = self.variables
         indices, changed = loop_indices(node), self._changed_by([node])
@@ -342,7 +343,7 @@ class Statements(Expressions):
                 break
             carries = carries.widened(self.variables)
         last, self.variables = self.variables, before
-        variables, (index, *returned) = loop.finish(last[LEAVING], last[_EXPORTS], num_stages)
+        variables, (index, *returned) = loop.finish(last[LEAVING], last[_EXPORTS], attrs)
         for name in changed:
             if last.get(name) is not before.get(name):
                 before.pop(name, None)

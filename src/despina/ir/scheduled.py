@@ -223,11 +223,12 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
     "consumer_release": OpSpec(
         "slot", _signature(_SLOT), _PIPELINE | {"optional": FLAG, "after_read": required(bool)}, _WRITES
     ),
-    # Each warp stages its own rows in the buffer, and sends them off.
+    # Each warp stages its own rows in the buffer, and sends them off. With `meets_itself` it may overwrite what other
+    # warps sent in an earlier iteration, so all first wait for those stores and for each other.
     "tma_store": OpSpec(
         "tile *coordinates",
         _tma_store,
-        _BUFFER | {"boxes": required(Boxes)},
+        _BUFFER | {"boxes": required(Boxes), "meets_itself": FLAG},
         Effect.WRITES,
         buffers=BufferUse(_WRITES, Effect.NONE),
     ),

@@ -444,10 +444,11 @@ OPS: dict[str, OpSpec] = {
     "barrier": OpSpec("", _no_results, effects=_EVERYTHING),
     # The region goes from (index, *carried) to the next carried values. It makes the turns of Python's `range`. Once
     # `normalize_loops` has run, a step that is no constant is positive.
+    # With `independent`, no iteration writes global memory that another accesses.
     "for": OpSpec(
         "start stop step *initial",
         _for,
-        {"num_stages": optional(int)},
+        {"num_stages": optional(int), "independent": FLAG},
         traits=Trait.LOOP | Trait.FORWARDS_YIELDS | Trait.TAKES_IN_FLIGHT,
         regions=1,
     ),

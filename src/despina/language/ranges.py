@@ -42,6 +42,9 @@ class static_range:
 class range(static_range):
     """A range for a loop that stays a loop. `num_stages` sets the depth of its software pipeline.
 
+    `independent` promises that no iteration writes global memory that another reads or writes, as separate programs
+    do not. It spares the barrier that orders them where the compiler cannot prove as much.
+
     The other options are advice to Triton's optimiser that cannot change results, and the compiler decides for itself.
     """
 
@@ -56,9 +59,12 @@ class range(static_range):
         flatten: bool = False,
         warp_specialize: bool = False,
         disable_licm: bool = False,
+        *,
+        independent: bool = False,
     ) -> None:
         super().__init__(arg1, arg2, step)
         self.num_stages = None if unwrap(num_stages) is None else static_int(unwrap(num_stages), "`num_stages`")
+        self.independent = bool(static_int(unwrap(independent), "`independent`"))
 
 
 def condition(arg1: Any, disable_licm: bool = False) -> Any:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from despina.compiler.lowered import Note
 from despina.core import settings
 from despina.core.errors import TargetError
+from despina.core.overlap import Overlap
 from despina.runtime.arguments.arrays import CPU
 from despina.runtime.arguments.binding import slot_types
 from despina.runtime.arguments.conformity import check_conformity
@@ -73,7 +74,7 @@ class CompiledKernel:
         self.report: Any = None
         self.notes = self.lowered.notes if self.lowered else ()
         self._handles = _Handles()
-        self._fallback: CompiledKernel | None = None
+        self.fallbacks: dict[tuple[Overlap, ...], CompiledKernel] = {}
         self._machine = ""
         self.metadata = metadata_of(self.name, self.hash, variant, self.lowered)
         self.packed_metadata = (self.metadata.num_warps, self.metadata.num_ctas, self.metadata.shared)
@@ -87,7 +88,7 @@ class CompiledKernel:
 
     def _announce(self) -> None:
         options = self.variant.options
-        if options.compile.guarded and options.compile.noalias:
+        if options.compile.guarded and not options.compile.overlaps:
             for note in self.notes:
                 if note.kind == "fitted":
                     warn(f"`{self.name}` was {format_note(note)}")
@@ -130,12 +131,11 @@ class CompiledKernel:
             self._handles.accesses = accesses_of(self.ir)
         return self._handles.accesses
 
-    def fallback(self) -> CompiledKernel:
-        """The variant for launches that fail this one's guard."""
-        if self._fallback is None:
-            variant = self.variant.unguarded(bool(self.lowered and self.lowered.disjoint))
-            self._fallback = CompiledKernel(variant, self.ir)
-        return self._fallback
+    def fallback(self, overlaps: tuple[Overlap, ...] = ()) -> CompiledKernel:
+        """The variant for launches that have these `overlaps` or, with none, for those that fail this one's guard."""
+        if overlaps not in self.fallbacks:
+            self.fallbacks[overlaps] = CompiledKernel(self.variant.relaxed(overlaps), self.ir)
+        return self.fallbacks[overlaps]
 
     def assemble(self, gpu: cuda.Device | None = None) -> Assembly | None:
         """Run ptxas, for `gpu` or for the kernel's own target. None if there is no compatible ptxas."""

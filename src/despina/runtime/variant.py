@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+from despina.core.overlap import Overlap
 from despina.core.targets import Target
 from despina.language.arguments import Argument, ConstantArgument
 from despina.language.source import KernelFunction
@@ -45,9 +47,11 @@ class Variant(NamedTuple):
 
         return cache.key_of(cache.compiler_fingerprint(), digest(function), self.options, _target_key(self.target))
 
-    def unguarded(self, keeping_conditions: bool) -> Variant:
-        """It takes overlapping tensors and, unless `keeping_conditions`, any launch at all."""
-        relaxed = self.options.compile._replace(noalias=False, guarded=keeping_conditions)
+    def relaxed(self, overlaps: Sequence[Overlap]) -> Variant:
+        """For the launches that have these `overlaps` too or, with none, for those that fail the guard."""
+        options = self.options.compile
+        known = tuple(sorted({*options.overlaps, *map(Overlap._make, overlaps)}))
+        relaxed = options._replace(overlaps=known) if overlaps else options._replace(guarded=False)
         return self._replace(options=self.options._replace(compile=relaxed))
 
     def build_ir(self) -> Function:

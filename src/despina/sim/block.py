@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from despina.sim.global_memory import GlobalMemory
+from despina.sim.global_races import GlobalRaces
 from despina.sim.ordering import Ordering
 from despina.sim.scalars import WARP, Array, Mask, align_up
 from despina.sim.shared_memory import SharedMemory
@@ -63,6 +64,10 @@ class Block:
     @cached_property
     def shared(self) -> SharedMemory:
         return SharedMemory(self.resources.shared_bytes, self.resources.shared_granule, self.ordering, self.site)
+
+    @cached_property
+    def global_races(self) -> GlobalRaces:
+        return GlobalRaces(self.memory, self.ordering, self.site)
 
     @cached_property
     def local(self) -> Array:

@@ -61,6 +61,8 @@ class GlobalMemory:
                 self._starts.append(region.address)
                 self._ends.append(region.address + region.nbytes)
         self._views: dict[tuple[int, int], tuple[int, Array]] = {}
+        self._last_located: tuple[Array | None, int] = None, 0
+        """The latest addresses that all lay in one stretch, and that stretch."""
 
     def load(self, site: Site, addresses: Array, threads: Array, size: int) -> Array:
         rows = np.empty(len(addresses), ROW[size])
@@ -77,6 +79,17 @@ class GlobalMemory:
         stretch = bisect_right(self._starts, address) - 1
         return stretch >= 0 and address + nbytes <= self._ends[stretch]
 
+    def stretches_of(self, addresses: Array) -> list[tuple[int, slice | Array]]:
+        """The number of each run of adjoining regions that valid addresses fall in, and which of them do."""
+        if addresses is self._last_located[0]:
+            return [(self._last_located[1], slice(None))]
+        stretches = np.searchsorted(self._starts, addresses, side="right") - 1
+        return [(stretch, stretches == stretch) for stretch in np.unique(stretches).tolist()]
+
+    def describe(self, address: int) -> str:
+        region = next(each for each in self._regions if 0 <= address - each.address < each.nbytes)
+        return f"byte {address - region.address} of `{region.name}`"
+
     def string(self, site: Site, address: int, threads: Array) -> str:
         """The text at `address`, up to a zero byte or the end of its region."""
         _, view, (start,) = next(self._locate(site, np.array([address], np.int64), threads, 1))
@@ -92,6 +105,7 @@ class GlobalMemory:
         shift = size.bit_length() - 1
         stretch = bisect_right(self._starts, int(addresses.min())) - 1
         if stretch >= 0 and int(addresses.max()) + size <= self._ends[stretch]:
+            self._last_located = addresses, stretch
             base, view = self._view(stretch, size)
             yield slice(None), view, (addresses - base) >> shift
             return

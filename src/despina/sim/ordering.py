@@ -10,6 +10,7 @@ A barrier of the whole block only raises `floor`, so a kernel with no other sync
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +28,8 @@ class Ordering:
         self.now = 0
         self.floor = 0
         """Accesses up to this time happen before everything that is still to come."""
+        self.before_clocks_change: Callable[[], None] = lambda: None
+        """For a checker that judges accesses in batches."""
         self._threads = threads
         self._first_warpgroup = threads + threads // WARP
         self._first_tensor_core = self._first_warpgroup + -(-threads // WARPGROUP)
@@ -77,6 +80,7 @@ class Ordering:
         return clock
 
     def acquire(self, threads: Array, clock: Array) -> None:
+        self.before_clocks_change()
         first, last = int(threads[0]), int(threads[-1])
         if last - first + 1 == len(threads):
             rows = self._clocks[first : last + 1]
@@ -89,6 +93,7 @@ class Ordering:
         clock[_SEEN, agent] = max(clock[_SEEN, agent], self.now if time is None else time)
 
     def synchronize_block(self) -> None:
+        self.before_clocks_change()
         self.floor = self.now
         if self._fence_since_barrier:
             self._fenced_floor = self._clocks[:, _FENCED].max(axis=0)

@@ -59,6 +59,7 @@ class Scheduler:
                 raise self.deadlock("every thread that has not exited is waiting")
         for unit in list(self.block.units.values()):
             unit.finish()
+        self.block.global_races.check()
         return True
 
     def repeats_itself(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from despina.sim.block import Block
 from despina.sim.errors import BadAddress
 from despina.sim.global_memory import ROW, check_alignment
+from despina.sim.global_races import Access
 from despina.sim.pending_stores import PendingStores
 from despina.sim.scalars import Array
 
@@ -31,11 +32,18 @@ def split_generic(addresses: Array) -> Iterator[tuple[str, Array, Array]]:
             yield space, chosen, addresses[chosen] - WINDOWS.get(space, 0)
 
 
-def load(block: Block, space: str, addresses: Array, threads: Array, size: int) -> Array:
+def read_global(block: Block, addresses: Array, threads: Array, size: int) -> Array:
+    """The caller tells `block.global_races` what kind of access this is."""
+    if PendingStores in block.units:
+        block.unit(PendingStores).check(addresses, threads, size)
+    return block.memory.load(block.site, addresses, threads, size)
+
+
+def load(block: Block, space: str, addresses: Array, threads: Array, size: int, strong: bool = False) -> Array:
     if space == "global":
-        if PendingStores in block.units:
-            block.unit(PendingStores).check(addresses, threads, size)
-        return block.memory.load(block.site, addresses, threads, size)
+        rows = read_global(block, addresses, threads, size)
+        block.global_races.note(addresses, threads, rows, Access.READ, strong)
+        return rows
     if space == "shared":
         return block.shared.load(addresses, threads, size)
     if space == "param":
@@ -44,22 +52,23 @@ def load(block: Block, space: str, addresses: Array, threads: Array, size: int) 
         return block.local.view(ROW[size])[threads, _local_indices(block, addresses, threads, size)]
     rows = np.empty(len(addresses), ROW[size])
     for part, chosen, inner in split_generic(addresses):
-        rows[chosen] = load(block, part, inner, threads[chosen], size)
+        rows[chosen] = load(block, part, inner, threads[chosen], size, strong)
     return rows
 
 
-def store(block: Block, space: str, addresses: Array, threads: Array, rows: Array) -> None:
+def store(block: Block, space: str, addresses: Array, threads: Array, rows: Array, strong: bool = False) -> None:
     if space == "global":
         if PendingStores in block.units:
             block.unit(PendingStores).check(addresses, threads, rows.itemsize)
         block.memory.store(block.site, addresses, threads, rows)
+        block.global_races.note(addresses, threads, rows, Access.WRITE, strong)
     elif space == "shared":
         block.shared.store(addresses, threads, rows)
     elif space == "local":
         block.local.view(rows.dtype)[threads, _local_indices(block, addresses, threads, rows.itemsize)] = rows
     elif space == "generic":
         for part, chosen, inner in split_generic(addresses):
-            store(block, part, inner, threads[chosen], rows[chosen])
+            store(block, part, inner, threads[chosen], rows[chosen], strong)
     else:
         raise block.site.error(BadAddress, "A kernel's parameters are read-only.", "store elsewhere", threads[0])
 
@@ -71,10 +80,12 @@ def update(
     if space == "shared":
         block.shared.update(addresses, threads, size, change)
     elif space == "global":
-        before = load(block, space, addresses, threads, size)
+        before = read_global(block, addresses, threads, size)
         after = change(before)
-        if after.tobytes() != before.tobytes():
+        changes = after.tobytes() != before.tobytes()
+        if changes:
             block.memory.store(block.site, addresses, threads, after)
+        block.global_races.note(addresses, threads, after, Access.WRITE if changes else Access.READ, strong=True)
     else:
         problem = f"Bad address: an atomic cannot reach {space} memory."
         raise block.site.error(BadAddress, problem, "use a global or shared address", threads[0])

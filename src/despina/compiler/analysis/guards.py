@@ -10,19 +10,23 @@ launcher tests them, and runs a variant that was compiled without any when one f
 from __future__ import annotations
 
 from despina.compiler.analysis.host_expressions import Conditions
+from despina.core.overlap import Separation
 
 
 class Guard:
     """The conditions that one compilation has come to rely on.
 
-    With `allowed` off none may be added, and with `may_separate` off no pair to `disjoint`.
+    With `allowed` off none may be added. `separations` always may, since each that fails has a variant of its own.
     """
 
-    def __init__(self, allowed: bool, may_separate: bool = False) -> None:
-        self.allowed, self.may_separate = allowed, allowed and may_separate
+    def __init__(self, allowed: bool) -> None:
+        self.allowed = allowed
         self.conditions: set[str] = set()
-        # Pairs of pointer parameters whose tensors must not overlap.
-        self.disjoint: set[tuple[int, int]] = set()
+        self.separations: set[Separation] = set()
+
+    def separate(self, separations: frozenset[Separation] | None) -> bool:
+        self.separations.update(separations or ())
+        return separations is not None
 
     def require(self, conditions: Conditions | None) -> bool:
         if conditions is None or (conditions and not self.allowed):

@@ -271,8 +271,7 @@ class LinearForms:
         if _extends_sign(op):
             return self._extended(op)
         dtype = op.results[0].dtype
-        if dtype is dtypes.int32 and not op.results[0].shape and not _adds_constant(op):
-            # The kernel computes this scalar anyway, and wraps it as it should.
+        if self._keeps_scalar(op):
             return None
         if op.name == "hint":
             return self.residue(op.operands[0], depth)
@@ -288,6 +287,10 @@ class LinearForms:
         if op.name == "mul":
             return self._multiplied(left, right)
         return added(left, right, 1 if op.name == "add" else -1)
+
+    def _keeps_scalar(self, op: Op) -> bool:
+        """The kernel computes an int32 scalar anyway, and wraps it as it should."""
+        return op.results[0].dtype is dtypes.int32 and not op.results[0].shape and not _adds_constant(op)
 
     def _extended(self, cast: Op) -> Form:
         """A wider type shows whether its operand wrapped, so a residue will not do."""

@@ -146,7 +146,7 @@ def tma_store(emitter: Emitter, op: Op) -> None:
             # The first waits for the last run of this store to finish, in case that wrote the same memory.
             wait = ("cp.async.bulk.wait_group.read", slots - 1) if number else ("cp.async.bulk.wait_group", 0)
             writer.statement(*wait, guard=leader)
-            emitter.barrier(within_warp=True)
+            emitter.barrier(within_warp=number > 0 or not op.attrs.get("meets_itself"))
         slot = integers.add_constant(writer, own, number % slots * buffer.slot_bytes)
         part = ordered[number * in_box.per_thread : (number + 1) * in_box.per_thread]
         store_tile(emitter, part, data.dtype, in_box, buffer.layout, slot, owners=0)

@@ -55,11 +55,11 @@ class Context(NamedTuple):
 
     @staticmethod
     def before_fitting(target: Target, options: CompileOptions, trace: Trace) -> Context:
-        return Context(target, options, Choices(), Guard(options.guarded, options.noalias), Notes(), [], trace)
+        return Context(target, options, Choices(), Guard(options.guarded), Notes(), [], trace)
 
     def choosing(self, choices: Choices) -> Context:
         """The context of one attempt, whose findings are its own."""
-        guard = Guard(self.options.guarded, self.options.noalias)
+        guard = Guard(self.options.guarded)
         guard.require(frozenset(self.guard.conditions))
         return Context(self.target, self.options, choices, guard, Notes(), [], self.trace.attempt())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.dependence import Dependences
 from despina.compiler.schedule.context import Context, Declined
 from despina.compiler.schedule.layouts.assignment import Layouts
 from despina.compiler.schedule.layouts.conversions import insert_conversions
@@ -105,7 +106,8 @@ def allocate_memory(schedule: Schedule, context: Context) -> None:
 
 def place_barriers(schedule: Schedule, context: Context) -> None:
     consumers = schedule.consumers
-    insert_barriers(schedule.function, consumers.body, consumers.layouts, context.guard.may_separate)
+    dependences = Dependences(schedule.function, consumers.layouts.axis_info, context.options.overlaps)
+    context.guard.separate(insert_barriers(consumers.body, consumers.layouts, dependences))
 
 
 def plan_ping_pong(schedule: Schedule, context: Context) -> None:

@@ -18,6 +18,7 @@ from despina.runtime.gpu import cuda
 
 # The device of host memory, numbered as `torch.Tensor.get_device` numbers it.
 CPU = -1
+_ANYWHERE = (0, 1 << 64)
 
 _FOREIGN_DTYPES = {
     "bool": dtypes.int1,
@@ -211,45 +212,52 @@ def view_span(array: Array) -> Span | None:
 
 def allocation_span(array: Array) -> Span | None:
     """All that a kernel may touch through this array. Kernels often step from a view into the rest of its storage."""
-    source = _backing(array)
+    source = _owner(array)
     if not array.address:
         return Span(0, 0)
     if is_torch_type(type(source)):
         storage = source.untyped_storage()
         return Span(storage.data_ptr(), storage.nbytes())
     if _is_numpy(source):
-        while _is_numpy(source.base):
-            source = source.base
         return view_span(Array(source, source.__array_interface__["data"][0], array.dtype, CPU))
     span = view_span(array)
-    if span is None and array.device != CPU:
-        with cuda.get_device(array.device).active():
-            return Span(*map(int, cuda.call("cuMemGetAddressRange", array.address)))
-    return span
+    return _driver_allocation(array) if span is None and array.device != CPU else span
 
 
-def any_overlap(sources: Sequence[Any], indices: Sequence[int], pairs: Sequence[tuple[int, int]]) -> bool:
-    """Whether the arrays of some pair may share memory. `indices` has each index that is in a pair.
+def storage_bounds(value: Any) -> tuple[int, int]:
+    """The start and the end of the storage behind a pointer argument. One that does not tell may be anywhere."""
+    array = as_array(value)
+    if array is None or not array.address:
+        return _ANYWHERE if array is None and value else (0, 0)
+    owner = _owner(array)
+    if is_torch_type(type(owner)) or (_is_numpy(owner) and owner.flags.owndata):
+        span = allocation_span(array)
+    elif array.device != CPU:
+        # Neither the CUDA array interface nor `data_ptr()` says what an array is a view of, but the driver knows.
+        span = _driver_allocation(array)
+    else:
+        span = None
+    if span is None:
+        return _ANYWHERE
+    # An allocator that maps virtual memory piece by piece may spread one array over several of the driver's ranges.
+    view = view_span(array) or span
+    return min(span.address, view.address), max(span.address + span.nbytes, view.address + view.nbytes)
 
-    This is on the launch path. PyTorch tensors whose storages all lie apart, as they nearly always do, need no more.
-    """
-    try:
-        storages = [sources[index].untyped_storage() for index in indices]
-    except AttributeError:
-        storages = []
-    end = 0 if storages else None
-    for start, size in sorted([(storage.data_ptr(), storage.nbytes()) for storage in storages]):
-        end = start + size if end is not None and start >= end else None
-    return end is None and any(_overlap(sources[first], sources[second]) for first, second in pairs)
+
+def _owner(array: Array) -> Any:
+    """The tensor or the outermost NumPy array that a NumPy array is a view of. Any other array is its own."""
+    owner = link = _backing(array)
+    while hasattr(link, "__array_interface__") and (link := getattr(link, "base", None)) is not None:
+        if _is_numpy(link) or is_torch_type(type(link)):
+            owner = link
+    return owner
 
 
-def _overlap(first: Any, second: Any) -> bool:
-    arrays = as_array(first), as_array(second)
-    if arrays[0] is None or arrays[1] is None:
-        # A null pointer overlaps nothing, and a bare address anything.
-        return first is not None and second is not None
-    spans = view_span(arrays[0]), view_span(arrays[1])
-    return spans[0] is None or spans[1] is None or spans[0].overlaps(spans[1])
+def _driver_allocation(array: Array) -> Span | None:
+    assert array.device is not None
+    with cuda.get_device(array.device).active():
+        status, start, nbytes = cuda.bindings().cuMemGetAddressRange(array.address)
+    return None if status else Span(int(start), int(nbytes))
 
 
 def is_read_only(array: Array) -> bool:

@@ -55,7 +55,7 @@ class GpuBackend(PtxBackend):
             kernel.slot_types,
             dependent=target.has("pdl") and (options.compile.launch_pdl or overlaps_by_default),
             cooperative=options.cooperative,
-            fallback=without_compiler_frames(lambda: kernel.fallback().launcher(gpu.index)),
+            fallback=without_compiler_frames(lambda overlaps: kernel.fallback(overlaps).launcher(gpu.index)),
         )
         return _Loaded(gpu, launcher.launch)
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from despina.compiler.hidden_parameters import in_order
 from despina.core.tensor_map import TensorMap, without_large_tensor_bit
-from despina.runtime.arguments.arrays import CPU, any_overlap
+from despina.runtime.arguments.arrays import CPU
+from despina.runtime.arguments.overlap import overlap_finder
 from despina.runtime.arguments.parameters import Conditions, Grid, packable, parameter_layout
 from despina.runtime.backends.base import Program
 from despina.runtime.backends.host import HostLaunch, on_host
@@ -41,6 +42,7 @@ class _Simulated(Program):
         self._types = [dtype for dtype in kernel.slot_types if dtype is not None]
         self._program = sim.load(self._lowered.ptx)
         self._conditions = Conditions(self._lowered)
+        self._find_overlaps = overlap_finder(self._lowered.separations, len(self._types))
         self._format = "<" + parameter_layout(self._types, self._lowered).codes
 
     def launch(self, grid: Grid, binding: Binding, stream: int | None) -> None:
@@ -48,10 +50,12 @@ class _Simulated(Program):
             return
         kernel = self._kernel
         with on_host(binding, kernel.slot_types, kernel.accesses) as launch:
-            report = self._run(grid, launch)
+            overlaps = self._find_overlaps(launch.parameters, grid, launch.sources)
+            report = None if overlaps else self._run(grid, launch)
         if report is None:
-            kernel.fallback().program(CPU).launch(grid, binding, stream)
-            report = kernel.fallback().report
+            fallback = kernel.fallback(overlaps)
+            fallback.program(CPU).launch(grid, binding, stream)
+            report = fallback.report
         kernel.report = report
 
     def _run(self, grid: Grid, launch: HostLaunch) -> Any:
@@ -60,7 +64,7 @@ class _Simulated(Program):
 
         lowered = self._lowered
         maps = self._conditions.encode(self._conditions.select(launch.parameters, grid), _encode)
-        if maps is None or any_overlap(launch.sources, (), lowered.disjoint):
+        if maps is None:
             return None
         record = assertions.Record()
         hidden = in_order(lowered.hidden_parameters, maps, ctypes.addressof(record), grid)

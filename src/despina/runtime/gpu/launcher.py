@@ -7,6 +7,7 @@ driver's launch configuration, then the parameters, then the table of their addr
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import struct
 import threading
@@ -17,7 +18,8 @@ from despina.compiler.hidden_parameters import in_order
 from despina.compiler.lowered import LoweredKernel
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits
-from despina.runtime.arguments.arrays import any_overlap
+from despina.core.overlap import Overlap
+from despina.runtime.arguments.overlap import overlap_test
 from despina.runtime.arguments.parameters import Conditions, checked_grid, is_packed_as_bits, packable, parameter_layout
 from despina.runtime.errors import GENERATED, ArgumentError
 from despina.runtime.gpu import assertions, cuda, tensor_maps
@@ -41,7 +43,7 @@ def generate(name: str, lines: Sequence[str], scope: dict[str, Any]) -> Any:
 
 
 class Launcher:
-    """`launch` is the generated function. `fallback` gives that of the variant for launches that fail the guard."""
+    """`launch` is the generated function. `fallback` gives that of the variant for some overlaps, or a failed guard."""
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class Launcher:
         *,
         dependent: bool,
         cooperative: bool,
-        fallback: Callable[[], Launch],
+        fallback: Callable[[tuple[Overlap, ...]], Launch],
     ) -> None:
         self._gpu, self._function, self._lowered, self._fallback = gpu, function, lowered, fallback
         self._slot_types = slot_types
@@ -86,15 +88,17 @@ class Launcher:
         packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *hidden]))
         signature = ", ".join([*grid, "stream", *slots, "sources"])
         lines = [f"def launch({signature}):", "  if not (x and y and z): return"]
-        if pairs := [tuple(slots.index(parameters[index]) for index in pair) for pair in self._lowered.disjoint]:
-            indices = sorted({index for pair in pairs for index in pair})
-            lines.append(f"  if any_overlap(sources, {(*indices,)}, {(*pairs,)}): return fallback()({signature})")
+        sources = [f"sources[{slots.index(parameter)}]" for parameter in parameters]
+        overlap_lines, overlap_scope = overlap_test(self._lowered.separations, parameters, grid, sources)
+        if self._lowered.separations:
+            lines += [f"  {line}" for line in overlap_lines]
+            lines.append(f"  if overlaps: return fallback(overlaps)({signature})")
         if self._conditions:
             lines += [
                 f"  key = ({''.join(f'{name}, ' for name in self._conditions.select(parameters, grid))})",
                 "  try: maps = remembered[key]",
                 "  except KeyError: maps = encode_maps(key)",
-                f"  if maps is None: return fallback()({signature})",
+                f"  if maps is None: return fallback(())({signature})",
                 f"  [{', '.join(maps)}] = maps",
             ]
         lines += [
@@ -115,8 +119,8 @@ class Launcher:
             "struct_error": struct.error,
             "pack_into": self._struct.pack_into,
             "launch_kernel": cuda.bindings().cuLaunchKernelEx,
-            "fallback": self._fallback,
-            "any_overlap": any_overlap,
+            "fallback": functools.cache(self._fallback),
+            **overlap_scope,
             "encode_maps": self._encode_maps,
             "prepare_thread": self._prepare_thread,
             "convert_and_pack": self._convert_and_pack,

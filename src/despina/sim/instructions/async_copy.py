@@ -13,6 +13,7 @@ from despina.sim.copy_groups import CopyGroups, Issue
 from despina.sim.decoding import Builder, Opcode, decodes
 from despina.sim.errors import InvalidPtx, MissingWait, UndefinedBehavior
 from despina.sim.global_memory import ROW, check_alignment
+from despina.sim.global_races import Access
 from despina.sim.instructions.control import without_operands
 from despina.sim.instructions.mbarrier import Deferred, Mbarrier, each_mbarrier
 from despina.sim.instructions.memory import PREFETCH_SIZES, policy_operands
@@ -28,7 +29,8 @@ class Source:
     def __init__(self, block: Block, addresses: Array, threads: Array, size: int) -> None:
         self._block, self._addresses, self._threads, self._pc = block, addresses, threads, block.site.pc
         self._changes = block.memory.changes
-        self.rows = spaces.load(block, "global", addresses, threads, size)
+        self.rows = spaces.read_global(block, addresses, threads, size)
+        block.global_races.note(addresses, threads, self.rows, Access.COPY)
 
     def check_unchanged(self, flags: Array | None = None) -> None:
         """Check the part that the flagged threads asked for, or all of it."""

@@ -82,7 +82,8 @@ def _apply_in_order(
 def _atomic(opcode: Opcode) -> Builder:
     returns, space, name = opcode.name == "atom", opcode.space("global", "shared"), opcode.require(*OPERAND_TYPES)
     scalar, length, extra = opcode.scalar(*OPERAND_TYPES[name]), vector_length(opcode), policy_operands(opcode)
-    opcode.ignore("relaxed", "acquire", "release", "acq_rel", "noftz", *SCOPES)
+    order = opcode.take("relaxed", "acquire", "release", "acq_rel")
+    opcode.ignore("noftz", *SCOPES)
     count, size = 2 if name == "cas" else 1, length * scalar.bits // 8
     if size > 16:
         raise opcode.unknown("an atomic covers at most 16 bytes")
@@ -103,9 +104,13 @@ def _atomic(opcode: Opcode) -> Builder:
             arguments = [gather_rows(block, slots, scalar, mask) for slots in sources]
             found = np.empty_like(arguments[0])
             parts = spaces.split_generic(addresses) if address.space == "generic" else [(address.space, ..., addresses)]
+            if order in ("release", "acq_rel"):
+                block.global_races.release()
             for part, chosen, inner in parts:
                 mine = [argument[chosen] for argument in arguments]
                 found[chosen] = _apply_in_order(block, part, inner, threads[chosen], combine[part], *mine)
+            if order in ("acquire", "acq_rel"):
+                block.global_races.acquire()
             if destinations:
                 scatter_rows(block, destinations, scalar, found, mask)
                 block.polled = True

@@ -175,12 +175,20 @@ def _warp_barrier(opcode: Opcode) -> Builder:
 
 @decodes("fence", "membar")
 def _fence(opcode: Opcode) -> Builder:
-    """Memory here is sequentially consistent, so of the fences only the one between proxies has work to do."""
+    """Memory here is sequentially consistent, so a fence only tells the checks for races what is ordered."""
     if opcode.take("proxy"):
         proxy = opcode.require("async", "alias", "tensormap::generic")
         if proxy == "async" and opcode.space("shared", "global") != "global":
             return without_operands(lambda block, mask: block.ordering.fence_proxy(block.active(mask)))
-    else:
-        opcode.require("gl", *SCOPES)
-    opcode.ignore("sc", "acq_rel", "acquire", "release", "mbarrier_init", *SCOPES)
-    return lambda operands: no_effect
+        opcode.ignore("sc", "acq_rel", "acquire", "release", *SCOPES)
+        return lambda operands: no_effect
+    opcode.require("gl", *SCOPES)
+    opcode.ignore("sc", "acq_rel", "acquire", "release")
+    if opcode.take("mbarrier_init"):
+        return lambda operands: no_effect
+    return without_operands(_order_global_memory)
+
+
+def _order_global_memory(block: Block, mask: Mask) -> None:
+    block.global_races.acquire()
+    block.global_races.release()

@@ -15,6 +15,7 @@ from despina.sim.copy_groups import CopyGroups
 from despina.sim.decoding import Builder, Opcode, decodes, no_effect
 from despina.sim.errors import BadAddress, InvalidPtx, MissingWait, UndefinedBehavior
 from despina.sim.global_memory import ROW, check_alignment
+from despina.sim.global_races import Access
 from despina.sim.instructions.async_copy import Source
 from despina.sim.instructions.atomic import OPERAND_TYPES, Combine, combiner
 from despina.sim.instructions.control import without_operands
@@ -232,10 +233,14 @@ def _store(plan: Planner, reduction: str) -> Step:
         # Reading the destination reports a bad address here, at the instruction that is to blame.
         memory, site = block.memory, block.site
         memory.load(site, addresses, threads, rows.itemsize)
+        # It may write at any time from now until its wait, so it counts as a write at both.
+        block.global_races.note(addresses, threads, rows, Access.WRITE, strong=bool(reduction))
+        pc = site.pc
 
         def write() -> None:
             result = combine(memory.load(site, addresses, threads, rows.itemsize), rows) if combine else rows
             memory.store(site, addresses, threads, result)
+            block.global_races.note(addresses, threads, rows, Access.WRITE, bool(reduction), pc)
 
         claim = pending.claim(addresses, transfer.piece_bytes, issuer) if len(addresses) else None
         block.unit(_Stores).groups.add(_Store(lease, claim, write), thread)

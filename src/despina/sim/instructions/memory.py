@@ -57,7 +57,8 @@ def _shape(opcode: Opcode) -> tuple[Scalar, int, int]:
 @decodes("ld", "ldu")
 def _load(opcode: Opcode) -> Builder:
     space = opcode.space("global", "shared", "local", "const", "param")
-    polls = bool(opcode.take("volatile", "relaxed", "acquire", "cv"))
+    order = opcode.take("volatile", "relaxed", "acquire", "cv")
+    polls = bool(order)
     opcode.ignore("nc", "ca", "cg", "cs", "lu", "mmio")
     (scalar, length, size), extra = _shape(opcode), policy_operands(opcode)
 
@@ -69,9 +70,11 @@ def _load(opcode: Opcode) -> Builder:
             return _load_parameter(operands, address, destinations, scalar, size)
 
         def step(block: Block, mask: Mask) -> None:
-            rows = spaces.load(block, address.space, address.evaluate(block, mask), block.active(mask), size)
+            rows = spaces.load(block, address.space, address.evaluate(block, mask), block.active(mask), size, polls)
             scatter_rows(block, destinations, scalar, rows, mask)
             block.polled |= polls
+            if order == "acquire":
+                block.global_races.acquire()
 
         return step
 
@@ -93,7 +96,8 @@ def _load_parameter(operands: Operands, address: Address, destinations: list[int
 @decodes("st")
 def _store(opcode: Opcode) -> Builder:
     space = opcode.space("global", "shared", "local", "param")
-    opcode.ignore("volatile", "relaxed", "release", "wb", "cg", "cs", "wt", "mmio")
+    order = opcode.take("volatile", "relaxed", "release")
+    opcode.ignore("wb", "cg", "cs", "wt", "mmio")
     (scalar, length, size), extra = _shape(opcode), policy_operands(opcode)
 
     def build(operands: Operands) -> Step:
@@ -103,7 +107,9 @@ def _store(opcode: Opcode) -> Builder:
 
         def step(block: Block, mask: Mask) -> None:
             rows = gather_rows(block, sources, scalar, mask)
-            spaces.store(block, address.space, address.evaluate(block, mask), block.active(mask), rows)
+            if order == "release":
+                block.global_races.release()
+            spaces.store(block, address.space, address.evaluate(block, mask), block.active(mask), rows, bool(order))
 
         return step
 

@@ -16,8 +16,8 @@ from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from typing import NamedTuple
 
-from despina.compiler.analysis.aliasing import Aliasing, writes_among
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.dependence import Dependences, writes_among
 from despina.compiler.analysis.linear_forms import LinearForms
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous
@@ -82,7 +82,8 @@ class _Prefetcher(Rewriter):
     def __init__(self, function: Function, context: Context) -> None:
         super().__init__(self.builder_like(function))
         self.context = context
-        self.forms, self.aliasing = LinearForms(AxisInfoAnalysis(function, context.guard.allowed)), Aliasing(function)
+        self.forms = LinearForms(AxisInfoAnalysis(function, context.guard.allowed))
+        self.dependences = Dependences(function, self.forms.axis_info, context.options.overlaps)
 
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name != "for":
@@ -110,10 +111,8 @@ class _Prefetcher(Rewriter):
         needed = _slice_of(body, [load]).ops
         if any(op.name in ("dot", "for", "while", "asm") or (op.regions and effects_of(op)) for op in needed):
             return "its address depends on a dot, a loop, assembly or a conditional load"
-        writes = writes_among(body.walk())
-        if not all(
-            self.aliasing.separate(op, writes, self.context.guard) for op in (load, *needed) if op.name == "load"
-        ):
+        loads = [op for op in (load, *needed) if op.name == "load"]
+        if not self.context.guard.separate(self.dependences.separate_storage(loads, writes_among(body.walk()))):
             return "a store in the loop may write what it reads"
         return ""
 

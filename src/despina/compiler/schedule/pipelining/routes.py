@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from despina.compiler.analysis.aliasing import ACCESSES, Aliasing, writes_among
+from despina.compiler.analysis.dependence import Dependences, Separations, writes_among
 from despina.compiler.schedule.context import Context, Declined, describe
 from despina.compiler.schedule.layouts.rematerialization import result_layout
 from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands
@@ -12,6 +12,7 @@ from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
 from despina.compiler.schedule.pipelining.tensor_maps import MAX_BOX_EXTENT, Transfer, Transfers
 from despina.ir import CARRYING_LOOPS, THREAD_LOCAL, Block, Effect, Function, Op, Value, own_effects
 from despina.ir.buffers import Boxes, Pipeline, TileBuffer
+from despina.ir.pointers import ACCESSES
 from despina.ir.rewrite import blocks_of, carried_of
 from despina.layout.bits import Shape, axis_bits
 from despina.layout.registers import Layout, leading
@@ -51,7 +52,8 @@ class Router:
 
     def __init__(self, function: Function, loops: list[Op], context: Context) -> None:
         self.body, self.context, self.guard = function.body, context, context.guard
-        self.transfers, self.aliasing = Transfers(function), Aliasing(function)
+        self.transfers = Transfers(function)
+        self.dependences = Dependences(function, self.transfers.axis_info, context.options.overlaps)
         self.ops = list(function.body.walk())
         self.position = {op: at for at, op in enumerate(self.ops)}
         self.outermost_loop: dict[Op, Op] = {}
@@ -99,11 +101,13 @@ class Router:
         A load that both roles repeat must give both the same value, so later writes must wait for it as well.
         """
         writes = [op for op in self.writes if repeated or self._may_follow(load, op)]
-        obstacles = {op for op in writes if not self.aliasing.separate(load, [op], self.guard)}
+        separations = {op: self.dependences.separate_storage([load], [op]) for op in writes}
+        obstacles = {op for op in writes if separations[op] is None}
         obstacles |= {op for op in self.ordering if self._may_follow(load, op)}
         if not obstacles.isdisjoint(self.pipelined):
             return False
         self.fenced |= obstacles
+        self.guard.separate(Separations().union(*filter(None, separations.values())))
         return True
 
     def _fetch(self, load: Op, in_loop: bool) -> _Fetch | str:
@@ -158,7 +162,7 @@ class Router:
         later = [op for op in self.ops if op.name in ACCESSES and self._may_follow(op, store)]
         related = [op for op in (*self.writes, *later) if op is not store]
         ordered = store in self.fenced or any(self._may_follow(op, store) for op in self.ordering)
-        if ordered or not self.aliasing.separate(store, related, self.guard):
+        if ordered or not self.guard.separate(self.dependences.separate_storage([store], related)):
             return "another access may depend on when it finishes"
         type, slots = stored_data(store).type._replace(shape=box), _STORE_SLOTS * self.context.warps
         boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.context.tensor_maps)
@@ -169,9 +173,16 @@ class Router:
         return ""
 
     def overwrites_a_load(self, store: Op) -> bool:
-        """Whether the consumers themselves read through the argument that a store writes."""
-        loads = (op for op in self.ops if op.name in LOADS and op not in self.routes)
-        return any(self.aliasing.roots(load) & self.aliasing.roots(store) for load in loads)
+        """Whether the consumers themselves may read what a store writes. If not, the guard comes to say so."""
+        loads = (op for op in self.ops if op.name in LOADS and op not in self.routes and self._may_follow(store, op))
+        return not self.guard.separate(self.dependences.separate_storage([store], loads))
+
+    def meets_itself(self, store: Op) -> bool:
+        """Whether a warp's part of it may overlap another's of an earlier iteration. If not, the guard says so."""
+        loops = [op for op in self.ops if op.name in CARRYING_LOOPS and store in op.walk()]
+        warp_bits = self.context.accumulator(stored_data(store).shape).warps
+        found = [self.dependences.independent(store, store, loop, warp_bits) for loop in loops]
+        return None in found or not self.guard.separate(Separations().union(*filter(None, found)))
 
     def _store_box(self, transfer: Transfer) -> Shape | None:
         if len(transfer.shape) != 2 or transfer.inner_axis != 1:

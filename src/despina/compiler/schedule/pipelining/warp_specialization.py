@@ -25,6 +25,7 @@ from despina.compiler.schedule.pipelining.tensor_maps import Transfers
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.short_loops import trip_count
+from despina.compiler.transforms.spin_loops import may_wait
 from despina.core import dtypes
 from despina.ir import (
     THREAD_LOCAL,
@@ -82,12 +83,12 @@ def _split_into_roles(function: Function, context: Context) -> Function:
     # Programs are dealt to blocks in advance, which balances only if each runs the same loops, once.
     same_work = all(router.transfers.ranges.exact(bound) for loop in loops for bound in loop.operands[:3])
     persistent = context.choices.persistent and same_work and set(loops) <= set(function.body.ops)
-    # Programs that order memory may wait for each other, and one that waits would hold up those behind it.
-    persistent = persistent and not (router.ordering or router.fenced)
+    # Programs that order or poll memory may wait for each other, and one that waits would hold up those behind it.
+    persistent = persistent and not (router.ordering or router.fenced or may_wait(function))
     if persistent:
         context.guard.conditions.add(f"g0 * g1 * g2 < {1 << 31}")
     elif set(loops) <= set(function.body.ops):
-        unequal = "programs differ in their work, or order memory"
+        unequal = "programs differ in their work, order memory or may wait for each other"
         reason = unequal if context.choices.persistent else "its epilogue then needs the shared memory of its rings"
         context.notes.add("declined", f"the grid is not run persistently: {reason}", loops[0])
     builder = Rewriter.builder_like(function)
@@ -190,7 +191,8 @@ class _Consumer(_Role):
                 # Each warp sends its rows off alone, and another may not have read them yet.
                 builder.create("barrier")
             operands = (self.new(stored_data(op)), *route.transfer.coordinates(self))
-            return builder.create("tma_store", operands, {"buffer": route.buffer, "boxes": route.boxes})
+            attrs = {"buffer": route.buffer, "boxes": route.boxes, "meets_itself": self.router.meets_itself(op)}
+            return builder.create("tma_store", operands, attrs)
         slot = self.slot(op, "consumer_wait")
         copied = [self.routes[load] for load in route.group if self.routes[load].copy]
         if copied and op is route.group[-1]:

@@ -41,7 +41,8 @@ def flash_fwd_kernel(
 ) -> None:
     program, step = tl.program_id(0), tl.num_programs(0)
     # A program that is not persistent makes one trip, and the compiler inlines such a loop.
-    for index in range(program, scheduler.heads_in_all * scheduler.slots, step) if scheduler.persistent else range(1):
+    tile_count = scheduler.heads_in_all * scheduler.slots
+    for index in tl.range(program, tile_count, step, independent=True) if scheduler.persistent else range(1):
         batch, head, slot = scheduled_tile(scheduler, index if scheduler.persistent else program, LAST_IS_LONGEST=True)
         sequence, tile_start = locate(queries, batch, slot, BLOCK_M)
         q_seq, kv_seq, kv_head = span_of(queries, sequence), span_of(keys, sequence), head // params.group

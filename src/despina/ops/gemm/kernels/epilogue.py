@@ -125,7 +125,8 @@ def split_k_reduce_kernel(
     PIECES: tl.constexpr = ROWS // TILING.block_m
     column_tiles = count_column_tiles(shape.n, TILING)
     row_tiles = tile_scheduler.count_row_tiles(shape, ROWS)
-    for index in range(tl.program_id(0), shape.matrices * row_tiles * PIECES * column_tiles, tl.num_programs(0)):
+    tile_count = shape.matrices * row_tiles * PIECES * column_tiles
+    for index in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), independent=True):
         column_tile, piece = index % column_tiles, index // column_tiles
         matrix = (piece // PIECES // row_tiles).to(tl.int64)
         whole, group = tile_scheduler.rows_of(shape, matrix, piece // PIECES % row_tiles, ROWS)

@@ -139,7 +139,8 @@ def gemm_kernel(
     row_tiles = tile_scheduler.count_row_tiles(shape, TILING.block_m)
     column_tiles = epilogue.count_column_tiles(shape.n, TILING)
     per_matrix = row_tiles * column_tiles
-    for index in range(tl.program_id(0), TILING.split_k * shape.matrices * per_matrix, tl.num_programs(0)):
+    tile_count = TILING.split_k * shape.matrices * per_matrix
+    for index in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), independent=True):
         output = 0 if TILING.split_k * shape.matrices == 1 else tile_scheduler.quotient(index, per_matrix)
         row_tile, column_tile = tile_scheduler.grouped_tile_order(index - output * per_matrix, row_tiles, column_tiles)
         matrix = (output % shape.matrices).to(tl.int64)

@@ -177,7 +177,7 @@ def cast_by_amax_kernel(
         has_fitted = (scale >= _MIN_NORMAL) & (amax <= scale * _max_unclipped(CONFIG.scheme.element))
         if not has_fitted:
             scale = codecs.scale_for(amax, CONFIG.scheme)
-            for tile in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), num_stages=1):
+            for tile in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), num_stages=1, independent=True):
                 _cast_again(tile, source, shape, out, scale, CONFIG, PROLOGUE)
     _store_scale(scales, scale, index, is_first)
     if running_amax is not None:

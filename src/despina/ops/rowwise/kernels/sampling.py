@@ -201,7 +201,7 @@ def _sums_from(
     """Each group's summed weights, of the logits that reach `floor`."""
     count = _list_groups(listed, maxes, floor)
     group = _listed(listed, 0, count, row, ROWS, COLUMNS)
-    for first in range(0, count, ROWS):
+    for first in tl.range(0, count, ROWS, independent=True):
         values = _logits(row, tile_columns(group[:, None] * COLUMNS, COLUMNS))
         following = _listed(listed, first + ROWS, count, row, ROWS, COLUMNS)
         group_sum = tl.sum(tl.where(values >= floor, _weights(values, row_max, logit_scale), 0.0), 1)
