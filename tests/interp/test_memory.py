@@ -1,11 +1,11 @@
-"""Checked addresses, overflowing offsets, atomics and windows."""
+"""Checked addresses, wrapping offsets, atomics and windows."""
 
 import numpy as np
 import pytest
 
 from despina.core.dtypes import PointerType, float32, int1, int8, int32, int64, uint32
 from despina.core.errors import Location
-from despina.interp import MemoryAccessError, OffsetOverflowError
+from despina.interp import MemoryAccessError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -49,38 +49,15 @@ def test_misaligned_access(sketch):
         kernel.launch(np.zeros(16, np.int8))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "cancelled", "masked", "reported"),
-    [
-        (int32, False, False, True),
-        (int32, True, False, False),
-        (int32, False, True, False),
-        (uint32, False, False, False),
-    ],
-    ids=["used", "cancelled", "masked", "unsigned"],
-)
-def test_overflowing_offsets(sketch, dtype, cancelled, masked, reported):
-    """Element 1 has the offset 2**32, which wraps to an index that is in bounds."""
+@pytest.mark.parametrize("dtype", [int32, uint32], ids=str)
+def test_an_offset_wraps_before_it_is_added(sketch, dtype):
+    """Element 1 has the offset 2**32 + 1."""
     kernel = sketch(x=int32)
     lanes, factor = kernel.cast(kernel.emit("iota", size=2), dtype), kernel.const(2**16, dtype, (2,))
-    kernel.location = Location("kernel.py", 3)
-    offsets = kernel.emit("mul", kernel.emit("mul", lanes, factor), factor)
-    kernel.location = Location("kernel.py", 4)
-    if cancelled:
-        offsets = kernel.emit("sub", offsets, offsets)
-    with kernel.region([kernel.const(0, int32).type, kernel.at("x", offsets).type]) as body:
-        body.yields = (kernel.emit("addptr", body.args[1], kernel.cast(offsets, int64, implicit=True)),)
-    bounds = [kernel.const(number, int32) for number in (0, 2, 1)]
-    (pointers,) = kernel.create("for", [*bounds, kernel.span("x", (2,))], regions=[body])
-    mask = kernel.emit("cmp", lanes, kernel.const(1 if masked else 2, dtype, (2,)), relation="lt")
-    kernel.create("store", (pointers, kernel.const(1, int32, (2,)), mask))
-    x = np.zeros(2, np.int32)
-    if reported:
-        with pytest.raises(OffsetOverflowError, match=r"(?s)line 4.*line 3.*\.to\(tl\.int64\)"):
-            kernel.launch(x)
-    else:
-        kernel.launch(x)
-        assert x.tolist() == [1, int(not masked)]
+    offsets = kernel.emit("add", kernel.emit("mul", kernel.emit("mul", lanes, factor), factor), lanes)
+    kernel.store(kernel.at("x", offsets), kernel.const(1, int32, (2,)))
+    kernel.launch(x := np.zeros(2, np.int32))
+    assert x.tolist() == [1, 1]
 
 
 def test_atomics_on_one_address_take_turns(sketch):

@@ -8,6 +8,10 @@ from despina.compiler.hidden_parameters import HiddenParameter, hidden_parameter
 from despina.core.overlap import Separation
 from despina.core.tensor_map import TensorMap
 
+# An int32 offset is trusted this many elements from zero. The other half of its range is left for the indices that
+# overhang a tensor's edge, and for a tile's spread.
+NARROW_REACH = 1 << 30
+
 
 class Note(NamedTuple):
     """A compiler's decision. `kind` is "declined", "emulated", "chosen", "spilled", or "fitted", which also warns."""
@@ -29,6 +33,17 @@ class LedgerEntry(NamedTuple):
     size: int
     memory: str = "shared"
     stages: int = 1
+
+
+class SizeCheck(NamedTuple):
+    """When a launch needs the kernel with 64-bit offsets.
+
+    It does if the storage behind a pointer parameter in `limits` has that many bytes or more, unless the expression
+    `shortcut` shows that no offset can overflow.
+    """
+
+    limits: tuple[tuple[int, int], ...] = ()
+    shortcut: str = ""
 
 
 class LoweredKernel(NamedTuple):
@@ -57,6 +72,7 @@ class LoweredKernel(NamedTuple):
     tensor_columns: int = 0
     # How many blocks an SM holds at once. Without a producer this rests on an estimate of their registers.
     blocks_per_sm: int = 1
+    size_check: SizeCheck = SizeCheck()
 
     @property
     def hidden_parameters(self) -> list[HiddenParameter]:
@@ -71,6 +87,7 @@ class LoweredKernel(NamedTuple):
             separations=tuple(Separation(*entry) for entry in kernel.separations),
             ledger=tuple(LedgerEntry(*entry) for entry in kernel.ledger),
             notes=tuple(Note(*entry) for entry in kernel.notes),
+            size_check=SizeCheck(*kernel.size_check),
         )
 
 

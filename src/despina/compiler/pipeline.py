@@ -32,6 +32,7 @@ from despina.compiler.transforms.licm import hoist_invariants
 from despina.compiler.transforms.normalize_loops import normalize_loops
 from despina.compiler.transforms.short_loops import inline_short_loops
 from despina.compiler.transforms.spin_loops import make_polls_volatile
+from despina.compiler.transforms.wide_offsets import size_check
 from despina.core.errors import OutOfResources
 from despina.core.options import CompileOptions
 from despina.core.targets import MAX_BLOCK_THREADS, WARP_SIZE, Target
@@ -101,6 +102,7 @@ def lower(function: Function, target: Target, options: CompileOptions, trace: Tr
         raise OutOfResources(threads, MAX_BLOCK_THREADS, "threads", remedy="use a num_warps of 32 or less")
     common = Context.before_fitting(target, options, trace or Trace())
     common.trace.record("front-end", function)
+    sizes = size_check(function)
     function = _run(TRANSFORMS, function, common)
     planned, context = fit(function, common, _schedule)
     common.trace.adopt(context.trace)
@@ -119,6 +121,7 @@ def lower(function: Function, target: Target, options: CompileOptions, trace: Tr
         resident=planned.blocks_per_sm if planned.persistent else 0,
         tensor_columns=planned.tensor_columns,
         blocks_per_sm=planned.blocks_per_sm,
+        size_check=sizes,
     )
 
 

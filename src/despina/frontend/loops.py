@@ -68,6 +68,12 @@ class Bounds(NamedTuple):
     def entered(self) -> tensor:
         return tensor(self.arithmetic().is_entered())
 
+    def continues_after(self, index: tensor) -> tensor:
+        """In 64 bits, which stays right if the bounds are widened for a large tensor."""
+        dtype = dtypes.int64 if index.dtype is dtypes.int32 else index.dtype
+        *bounds, current = (convert(part, dtype, implicit=True).handle for part in (*self[:3], index))
+        return tensor(LoopBounds(builder(), *bounds).continues_after(current))
+
     def last_value(self) -> tensor:
         """Of the variable, in a loop that is entered and runs to its end."""
         arithmetic = self.arithmetic()
@@ -149,7 +155,7 @@ class Loop:
         extra = []
         if self.bounds:
             index = tensor(self.body.args[0])
-            going = going & tensor(self.bounds.arithmetic().continues_after(index.handle))
+            going = going & self.bounds.continues_after(index)
             extra.append((index + self.bounds.step).handle)
         map_tensors(exports, lambda leaf: extra.append(leaf.handle))
         self.body.yields += (going.handle, *extra)

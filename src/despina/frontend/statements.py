@@ -338,7 +338,8 @@ class Statements(Expressions):
                     return None
             self.variables = {**before, **carries.bound_to(body.args[1:] if bounds else body.args)}
             if isinstance(node, ast.For) and bounds:
-                self.assign(node.target, bounds.variable(tensor(body.args[0])))
+                with self.builder.inside(body):
+                    self.assign(node.target, bounds.variable(tensor(body.args[0])))
             if self._iteration(node, loop):
                 break
             carries = carries.widened(self.variables)

@@ -1,6 +1,6 @@
 """A NumPy interpreter of the tile IR. It runs kernels on CPU tensors, and it defines what the IR means."""
 
-from despina.interp.errors import DeadlockError, DeviceAssertionError, MemoryAccessError, OffsetOverflowError
+from despina.interp.errors import DeadlockError, DeviceAssertionError, MemoryAccessError
 from despina.interp.interpreter import Interpreter
 from despina.interp.memory import Region
 
@@ -9,6 +9,5 @@ __all__ = [
     "DeviceAssertionError",
     "Interpreter",
     "MemoryAccessError",
-    "OffsetOverflowError",
     "Region",
 ]

@@ -11,7 +11,6 @@ from despina.interp.errors import MemoryAccessError
 from despina.interp.formats import Array, bits_of, scalar, storage
 from despina.interp.frame import Frame
 from despina.interp.memory import BadAddress, Window
-from despina.interp.overflow import check_addresses
 from despina.ir import Op
 from despina.ir.table import pointee
 
@@ -116,8 +115,6 @@ class Access:
         return pointers, inside
 
     def _locate(self, frame: Frame, pointers: Array, mask: Array) -> list[Window]:
-        if frame.overflows:
-            check_addresses(self.op, frame, mask)
         addresses = np.asarray(pointers)[mask]
         if not len(addresses):
             return []

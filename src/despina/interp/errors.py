@@ -7,10 +7,6 @@ class MemoryAccessError(KernelError):
     """An access is out of bounds or misaligned."""
 
 
-class OffsetOverflowError(MemoryAccessError):
-    """A signed 32-bit offset overflowed on its way to an address that was used."""
-
-
 class DeadlockError(KernelError):
     """Every unfinished program is in a loop that nothing can end."""
 

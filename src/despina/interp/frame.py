@@ -12,13 +12,6 @@ from despina.ir import Op, Value
 Coordinates = tuple[int, int, int]
 
 
-class Overflow(NamedTuple):
-    """What 32-bit wrapping took from each element of a value, as int64, and the operation where it began."""
-
-    lost: Array
-    origin: Op
-
-
 class Pause(NamedTuple):
     """A program lets others run. It is `stuck` if `loop` will repeat itself exactly until memory changes."""
 
@@ -27,13 +20,10 @@ class Pause(NamedTuple):
 
 
 class Frame:
-    """`overflows` has an entry only for a value that is on its way to an address and has overflowed."""
-
-    __slots__ = ("grid", "memory", "overflows", "program_id", "values")
+    __slots__ = ("grid", "memory", "program_id", "values")
 
     def __init__(self, program_id: Coordinates, grid: Coordinates, memory: Memory, values: dict[Value, Array]) -> None:
         self.program_id, self.grid, self.memory, self.values = program_id, grid, memory, values
-        self.overflows: dict[Value, Overflow] = {}
 
     def read(self, values: Sequence[Value]) -> list[Array]:
         return [self.values[value] for value in values]
@@ -41,15 +31,6 @@ class Frame:
     def copy(self, targets: Sequence[Value], sources: Sequence[Value]) -> None:
         """All at once, since a loop may swap its carried values."""
         self.values.update(zip(targets, self.read(sources)))
-        if self.overflows:
-            for target, overflow in zip(targets, [self.overflows.get(source) for source in sources]):
-                self.set_overflow(target, overflow)
-
-    def set_overflow(self, value: Value, overflow: Overflow | None) -> None:
-        if overflow is not None and overflow.lost.any():
-            self.overflows[value] = overflow
-        else:
-            self.overflows.pop(value, None)
 
 
 # Runs one operation. A step for control flow returns an iterator of its pauses, which the caller must exhaust.

@@ -10,12 +10,11 @@ from despina.core.errors import KernelError
 from despina.core.options import CompileOptions
 from despina.interp import reports, tiles
 from despina.interp.accesses import Access
-from despina.interp.dataflow import AddressFlow, deciding_carries
+from despina.interp.dataflow import deciding_carries
 from despina.interp.elementwise import ELEMENTWISE, Compute
 from despina.interp.formats import Array, storage
 from despina.interp.frame import Frame, Pause, Step
 from despina.interp.inline_ptx import InlinePtx
-from despina.interp.overflow import watched_step
 from despina.ir import OPS, Block, Effect, Function, Op, effects_of
 from despina.ir.pointers import ACCESSES, PointerOrigins
 
@@ -60,7 +59,6 @@ def _is_pure_asm(op: Op) -> bool:
 class Translator:
     def __init__(self, function: Function, options: CompileOptions) -> None:
         self.options = options
-        self.flow = AddressFlow(function)
         self.origins = PointerOrigins(function)
 
     def block(self, block: Block) -> list[Step]:
@@ -69,8 +67,7 @@ class Translator:
     def step(self, op: Op) -> Step:
         if op.name not in PURE:
             return STATEFUL[op.name](self, op)
-        watched = not self.flow.on_the_way.isdisjoint(op.results)
-        return (watched_step if watched else _pure_step)(op, PURE[op.name](op))
+        return _pure_step(op, PURE[op.name](op))
 
     def grid_query(self, op: Op) -> Step:
         def step(frame: Frame) -> None:

@@ -45,6 +45,16 @@ def reachable(starts: Iterable[Value], sources: Mapping[Value, Sequence[Value]])
     return found
 
 
+def makes_pointers(function: Function) -> bool:
+    """Whether any pointer comes from memory or from an integer."""
+    makers = (op for op in function.body.walk() if op.results and op.results[0].dtype.kind == "pointer")
+    return not all(op.regions or _derives_pointer(op) for op in makers)
+
+
+def _derives_pointer(op: Op) -> bool:
+    return op.name in _DERIVING and any(value.dtype.kind == "pointer" for value in op.operands)
+
+
 class PointerOrigins:
     def __init__(self, function: Function) -> None:
         self._parameters = {value: index for index, value in enumerate(function.body.args)}

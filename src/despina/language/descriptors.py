@@ -69,7 +69,7 @@ class tensor_descriptor(Record):
         return index_scalars(offsets, len(self.block_shape), "the offsets into a descriptor")
 
     def _window(self, offsets: Any) -> list[tensor]:
-        starts = [convert(start, dtypes.int32) for start in self._starts(offsets)]
+        starts = [_coordinate(start, "an offset") for start in self._starts(offsets)]
         return [self.base, *self.shape, *self.strides, *starts]
 
     def _box(self, starts: tuple[Any, ...], shape: Shape) -> tuple[tensor, tensor | None]:
@@ -126,6 +126,16 @@ class tensor_descriptor(Record):
     atomic_and, atomic_or, atomic_xor = _reducer("and"), _reducer("or"), _reducer("xor")
 
 
+def _coordinate(value: Any, role: str) -> tensor:
+    """The cast is marked, so that an index into a large tensor can keep its 64 bits."""
+    require(
+        isinstance(value, tensor) or dtypes.int32.wrap(value) == value,
+        f"{role} of a descriptor must fit in int32, and one is the constant {value}",
+        "pass it as an argument, or describe the tensor with one more axis",
+    )
+    return convert(value, dtypes.int32, implicit=True)
+
+
 def _aligned(value: tensor, multiple: int) -> tensor:
     if constant_of(value.handle) is not None:
         return value
@@ -155,7 +165,7 @@ def make_tensor_descriptor(
         "describe the transposed array, and transpose the tiles",
     )
     require(last == 1, "the last stride of a descriptor must be 1, and is not a constant", "write 1 in its place")
-    extents = tuple(convert(extent, dtypes.int32) for extent in index_scalars(shape, rank, "`shape`"))
+    extents = tuple(_coordinate(extent, "an extent") for extent in index_scalars(shape, rank, "`shape`"))
     steps = tuple(_aligned(convert(stride, dtypes.int64, implicit=True), per_line) for stride in outer)
     nan_fill = memory.fill_value(padding_option, dtype) != 0
     return tensor_descriptor(_aligned(base, ALIGNMENT), extents, steps, block_shape, nan_fill)

@@ -151,7 +151,7 @@ def _extreme(name: str, input: Any, axis: int | None, with_indices: bool, keep_d
     is_nan, worst = numbers != numbers, -math.inf if name == "max" else math.inf
     contenders = where(is_nan, worst, numbers), where(is_nan, indices | _NAN_MARK, indices)
     best, index = _reduce(contenders, axis, better, keep_dims)
-    return convert(where(index >= _NAN_MARK, math.nan, best), input.dtype), index & (_NAN_MARK - 1)
+    return where(index >= _NAN_MARK, math.nan, best), index & (_NAN_MARK - 1)
 
 
 @method

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from despina.compiler.lowered import Note
+from despina.compiler.lowered import Note, SizeCheck
 from despina.core import settings
 from despina.core.errors import TargetError
 from despina.core.overlap import Overlap
-from despina.runtime.arguments.arrays import CPU
+from despina.runtime.arguments.arrays import CPU, reachable_bytes
 from despina.runtime.arguments.binding import slot_types
 from despina.runtime.arguments.conformity import check_conformity
 from despina.runtime.arguments.parameters import checked_grid
@@ -75,6 +75,8 @@ class CompiledKernel:
         self.notes = self.lowered.notes if self.lowered else ()
         self._handles = _Handles()
         self.fallbacks: dict[tuple[Overlap, ...], CompiledKernel] = {}
+        self._widened: dict[tuple[int, ...], CompiledKernel] = {}
+        self._size_check = self.lowered.size_check if self.lowered else None
         self._machine = ""
         self.metadata = metadata_of(self.name, self.hash, variant, self.lowered)
         self.packed_metadata = (self.metadata.num_warps, self.metadata.num_ctas, self.metadata.shared)
@@ -134,8 +136,33 @@ class CompiledKernel:
     def fallback(self, overlaps: tuple[Overlap, ...] = ()) -> CompiledKernel:
         """The variant for launches that have these `overlaps` or, with none, for those that fail this one's guard."""
         if overlaps not in self.fallbacks:
-            self.fallbacks[overlaps] = CompiledKernel(self.variant.relaxed(overlaps), self.ir)
+            self.fallbacks[overlaps] = self._sibling(self.variant.relaxed(overlaps), self.ir)
         return self.fallbacks[overlaps]
+
+    @property
+    def size_check(self) -> SizeCheck:
+        if self._size_check is None:
+            from despina.compiler.transforms.wide_offsets import size_check
+
+            self._size_check = size_check(self.ir)
+        return self._size_check
+
+    def widened(self, sources: Sequence[Any]) -> CompiledKernel | None:
+        """The variant with 64-bit offsets, if one of these arrays is large. `sources` has an entry for each slot."""
+        arguments = [source for source, dtype in zip(sources, self.slot_types) if dtype is not None]
+        limits = self.size_check.limits
+        large = tuple(index for index, limit in limits if reachable_bytes(arguments[index]) >= limit)
+        if large and large not in self._widened:
+            from despina.compiler.transforms.wide_offsets import widen_offsets
+
+            self._widened[large] = self._sibling(self.variant, widen_offsets(self.ir, large))
+        return self._widened.get(large)
+
+    def _sibling(self, variant: Variant, function: Function) -> CompiledKernel:
+        """It takes only launches that this kernel hands on, whose sizes are already checked."""
+        sibling = CompiledKernel(variant, function)
+        sibling._size_check = SizeCheck()
+        return sibling
 
     def assemble(self, gpu: cuda.Device | None = None) -> Assembly | None:
         """Run ptxas, for `gpu` or for the kernel's own target. None if there is no compatible ptxas."""

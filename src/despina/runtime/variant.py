@@ -56,10 +56,16 @@ class Variant(NamedTuple):
 
     def build_ir(self) -> Function:
         from despina.frontend.lowering import build_ir
+        from despina.ir.pointers import makes_pointers
 
         arguments = dict(zip(self.kernel.arg_names, self.arguments))
         function = build_ir(self.kernel, arguments, self.options.compile, self.target)
         function.name = self.name()
+        if makes_pointers(function):
+            # No launch can tell how large the tensor behind such a pointer is.
+            from despina.compiler.transforms.wide_offsets import widen_offsets
+
+            function = widen_offsets(function, ())
         return function
 
 

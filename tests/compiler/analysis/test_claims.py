@@ -5,11 +5,12 @@ An analysis that claims nothing is never wrong, so each test also counts the cla
 
 import numpy as np
 
-from despina.compiler.analysis.addresses import NARROW_REACH, Addresses
+from despina.compiler.analysis.addresses import Addresses
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.analysis.linear_forms import LinearForms, evaluate
 from despina.compiler.analysis.masks import bounds_of, throughout, unclamped_address
 from despina.compiler.analysis.ranges import RangeAnalysis
+from despina.compiler.lowered import NARROW_REACH
 from despina.core import dtypes
 from despina.ir.rewrite import Rewriter
 from despina.layout.bits import apply

@@ -101,3 +101,15 @@ def test_the_demo_on_a_card(monkeypatch, capsys, target):
     with despina.configure(target=target):
         assert demo.run_demo()
     assert f"Simulated GPU, {target or 'sm_90'}" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_repeated_launch_notices_a_large_tensor(on_gpu):
+    @despina.jit
+    def first_of_each_row(x, out, stride):
+        tl.store(out + tl.program_id(0), tl.load(x + tl.program_id(0) * stride))
+
+    for stride in (16, 16, 16, 600_000_000, 600_000_000, 16):
+        x, out = np.zeros((5, stride), np.int8), np.zeros(5, np.int8)
+        x[:, 0] = range(5)
+        first_of_each_row[(5,)](on_gpu(x), on_gpu(out), stride)
+        assert out.tolist() == [0, 1, 2, 3, 4]

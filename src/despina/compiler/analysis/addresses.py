@@ -35,13 +35,12 @@ from despina.compiler.analysis.linear_forms import (
     wrapped,
 )
 from despina.compiler.analysis.movement import embedding_of
+from despina.compiler.lowered import NARROW_REACH
 from despina.core import dtypes
 from despina.ir import REARRANGEMENTS, Op, Value
 from despina.ir.rewrite import produced_by
 from despina.layout.bits import all_bits
 
-# An int32 offset is trusted this far from zero. The other half of its range is left for a tile's spread.
-NARROW_REACH = 1 << 30
 # A constant up to this stays out of the anchor, so that it can become an instruction's immediate offset.
 _MAX_IMMEDIATE = 1 << 24
 

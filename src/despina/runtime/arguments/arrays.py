@@ -244,6 +244,18 @@ def storage_bounds(value: Any) -> tuple[int, int]:
     return min(span.address, view.address), max(span.address + span.nbytes, view.address + view.nbytes)
 
 
+def reachable_bytes(value: Any) -> int:
+    """The size of the storage behind a pointer argument. A bare address may reach anything."""
+    try:
+        return int(value.untyped_storage().nbytes())
+    except AttributeError:
+        array = as_array(value)
+    if array is not None and array.device == CPU and (span := allocation_span(array)):
+        return span.nbytes
+    start, end = storage_bounds(value)
+    return end - start
+
+
 def _owner(array: Array) -> Any:
     """The tensor or the outermost NumPy array that a NumPy array is a view of. Any other array is its own."""
     owner = link = _backing(array)

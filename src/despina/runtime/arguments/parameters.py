@@ -96,6 +96,12 @@ def parameter_layout(types: Sequence[DType], lowered: LoweredKernel) -> Paramete
     return ParameterLayout(codes, tuple(offsets))
 
 
+def with_inputs(expression: str, parameters: Sequence[Any], grid: Sequence[Any]) -> str:
+    """A host expression that reads these names or numbers. They may stand for NumPy's integers, which would wrap."""
+    inputs = {"p": parameters, "g": grid}
+    return re.sub(r"\b([pg])(\d+)\b", lambda name: f"int({inputs[name[1]][int(name[2])]})", expression)
+
+
 class Conditions:
     """A kernel's guard and tensor maps, as functions of the `inputs` that they read: "p0", "g1" and the like."""
 

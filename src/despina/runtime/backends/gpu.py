@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from despina.core.errors import OutOfResources
 from despina.runtime.backends.base import Program
@@ -48,14 +49,20 @@ class GpuBackend(PtxBackend):
             hooks.kernel_load_end_hook(kernel.module, kernel.function, kernel.name, {}, kernel.hash)
         # With "pdl" every kernel waits for the one before it itself, so its launch can overlap that one.
         overlaps_by_default = not options.cooperative and cuda.driver_version() >= _DRIVER_WITH_PROGRAMMATIC_EDGES
+
+        def widened(sources: Sequence[Any]) -> Launch | None:
+            other = kernel.widened(sources)
+            return other and other.launcher(gpu.index)
+
         launcher = Launcher(
             gpu,
             loaded.handle,
-            lowered,
+            lowered._replace(size_check=kernel.size_check),
             kernel.slot_types,
             dependent=target.has("pdl") and (options.compile.launch_pdl or overlaps_by_default),
             cooperative=options.cooperative,
             fallback=without_compiler_frames(lambda overlaps: kernel.fallback(overlaps).launcher(gpu.index)),
+            widened=without_compiler_frames(widened),
         )
         return _Loaded(gpu, launcher.launch)
 

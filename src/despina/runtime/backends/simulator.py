@@ -12,7 +12,7 @@ from despina.compiler.hidden_parameters import in_order
 from despina.core.tensor_map import TensorMap, without_large_tensor_bit
 from despina.runtime.arguments.arrays import CPU
 from despina.runtime.arguments.overlap import overlap_finder
-from despina.runtime.arguments.parameters import Conditions, Grid, packable, parameter_layout
+from despina.runtime.arguments.parameters import Conditions, Grid, packable, parameter_layout, with_inputs
 from despina.runtime.backends.base import Program
 from despina.runtime.backends.host import HostLaunch, on_host
 from despina.runtime.backends.ptx import PtxBackend
@@ -49,14 +49,20 @@ class _Simulated(Program):
         if not all(grid):
             return
         kernel = self._kernel
-        with on_host(binding, kernel.slot_types, kernel.accesses) as launch:
-            overlaps = self._find_overlaps(launch.parameters, grid, launch.sources)
-            report = None if overlaps else self._run(grid, launch)
-        if report is None:
-            fallback = kernel.fallback(overlaps)
-            fallback.program(CPU).launch(grid, binding, stream)
-            report = fallback.report
-        kernel.report = report
+        other = None if self._takes_shortcut(grid, binding) else kernel.widened(binding.sources)
+        if other is None:
+            with on_host(binding, kernel.slot_types, kernel.accesses) as launch:
+                overlaps = self._find_overlaps(launch.parameters, grid, launch.sources)
+                kernel.report = None if overlaps else self._run(grid, launch)
+            other = kernel.fallback(overlaps) if kernel.report is None else None
+        if other is not None:
+            other.program(CPU).launch(grid, binding, stream)
+            kernel.report = other.report
+
+    def _takes_shortcut(self, grid: Grid, binding: Binding) -> bool:
+        parameters = [slot for slot, dtype in zip(binding.slots, self._kernel.slot_types) if dtype is not None]
+        shortcut = with_inputs(self._kernel.size_check.shortcut, parameters, grid)
+        return bool(shortcut and eval(shortcut, {}))
 
     def _run(self, grid: Grid, launch: HostLaunch) -> Any:
         """The simulator's report, or None if the guard fails and nothing was run."""

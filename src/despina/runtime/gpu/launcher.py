@@ -20,7 +20,14 @@ from despina.core.dtypes import DType
 from despina.core.floats import float_bits
 from despina.core.overlap import Overlap
 from despina.runtime.arguments.overlap import overlap_test
-from despina.runtime.arguments.parameters import Conditions, checked_grid, is_packed_as_bits, packable, parameter_layout
+from despina.runtime.arguments.parameters import (
+    Conditions,
+    checked_grid,
+    is_packed_as_bits,
+    packable,
+    parameter_layout,
+    with_inputs,
+)
 from despina.runtime.errors import GENERATED, ArgumentError
 from despina.runtime.gpu import assertions, cuda, tensor_maps
 
@@ -43,7 +50,10 @@ def generate(name: str, lines: Sequence[str], scope: dict[str, Any]) -> Any:
 
 
 class Launcher:
-    """`launch` is the generated function. `fallback` gives that of the variant for some overlaps, or a failed guard."""
+    """`launch` is the generated function. `fallback` gives that of the variant for some overlaps, or a failed guard.
+
+    `widened` takes the arrays, and gives that of the variant with 64-bit offsets if one of them is large.
+    """
 
     def __init__(
         self,
@@ -55,9 +65,10 @@ class Launcher:
         dependent: bool,
         cooperative: bool,
         fallback: Callable[[tuple[Overlap, ...]], Launch],
+        widened: Callable[[Sequence[Any]], Launch | None],
     ) -> None:
         self._gpu, self._function, self._lowered, self._fallback = gpu, function, lowered, fallback
-        self._slot_types = slot_types
+        self._slot_types, self._widened = slot_types, widened
         self._types = [dtype for dtype in slot_types if dtype is not None]
         layout = parameter_layout(self._types, lowered)
         self._struct, self._offsets = struct.Struct(_CONFIG + layout.codes), layout.offsets
@@ -88,6 +99,7 @@ class Launcher:
         packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *hidden]))
         signature = ", ".join([*grid, "stream", *slots, "sources"])
         lines = [f"def launch({signature}):", "  if not (x and y and z): return"]
+        lines += self._size_check(slots, parameters, signature)
         sources = [f"sources[{slots.index(parameter)}]" for parameter in parameters]
         overlap_lines, overlap_scope = overlap_test(self._lowered.separations, parameters, grid, sources)
         if self._lowered.separations:
@@ -120,6 +132,7 @@ class Launcher:
             "pack_into": self._struct.pack_into,
             "launch_kernel": cuda.bindings().cuLaunchKernelEx,
             "fallback": functools.cache(self._fallback),
+            "widened": self._widened,
             **overlap_scope,
             "encode_maps": self._encode_maps,
             "prepare_thread": self._prepare_thread,
@@ -127,6 +140,19 @@ class Launcher:
             "recover": self._recover,
         }
         return generate("launch", lines, scope)  # type: ignore[no-any-return]
+
+    def _size_check(self, slots: list[str], parameters: list[str], signature: str) -> list[str]:
+        limits, shortcut = self._lowered.size_check
+        if not limits:
+            return []
+        arrays = [(slots.index(parameters[index]), limit) for index, limit in limits]
+        sizes = [f"sources[{slot}].untyped_storage().nbytes() >= {limit}" for slot, limit in arrays]
+        return [
+            f"  if not ({with_inputs(shortcut, parameters, 'xyz') or False}):",
+            f"    try: may_be_large = {' or '.join(sizes)}",
+            "    except AttributeError: may_be_large = True",
+            f"    if may_be_large and (other := widened(sources)): return other({signature})",
+        ]
 
     def _prepare_thread(self) -> tuple[memoryview, Any, int]:
         self._gpu.adopt_thread()

@@ -1,0 +1,96 @@
+"""Tensors that int32 offsets cannot span. Their pages are left untouched, so they take no memory."""
+
+import numpy as np
+import pytest
+import torch
+
+import despina
+import despina.language as tl
+
+ROWS, STRIDE = 5, 600_000_000
+
+
+def marked_rows(backend):
+    """Row i starts with 64 elements that are i + 1."""
+    if backend.device == "cuda":
+        x = torch.empty(ROWS, STRIDE, dtype=torch.int8, device="cuda")
+    else:
+        x = torch.from_numpy(np.zeros((ROWS, STRIDE), np.int8))
+    x[:, :64] = torch.arange(1, ROWS + 1)[:, None]
+    return x
+
+
+def integers(backend, *values):
+    return torch.tensor(values, dtype=torch.int32, device=backend.device)
+
+
+@despina.jit
+def start_of(row, stride):
+    return row * stride
+
+
+@despina.jit
+def read(out, x, table, stride, size, WAY: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, 64)
+    if WAY == "helper":
+        tile = tl.load(x + start_of(row, stride) + columns)
+    elif WAY == "block pointer":
+        block = tl.make_block_ptr(x, (5 * stride,), (1,), (0,), (64,), (0,))
+        for _ in range(row):
+            block = tl.advance(block, (stride,))
+        tile = tl.load(block, boundary_check=(0,))
+    elif WAY == "descriptor":
+        tile = tl.make_tensor_descriptor(x + row * stride, (2, 64), (64, 1), (1, 64)).load([0, 0])
+    elif WAY == "long descriptor":
+        tile = tl.make_tensor_descriptor(x, (size,), (1,), (64,)).load([row * stride])
+    elif WAY == "pointer table":
+        tile = tl.load(tl.load(table).to(tl.pointer_type(tl.int8)) + row * stride + columns)
+    elif WAY == "narrower elements":
+        tile = tl.load(x.to(tl.pointer_type(tl.int8)) + row * stride + columns)
+    tl.store(out + row, tl.sum(tile.to(tl.int32)))
+
+
+@pytest.mark.parametrize(
+    "way", ["helper", "block pointer", "descriptor", "long descriptor", "pointer table", "narrower elements"]
+)
+def test_every_row_is_reached(backend, way):
+    x, out = marked_rows(backend), integers(backend, *[0] * ROWS)
+    table = torch.tensor([x.data_ptr()], device=backend.device)
+    # A view reaches all of its storage.
+    view = x.view(torch.int64) if way == "narrower elements" else x[0, :64]
+    read[(ROWS,)](out, view, table, STRIDE, x.numel(), way)
+    assert out.tolist() == [64 * (row + 1) for row in range(ROWS)]
+
+
+@despina.jit
+def scale_rows(x, scales, wrapped, stride, rows):
+    at = tl.program_id(0) * stride + tl.arange(0, 64)
+    inside = at < (rows - 1) * stride + 32
+    tl.store(x + at, tl.load(x + at, inside) * tl.load(scales + at // stride), inside)
+    tl.store(wrapped + tl.program_id(0), tl.program_id(0) * stride)
+
+
+def test_masks_and_quotients_follow_the_offset_and_other_arithmetic_wraps(backend):
+    x, wrapped = marked_rows(backend), torch.zeros(ROWS, dtype=torch.int64, device=backend.device)
+    scale_rows[(ROWS,)](x, integers(backend, 2, 3, 4, 5, 6), wrapped, STRIDE, ROWS)
+    assert x[:, [0, 63]].tolist() == [[2, 2], [6, 6], [12, 12], [20, 20], [30, 5]]
+    assert wrapped.tolist() == (torch.arange(ROWS) * STRIDE).int().tolist()
+
+
+@pytest.mark.parametrize("backend", ["sm_90"], indirect=True)
+def test_a_dot_over_a_large_tensor_keeps_tma(backend):
+    @despina.jit
+    def kernel(a, out, stride, M, K):
+        rows, steps = 2 * 64 + tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 64)
+        total = tl.zeros((64, 64), tl.int32)
+        for k in range(0, K, 64):
+            tile = tl.load(a + rows[:, None] * stride + k + steps[None, :], rows[:, None] < M, 0)
+            total = tl.dot(tile, tile.T, total, out_dtype=tl.int32)
+        tl.store(out + steps[:, None] * 64 + steps[None, :], total)
+
+    a, out = np.zeros((150, 2**24), np.int8), np.zeros((64, 64), np.int32)
+    a[128:, :128] = np.random.default_rng(0).integers(-3, 4, (22, 128))
+    compiled = kernel[(1,)](a, out, a.shape[1], len(a), 128)
+    assert (out[:22, :22] == a[128:, :128].astype(int) @ a[128:, :128].T).all() and not out[22:].any()
+    wide = compiled.widened([a, out, None, None, None])
+    assert wide.report is compiled.report and wide.lowered.tensor_maps and "cp.async.cg" not in wide.lowered.ptx
