@@ -137,7 +137,8 @@ def assert_same_bits(got, wanted):
 def assert_matches(quantized, tensor, format, **options):
     parts, values = quantize(tensor, format, **options)
     assert_same_parts(arrays(quantized), parts)
-    assert_same_bits(quantized.dequantize(), torch.from_numpy(values).to(tensor.dtype))
+    limit = torch.finfo(tensor.dtype).max
+    assert_same_bits(quantized.dequantize(), torch.from_numpy(values).clamp(-limit, limit).to(tensor.dtype))
 
 
 def hadamard(tensor):

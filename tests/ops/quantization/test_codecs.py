@@ -115,6 +115,18 @@ def test_the_error_is_that_of_the_format(format):
     assert 0.8 * TOLERANCES[format] < error < TOLERANCES[format]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("format", ops.FORMATS)
+def test_the_largest_values_read_back_finite(format, dtype):
+    x = torch.tensor([1.0, -1.0, 0.99, -0.5]).double().mul(torch.finfo(dtype).max).to(dtype)
+    torch.testing.assert_close(ops.quantize(x, format).dequantize().double(), x.double(), rtol=0.1, atol=0)
+
+
+def test_a_true_overflow_is_infinite(device):
+    narrowed = ops.quantize(torch.tensor([1e5, -1e5], device=device), "mxfp8").dequantize(torch.float16)
+    assert narrowed.tolist() == [math.inf, -math.inf]
+
+
 def test_known_codes():
     x = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, -6.0, -0.0])
     quantized = ops.quantize(4 * x, "mxfp4")

@@ -28,10 +28,10 @@ BOTH = [
 
 def check_both(x, format, options, device="cpu"):
     amax = torch.zeros(1, device=device)
-    by_rows, by_columns, sums = ops.quantize_both(x.to(device), format, amax=amax, column_sums=True, **options)
+    rowwise, columnwise, sums = ops.quantize_both(x.to(device), format, amax=amax, column_sums=True, **options)
     with despina.configure(target=None):
-        reference.assert_same(by_rows, ops.quantize(x, format, **{**options, "hadamard": False}))
-        reference.assert_same(by_columns, ops.quantize(x.mT.contiguous(), format, **options))
+        reference.assert_same(rowwise, ops.quantize(x, format, **{**options, "hadamard": False}))
+        reference.assert_same(columnwise, ops.quantize(x.mT.contiguous(), format, **options))
     assert amax.item() == x.float().nan_to_num(0, 0, 0).abs().max()
     torch.testing.assert_close(sums.cpu().double(), x.double().sum(-2), rtol=1e-5, atol=1e-3, equal_nan=True)
 
@@ -59,15 +59,20 @@ def test_both_copies_of_a_transposed_view_and_with_two_scales(device):
     x, amax = random(40, 150).mT, torch.zeros((), device=device)
     for scales in ((0.5, 0.5), (0.5, 0.25)):
         given = scales[0] if scales[0] == scales[1] else scales
-        by_rows, by_columns = ops.quantize_both(x.to(device), "fp8", scale=given, amax=amax.zero_())
-        reference.assert_matches(by_rows, x, "fp8", scale=scales[0])
-        reference.assert_matches(by_columns, x.mT, "fp8", scale=scales[1])
+        rowwise, columnwise = ops.quantize_both(x.to(device), "fp8", scale=given, amax=amax.zero_())
+        reference.assert_matches(rowwise, x, "fp8", scale=scales[0])
+        reference.assert_matches(columnwise, x.mT, "fp8", scale=scales[1])
         assert amax.item() == x.abs().max()
 
 
+@pytest.mark.parametrize(("shape", "per"), [((5, 40), "tensor"), ((3, 5, 40), "matrix"), ((2, 130, 9), "matrix")])
+def test_both_fp8_copies_of_matrices_in_one_tile_or_several(shape, per, device):
+    check_both(random(*shape), "fp8", {"per": per}, device)
+
+
 def test_both_copies_of_nothing(device):
-    by_rows, by_columns, sums = ops.quantize_both(torch.empty(0, 5, device=device), "nvfp4", column_sums=True)
-    assert (by_rows.shape, by_columns.shape, sums.tolist()) == ((0, 5), (5, 0), [0] * 5)
+    rowwise, columnwise, sums = ops.quantize_both(torch.empty(0, 5, device=device), "nvfp4", column_sums=True)
+    assert (rowwise.shape, columnwise.shape, sums.tolist()) == ((0, 5), (5, 0), [0] * 5)
 
 
 def test_a_delayed_scale_saturates_is_copied_and_records_the_amax(device):

@@ -109,7 +109,7 @@ def _(tensor: torch.Tensor, scheme: str, columnwise_scheme: str, *others: object
 @custom_op("amax")
 def amax(tensor: torch.Tensor, hadamard: bool) -> torch.Tensor:
     if tensor.numel() and device_info(tensor.device) is None:
-        return reference.largest_finite(reference.transformed(tensor, hadamard), "tensor")
+        return reference.finite_amax(reference.transformed(tensor, hadamard), "tensor")
     found = tensor.new_zeros((), dtype=torch.float32)
     if tensor.numel():
         launch.record_amax(tensor, as_scheme("fp8")._replace(hadamard=hadamard), found)

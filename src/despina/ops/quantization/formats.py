@@ -21,6 +21,9 @@ FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 # The least divisor. Its reciprocal is finite.
 MIN_NORMAL = 2.0**-126
 MIN_E4M3 = 2.0**-9
+# Quantising may round a value up past its dtype's largest, by at most 1/15 (int4's code -8 at a scale of amax / 7.5).
+# Up to this multiple of the largest, dequantising saturates. Anything further out is a true overflow.
+MAX_OVERSHOOT = 1.125
 HADAMARD_WIDTH = 16
 HADAMARD_SIGNS = "+++-+------+-+--"
 # Odd multipliers that spread each bit of a word over the higher ones, as in MurmurHash3.

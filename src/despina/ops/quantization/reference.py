@@ -14,6 +14,7 @@ from despina.ops.quantization.formats import (
     FP8_DTYPES,
     HADAMARD_SIGNS,
     HADAMARD_WIDTH,
+    MAX_OVERSHOOT,
     MIN_E4M3,
     MIN_NORMAL,
     MIXERS,
@@ -40,11 +41,11 @@ def quantize(
     """The data, block scales, scale and zero points of a tensor that is not empty."""
     x = transformed(tensor, scheme.hadamard)
     if amax is not None:
-        amax.copy_(amax.maximum(largest_finite(x, "tensor")))
+        amax.copy_(amax.maximum(finite_amax(x, "tensor")))
     if scale is not None:
         scale = scale.expand(scale_shape(x.shape, scheme.per)).clone(memory_format=torch.contiguous_format)
     elif scheme.format in SCALED:
-        scale = float_scale(largest_finite(x, scheme.per), scheme.max_value, scheme.min_scale, scheme.power_of_two)
+        scale = float_scale(finite_amax(x, scheme.per), scheme.max_value, scheme.min_scale, scheme.power_of_two)
     noise = None if seed is None else _noise(x.shape, seed)
     if scheme.format == "fp8":
         return _fp8_codes(_dithered(x / _usable(scale), noise, scheme.element), scheme.element), None, scale, None
@@ -78,7 +79,7 @@ def transformed(tensor: torch.Tensor, hadamard: bool) -> torch.Tensor:
     return x.nan_to_num_(math.nan, math.nan, math.nan)
 
 
-def largest_finite(x: torch.Tensor, per: str) -> torch.Tensor:
+def finite_amax(x: torch.Tensor, per: str) -> torch.Tensor:
     """Of `transformed` values, in the shape of a scale."""
     magnitudes = x.abs().nan_to_num_(0)
     if per == "tensor":
@@ -208,6 +209,14 @@ def dequantize(parts: Parts, format: str, block: tuple[int, int], out: torch.Ten
     if scale is not None:
         scale = scale.expand(*out.shape[:-1], 1).reshape(-1, 1)
 
+    max_out = torch.finfo(out.dtype).max
+    may_overflow = _bound(format, data.dtype, block_scales, scale) > max_out
+
+    def apply_scales(values: torch.Tensor, rows: slice) -> torch.Tensor:
+        if block_scales is not None:
+            values.view(len(values), -1, width).mul_(block_scales[rows])
+        return values if scale is None else values.mul_(scale[rows])
+
     out, step = out.view(-1, columns), max(1, _CHUNK // padded)
     in_place = out.dtype == torch.float32 and padded == columns
     scratch = None if in_place else out.new_empty(min(step, len(out)), padded, dtype=torch.float32)
@@ -216,15 +225,24 @@ def dequantize(parts: Parts, format: str, block: tuple[int, int], out: torch.Ten
         codes = pairs[rows]
         values = out[rows] if scratch is None else scratch[: len(codes)]
         torch.index_select(table, 0, codes.flatten().to(torch.int32), out=values.view(-1).view(table.dtype))
-        if block_scales is not None:
-            blocks = values.view(len(codes), -1, width)
-            if zero_points is not None:
-                blocks.sub_(zero_points[rows])
-            blocks.mul_(block_scales[rows])
-        if scale is not None:
-            values.mul_(scale[rows])
+        if zero_points is not None:
+            values.view(len(codes), -1, width).sub_(zero_points[rows])
+        half = apply_scales(0.5 * values, rows) if may_overflow else None
+        apply_scales(values, rows)
+        if half is not None:
+            is_near = half.abs() <= 0.5 * MAX_OVERSHOOT * max_out
+            values.copy_(torch.where(is_near, values.clamp(-max_out, max_out), values))
         if scratch is not None:
             out[rows] = values[:, :columns]
+
+
+def _bound(format: str, dtype: torch.dtype, *scales: torch.Tensor | None) -> float:
+    """No finite code, times any of these scales, has a larger magnitude."""
+    bound = ELEMENTS["int4"].max_value if format in FOUR_BIT else torch.finfo(dtype).max
+    for factors in scales:
+        if factors is not None:
+            bound *= factors.abs().nan_to_num_(0).max().item()
+    return bound
 
 
 def _byte_pairs(data: torch.Tensor, length: int) -> torch.Tensor:

@@ -75,10 +75,10 @@ def _load(
 
 @despina.jit
 def _amax_of(sections: Sections) -> tl.tensor:
-    amax = codecs.largest_finite(sections[0])
+    magnitudes = tl.abs(codecs.finite_or_nan(sections[0]))
     for section in tl.static_range(1, len(sections)):
-        amax = tl.maximum(amax, codecs.largest_finite(sections[section]))
-    return amax
+        magnitudes = tl.maximum(magnitudes, tl.abs(codecs.finite_or_nan(sections[section])))
+    return tl.maximum(tl.max(magnitudes), 0.0)
 
 
 @despina.jit
@@ -91,7 +91,9 @@ def _cast_and_store(
     tile_row: tl.tensor,
     shape: Shape,
     CONFIG: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Returns the amax. Taking it section by section frees a section's registers before the next is cast."""
+    amax = 0.0
     rows = corner[0] + tl.arange(0, CONFIG.tile[0])
     columns = corner[1] + tl.arange(0, CONFIG.tile[1])
     inside = (rows < shape[0])[:, None] & (columns < shape[1])[None, :]
@@ -107,6 +109,8 @@ def _cast_and_store(
         if out.columnwise is not None:
             at = out.columnwise + (matrix * out.columns + out_columns)[:, None] * shape[0] + rows[None, :]
             tl.store(at, codes.T, inside.T)
+        amax = tl.maximum(amax, codecs.finite_amax(sections[section]))
+    return amax
 
 
 @despina.jit
@@ -143,9 +147,11 @@ def cast_kernel(
         index, is_first = _scale_index(matrix, corner, CONFIG)
         scale = tl.load(scales.given + index)
         _store_scale(scales, scale, index, is_first)
-        _cast_and_store(out, sections, scale, matrix, corner, tile_row, shape, CONFIG)
+        amax = _cast_and_store(out, sections, scale, matrix, corner, tile_row, shape, CONFIG)
+    else:
+        amax = _amax_of(sections)
     if running_amax is not None:
-        tiles.raise_to(running_amax, _amax_of(sections))
+        tiles.atomic_amax(running_amax, amax)
 
 
 @despina.jit
@@ -181,7 +187,7 @@ def cast_by_amax_kernel(
                 _cast_again(tile, source, shape, out, scale, CONFIG, PROLOGUE)
     _store_scale(scales, scale, index, is_first)
     if running_amax is not None:
-        tiles.raise_to(running_amax, amax, is_first)
+        tiles.atomic_amax(running_amax, amax, is_first)
 
 
 @despina.jit

@@ -12,6 +12,7 @@ from despina.ops.quantization import formats
 
 _MIN_NORMAL = tl.constexpr(formats.MIN_NORMAL)
 _MIN_E4M3 = tl.constexpr(formats.MIN_E4M3)
+_MAX_OVERSHOOT = tl.constexpr(formats.MAX_OVERSHOOT)
 _SIGN = tl.constexpr(-(1 << 31))
 _EXPONENT = tl.constexpr(0x7F800000)
 # Beside this number the last place of an FP32 is 1, so adding it rounds to an integer, which the low bits then hold.
@@ -58,13 +59,13 @@ def finite_or_nan(x: tl.tensor) -> tl.tensor:
 
 
 @despina.jit
-def largest_finite(x: tl.tensor, axis: tl.constexpr = None) -> tl.tensor:
+def finite_amax(x: tl.tensor, axis: tl.constexpr = None) -> tl.tensor:
     """The amax of an FP32 tile. `tl.max` skips NaN."""
     return tl.maximum(tl.max(tl.abs(finite_or_nan(x)), axis), 0.0)
 
 
 @despina.jit
-def largest_or_nan(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+def max_or_nan(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """The largest value, or NaN if that is infinite or any is NaN."""
     return finite_or_nan(tl.reduce(x, axis, _larger))
 
@@ -198,10 +199,10 @@ def encode_blocks(
     """
     scheme: tl.constexpr = resolved(SCHEME)
     blocks = in_blocks(x, scheme.block_columns)
-    amax = largest_or_nan(tl.abs(blocks), 2)
+    amax = max_or_nan(tl.abs(blocks), 2)
     if scheme.block_rows > 1:
         squares = amax.reshape(x.shape[0] // scheme.block_rows, scheme.block_rows, amax.shape[1])
-        amax = largest_or_nan(squares, 1)[:, None, :].broadcast_to(squares.shape).reshape(amax.shape)
+        amax = max_or_nan(squares, 1)[:, None, :].broadcast_to(squares.shape).reshape(amax.shape)
     if scheme.format == "fp8_block":
         stored = divisors = scale_for(amax, scheme)
         values = quotient(blocks, divisors[:, :, None], False)
@@ -224,9 +225,9 @@ def encode_blocks(
 def int4_range(blocks: tl.tensor, SYMMETRIC: tl.constexpr) -> GroupRange:
     """How far each of [R, blocks, width] extends below and above zero."""
     if SYMMETRIC:
-        below = above = largest_or_nan(tl.abs(blocks), 2)
+        below = above = max_or_nan(tl.abs(blocks), 2)
     else:
-        below, above = _larger(largest_or_nan(-blocks, 2), 0.0), _larger(largest_or_nan(blocks, 2), 0.0)
+        below, above = _larger(max_or_nan(-blocks, 2), 0.0), _larger(max_or_nan(blocks, 2), 0.0)
     return below, above
 
 
@@ -280,3 +281,15 @@ def decode_scales(stored: tl.tensor) -> tl.tensor:
         code = stored.to(tl.int32)
         return _number(code << 23 | tl.where((code + 1 & 254) == 0, 1 << 22, 0))
     return stored.to(tl.float32)
+
+
+@despina.constexpr_function
+def _max_of(dtype: tl.dtype) -> float:
+    return (2.0 - 2.0**-dtype.fp_mantissa_width) * 2.0**dtype.exponent_bias
+
+
+@despina.jit
+def saturated(x: tl.tensor, half: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Dequantised values in `DTYPE`, finite if only rounding took them past it. `half` is x / 2, even past FP32."""
+    MAX: tl.constexpr = _max_of(DTYPE)
+    return tl.where(tl.abs(half) <= 0.5 * _MAX_OVERSHOOT * MAX, tl.clamp(x, -MAX, MAX), x).to(DTYPE)

@@ -55,12 +55,12 @@ def _amax_of_side(
         at, mask = _range_at(side, x, matrix, corner, shape, scheme.block_columns)
         blocks = codecs.in_blocks(x, tiles.common_divisor(scheme.block_columns, x.shape[1]))
         below, above = codecs.int4_range(blocks, scheme.symmetric)
-        tiles.raise_to(at + 1, above, mask)
+        tiles.atomic_amax(at + 1, above, mask)
         if not scheme.symmetric:
-            tiles.raise_to(at, below, mask)
+            tiles.atomic_amax(at, below, mask)
     elif scheme.per == "row":
         rows, mask = tiles.rows_of(matrix, corner[0], shape[0], x.shape[0])
-        tiles.raise_to(side.shared_amax + rows, codecs.largest_finite(x, 1), mask)
+        tiles.atomic_amax(side.shared_amax + rows, codecs.finite_amax(x, 1), mask)
     else:
         tiles.record_amax(side.shared_amax + (matrix if scheme.per == "matrix" else 0), x)
 
@@ -112,7 +112,7 @@ def _outer_scale(
     elif side.shared_amax is not None:
         scale = codecs.scale_for(tl.load(side.shared_amax + index, mask, 0.0), scheme)
     else:
-        scale = codecs.scale_for(codecs.largest_finite(x, 1 if scheme.per == "row" else None), scheme)
+        scale = codecs.scale_for(codecs.finite_amax(x, 1 if scheme.per == "row" else None), scheme)
     tl.store(side.out.scale + index, scale, is_first)
     return scale[:, None] if scheme.per == "row" else scale
 
@@ -221,13 +221,17 @@ def dequantize_kernel(
             x -= tl.load(source.zero_points + offsets, inside).to(tl.float32)[:, :, None]
         elif FORMAT == "int4":
             x -= 8.0
-        x = (x * codecs.decode_scales(tl.load(source.block_scales + offsets, inside))[:, :, None]).reshape(TILE)
+        block_scales = codecs.decode_scales(tl.load(source.block_scales + offsets, inside))[:, :, None]
+        x, half = (x * block_scales).reshape(TILE), (x * (0.5 * block_scales)).reshape(TILE)
+    else:
+        half = 0.5 * x
     if source.scale is not None:
         if PER == "row":
-            x *= tl.load(source.scale + indices, mask)[:, None]
+            scale = tl.load(source.scale + indices, mask)[:, None]
         else:
-            x *= tl.load(source.scale + (matrix if PER == "matrix" else 0))
+            scale = tl.load(source.scale + (matrix if PER == "matrix" else 0))
+        x, half = x * scale, half * scale
 
     columns = corner[1] + tl.arange(0, C)
     at = out + indices[:, None] * source.columns + columns[None, :]
-    tl.store(at, x.to(out.dtype.element_ty), mask[:, None] & (columns < source.columns)[None, :])
+    tl.store(at, codecs.saturated(x, half, out.dtype.element_ty), mask[:, None] & (columns < source.columns)[None, :])

@@ -119,7 +119,7 @@ def store_quantized(
         x = tl.where(inside & row_mask[:, None] if scheme.block_rows > 1 else inside, x, 0.0)
     if scale is None and scheme.is_scaled:
         tl.static_assert(scheme.per == "row", "a scale that rows share must be given")
-        own = codecs.scale_for(codecs.largest_finite(x, 1), scheme)
+        own = codecs.scale_for(codecs.finite_amax(x, 1), scheme)
         tl.store(out.scale + rows, own, row_mask)
         scale = own[:, None]
     if scheme.format == "fp8":
@@ -185,7 +185,7 @@ def store_tile(
 
 
 @despina.jit
-def raise_to(amax: tl.tensor, magnitudes: tl.tensor, mask: tl.tensor | None = None) -> None:
+def atomic_amax(amax: tl.tensor, magnitudes: tl.tensor, mask: tl.tensor | None = None) -> None:
     """An atomic maximum. Magnitudes are in the order of their bits, with NaN last."""
     bits = magnitudes.to(tl.int32, bitcast=True) & 0x7FFFFFFF
     tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), bits, mask, sem="relaxed")
@@ -194,7 +194,7 @@ def raise_to(amax: tl.tensor, magnitudes: tl.tensor, mask: tl.tensor | None = No
 @despina.jit
 def record_amax(amax: tl.tensor, x: tl.tensor) -> None:
     """Raises the FP32 number at `amax` to the largest finite magnitude of a zero-padded tile."""
-    raise_to(amax, codecs.largest_finite(x))
+    atomic_amax(amax, codecs.finite_amax(x))
 
 
 @despina.jit

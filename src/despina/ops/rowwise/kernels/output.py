@@ -62,7 +62,7 @@ def emit(
         tiles.store_data(out, dense, stored_row, live, first_column)
     elif FORM.measures:
         if FORM.scheme.per == "row":
-            tiles.raise_to(sink.peaks + row, codecs.largest_finite(values, 1), live)
+            tiles.atomic_amax(sink.peaks + row, codecs.finite_amax(values, 1), live)
         else:
             tiles.record_amax(sink.peaks, values)
     else:
