@@ -86,6 +86,22 @@ def test_scales_reach_their_rows_in_any_tile(target, formats, group, tile, warps
 
 
 @despina.jit
+def one_scaled_dot(A, SA, C):
+    rows = tl.arange(0, 128)[:, None]
+    a, scale = tl.load(A + rows * 32 + tl.arange(0, 32)), tl.load(SA + rows * 4 + tl.arange(0, 4))
+    tl.store(C + rows * 128 + tl.arange(0, 128), tl.dot_scaled(a, scale, "e2m1", a.T, tl.abs(scale), "e2m1"))
+
+
+@pytest.mark.parametrize("target", [None, "sm_90", "sm_100", "sm_120"])
+def test_an_e4m3_scale_has_no_sign_on_any_target(target):
+    a, scale, values = operand(np.random.default_rng(2), 128, 64, "e2m1", 16)
+    out = np.zeros((128, 128), np.float32)
+    with despina.configure(target=target):
+        one_scaled_dot[(1,)](a, -scale, out)
+    np.testing.assert_array_equal(out, values @ values.T)
+
+
+@despina.jit
 def persistent_mixed(A, SA, B, C, K, TILES):
     """NVFP4 activations against BF16 weights, with the tile that overflows tensor memory if A is expanded there."""
     rows, columns = tl.arange(0, 128)[:, None], tl.arange(0, 256)[None, :]

@@ -40,6 +40,11 @@ def _copies_only(op):
     return op.name == "warp_specialize" and _holds(op.regions[0], "cp_async") and not _holds(op.regions[0], "tma_load")
 
 
+def _waits_beside_a_producer(op):
+    loops = [inner for inner in op.walk() if inner.name == "while"] if op.name == "warp_specialize" else []
+    return any(inner.attrs.get("volatile") for loop in loops for inner in loop.walk())
+
+
 _SIGNS = {
     "prefetch by cp.async": lambda op: op.name == "cp_async_wait",
     "copies that stop short": lambda op: op.name == "cp_async" and constant_of(op.operands[4]) is None,
@@ -55,11 +60,18 @@ _SIGNS = {
     "skipped interior mask": _skips_a_mask,
     "widened interior access": lambda op: "edge" in op.attrs,
     "tcgen05": lambda op: op.name == "async_dot" and "tensors" in op.attrs,
+    "TMA store that may meet itself": lambda op: op.attrs.get("meets_itself"),
+    "waiting beside a producer": _waits_beside_a_producer,
     "block-scaled tcgen05": lambda op: op.name == "async_dot" and len(op.operands) > 3,
     "block-scaled mma.sync": lambda op: op.name == "dot" and len(op.operands) > 3,
 }
-_OVERLAP, _GUARD = "variant for overlapping arguments", "variant for a failed guard"
-TRANSFORMATIONS = (*_SIGNS, _OVERLAP, _GUARD)
+_VARIANTS = {
+    "variant for a failed guard": lambda options: not options.guarded,
+    "variant for one tensor passed twice": lambda options: any(a != b and same for a, b, same in options.overlaps),
+    "variant for views of one storage": lambda options: any(not same for _, _, same in options.overlaps),
+    "variant for tiles that overlap": lambda options: any(a == b for a, b, _ in options.overlaps),
+}
+TRANSFORMATIONS = (*_SIGNS, *_VARIANTS)
 
 
 @contextmanager
@@ -71,5 +83,4 @@ def watching():
     if emit.called:
         planned, _, options = emit.call_args.args[:3]
         reached.update(name for op in planned.function.body.walk() for name, shows in _SIGNS.items() if shows(op))
-        if emit.call_count > 1:
-            reached.add(_OVERLAP if options.guarded else _GUARD)
+        reached.update(name for name, shows in _VARIANTS.items() if shows(options))

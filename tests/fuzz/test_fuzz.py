@@ -1,6 +1,7 @@
 """A fixed, quick set of the fuzzer's seeds, and the fuzzer's own machinery. `fuzz.py --help` tells how to run more."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,13 +17,43 @@ def test_seeds_on_the_cpu(python, target, seeds):
 
 def test_fixed_seeds_pass_through_every_transformation(python):
     """A fuzzer that stops reaching a fast path goes on passing, and tests nothing of it."""
-    sweeps = [("sm_90", "dots", "0:70"), ("sm_100", "scaled", "0:12"), ("sm_120", "scaled", "0:8")]
-    reached = set()
+    sweeps = [
+        ("sm_90", "dots", "0:60"),
+        ("sm_90", "ordering", "0:30"),
+        ("sm_90", "attention", "0:8"),
+        ("sm_100", "scaled", "0:12"),
+        ("sm_120", "scaled", "0:8"),
+    ]
+    reached = Counter()
     for target, kind, seeds in sweeps:
         report = python(FUZZ, "--seeds", seeds, "--target", target, "--kind", kind).stdout
-        reached.update(re.findall("runs reached: (.*)", report))
+        reached.update({name: int(count) for count, name in re.findall(r"(\d+) runs reached: (.*)", report)})
     names = python("-c", "import reach; print(*reach.TRANSFORMATIONS, sep='\\n')", cwd=FOLDER).stdout
-    assert reached == set(names.splitlines())
+    assert set(reached) == set(names.splitlines())
+    assert min(reached["loop rotation"], reached["ping_pong"]) >= 4
+
+
+@pytest.mark.parametrize(("refused", "status"), [(2, 0), (3, 1)])
+def test_more_than_a_few_refusals_fail_a_sweep(python, refused, status):
+    driver = f"""
+import sys
+from collections import Counter
+import fuzz
+from trial import REFUSED, Failure
+
+class Refusing:
+    reached, outcomes = Counter(), iter([Failure(REFUSED, "")] * {refused})
+
+    def run(self, program, setup):
+        return next(self.outcomes, None)
+
+sys.argv[1:] = ["--seeds", "0:20", "--target", "sm_80"]
+sys.exit(fuzz.sweep(fuzz._parse(), [Refusing()]))
+"""
+    done = python("-c", driver, cwd=FOLDER, check=False)
+    assert done.returncode == status and f"20 programs in 0 s, {refused * status} failed" in re.sub(
+        r"\d+ s,", "0 s,", done.stdout
+    )
 
 
 @pytest.mark.gpu

@@ -32,7 +32,7 @@ def _scaled(rows: Array, dtype: DType, scales: Array, scale_dtype: DType) -> Arr
     factors = (
         scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32) if scale_dtype.integral else widen(scales, scale_dtype)
     )
-    return values * np.repeat(factors, values.shape[1] // scales.shape[1], axis=1)
+    return values * np.repeat(np.abs(factors), values.shape[1] // scales.shape[1], axis=1)
 
 
 def _dot(op: Op) -> Compute:

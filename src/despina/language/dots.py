@@ -132,6 +132,9 @@ def _unpack_e2m1(packed: tensor, dtype: DType) -> tensor:
 
 
 def _scale_values(scale: tensor, fast_math: bool) -> tensor:
+    if scale.dtype is dtypes.float8e4nv:
+        # The format is UE4M3: block-scaled instructions ignore the top bit, so every other target does too.
+        scale = reinterpret(as_bits(scale) & 0x7F, scale.dtype)
     if scale.dtype.is_floating():
         return convert(scale, dtypes.float32)
     require(scale.dtype.bits == 8, f"an E8M0 scale is one byte, and these are {scale.dtype}", "cast it to `tl.uint8`")
@@ -204,7 +207,7 @@ def dot_scaled(
 ) -> tensor:
     """A dot of block-scaled operands, in the formats "e2m1" (two to a byte), "e4m3", "e5m2", "bf16" and "fp16".
 
-    Scales are E8M0 bytes or E4M3 floats, of shape [M, K / group] and [N, K / group], or None.
+    Scales are E8M0 bytes or unsigned E4M3 floats, of shape [M, K / group] and [N, K / group], or None.
     """
     require(out_dtype is dtypes.float32, f"`dot_scaled` accumulates in fp32, and was asked for {out_dtype}")
     require(len(lhs.shape) == len(rhs.shape) >= 2, f"`dot_scaled` multiplies matrices, and was given {lhs} and {rhs}")
