@@ -43,6 +43,23 @@ def test_a_loop_makes_pythons_turns(backend, dtypes, ranges, leaves):
     assert [last % 2**64 for last in out[:, 1].tolist()] == [sum(last) % 2**64 for last in lasts]
 
 
+@pytest.mark.parametrize("step", [2**30, -(2**30), 2**29 + 7, -(2**28) - 1])
+def test_a_constant_step_stops_at_the_end_of_its_type(backend, step):
+    @despina.jit
+    def kernel(out, ends, STEP: tl.constexpr):
+        case, turns, total = tl.program_id(0), 0, tl.zeros((), tl.int64)
+        for index in range(tl.load(ends + 2 * case), tl.load(ends + 2 * case + 1), STEP):
+            turns += 1
+            total += index
+        tl.store(out + 2 * case, turns)
+        tl.store(out + 2 * case + 1, total)
+
+    ends = [(MIN, MAX), (MAX, MIN), (MAX - 1, MAX), (MIN + 1, MIN), (0, MAX), (0, MIN), (5, 5)]
+    out = torch.zeros(len(ends), 2, dtype=torch.int64, device=backend.device)
+    kernel[(len(ends),)](out, torch.tensor(ends, dtype=torch.int32, device=backend.device), step)
+    assert out.tolist() == [[len(range(*pair, step)), sum(range(*pair, step))] for pair in ends]
+
+
 @pytest.mark.parametrize("backend", ["interpreter", "sm_80"], indirect=True)
 @pytest.mark.parametrize("leaves", [False, True])
 def test_a_step_of_zero_is_an_error(backend, leaves):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from despina.compiler.hidden_parameters import grid_parameter
 from despina.compiler.ptx import integers
@@ -79,17 +80,31 @@ def _may_wrap(stop: Value, step: Value) -> bool:
     return bool(stop.dtype.wrap(furthest) != furthest)
 
 
-def _continuation_limit(emitter: Emitter, start: Value, stop: Value, step: Value) -> Tile:
-    """One step before `stop`, but not before `start`, so it cannot wrap. A turn short of this has another after it."""
-    unsigned = integer_type(step.dtype.bits, signed=False)
+class _LoopTest(NamedTuple):
+    """A loop goes on if its next index, or with `of_current` its present one, stands in `relation` to `limit`."""
+
+    relation: str
+    limit: Tile
+    of_current: bool = False
+
+
+def _loop_test(emitter: Emitter, start: Value, stop: Value, step: Value) -> _LoopTest:
+    unsigned, downward = integer_type(step.dtype.bits, signed=False), is_negative_constant(step)
     first, end, stride = (emitter.tiles[bound] for bound in (start, stop, step))
+    if not _may_wrap(stop, step):
+        return _LoopTest("gt" if downward else "lt", end)
 
     def compute(name: str, *operands: Tile) -> Tile:
         return integer_arithmetic(emitter.writer, name, list(operands), unsigned)
 
-    if is_negative_constant(step):
-        return compute("add", end, compute("min", compute("sub", first, end), compute("neg", stride)))
-    return compute("sub", end, compute("min", compute("sub", end, first), stride))
+    distance = compute("sub", first, end) if downward else compute("sub", end, first)
+    if constant_of(step) is None:
+        # One step before `stop`, but not before `start`, cannot wrap. This spares a division.
+        return _LoopTest("lt", compute("sub", end, compute("min", distance, stride)), of_current=True)
+    # The index after the last may wrap, but equals no earlier one. ptxas unrolls only loops that test the next index.
+    one, size = ([constant(emitter.writer, number, unsigned)] for number in (1, abs(constant_of(step))))
+    turns = compute("add", compute("div", compute("sub", distance, one), size), one)
+    return _LoopTest("ne", compute("add", first, compute("mul", turns, stride)))
 
 
 def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
@@ -101,7 +116,7 @@ def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
         if initial_accumulator := _init_behind(following):
             emitter.homes[initial_accumulator] = words
     relation, dtype = "gt" if is_negative_constant(step) else "lt", start.dtype
-    limit = _continuation_limit(emitter, start, stop, step) if _may_wrap(stop, step) else None
+    test = _loop_test(emitter, start, stop, step)
     (runs,) = compare(writer, emitter.target, relation, [emitter.tiles[start], emitter.tiles[stop]], dtype)
     again, done = writer.label("loop"), writer.label("end")
     writer.statement("bra", done, guard=f"!{runs}")
@@ -114,8 +129,8 @@ def for_loop(emitter: Emitter, op: Op) -> list[Tile]:
             writer.line('.pragma "nounroll";')
         _run(emitter, body, counter.tiles() + carried.tiles())
         index = integer_arithmetic(writer, "add", [*counter.tiles(), emitter.tiles[step]], dtype)
-        tested = [index, emitter.tiles[stop]] if limit is None else [*counter.tiles(), limit]
-        (runs,) = compare(writer, emitter.target, relation, tested, dtype)
+        (tested,) = counter.tiles() if test.of_current else [index]
+        (runs,) = compare(writer, emitter.target, test.relation, [tested, test.limit], dtype)
         carried.assign(body.yields)
         writer.move(*counter.registers, *pack(writer, index, dtype))
         writer.statement("bra", again, guard=runs)
