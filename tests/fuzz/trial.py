@@ -1,14 +1,15 @@
 """One trial of one program, in a process that can be replaced if the trial crashes it or hangs."""
 
 import linecache
-import multiprocessing
+import os
 import re
-import time
 import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+
+from despina.core import workers
 
 # The compiler may refuse a kernel that does not fit. That is reported, and is a failure only if it is common.
 REFUSED = "refused: out of resources"
@@ -76,8 +77,7 @@ def run_trial(program, setup):
     return None
 
 
-def _serve(connection, cache_dir):
-    import reach
+def _set_up(cache_dir):
     import torch
 
     import despina
@@ -85,15 +85,14 @@ def _serve(connection, cache_dir):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", despina.DespinaWarning)
     despina.configure(cache_dir=cache_dir, traceback=True, verify=True)
-    connection.send(None)
-    while True:
-        try:
-            request = connection.recv()
-        except EOFError:
-            return
-        with reach.watching() as reached:
-            failure = run_trial(*request)
-        connection.send((failure, reached))
+
+
+def _watch_trial(program, setup):
+    import reach
+
+    with reach.watching() as reached:
+        failure = run_trial(program, setup)
+    return failure, reached
 
 
 class Worker:
@@ -101,42 +100,23 @@ class Worker:
 
     def __init__(self, cache_dir, timeout):
         self.cache_dir, self.timeout = cache_dir, timeout
-        self.process = self.connection = None
+        path = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+        self.process = workers.Worker({"PYTHONPATH": os.pathsep.join(path)})
+        self.stop = self.process.stop
         self.reached = Counter()
 
-    def _start(self):
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, self.cache_dir), daemon=True)
-        self.process.start()
-        theirs.close()
-        if not self.connection.poll(_STARTUP_SECONDS):
-            raise TimeoutError("a worker did not start")
-        self.connection.recv()
-
-    def stop(self):
-        if self.process is not None:
-            self.process.kill()
-            self.process.join()
-            self.connection.close()
-            self.process = None
-
     def run(self, program, setup):
-        if self.process is None:
-            self._start()
-        self.connection.send((program, setup))
-        began = time.monotonic()
+        if not self.process.is_running:
+            self.process.call("trial:_set_up", self.cache_dir, timeout=_STARTUP_SECONDS)
         try:
-            if self.connection.poll(self.timeout):
-                failure, reached = self.connection.recv()
-                self.reached.update(() if failure else reached)
-                # A fault on a card spoils the context for the rest of the process.
-                if failure and setup.device != "cpu" and re.search("CUDA|cuda", failure.detail):
-                    self.stop()
-                return failure
-            failure = Failure("no result in time", f"it was stopped after {time.monotonic() - began:.0f} s")
-        except (EOFError, OSError):
-            self.process.join()
-            failure = Failure("the process died", f"its exit code was {self.process.exitcode}")
-        self.stop()
+            failure, reached = self.process.call("trial:_watch_trial", program, setup, timeout=self.timeout)
+        except workers.WorkerTimeout as error:
+            return Failure("no result in time", str(error))
+        except workers.WorkerError as error:
+            self.stop()
+            return Failure("the process died", f"{error}\n{error.log[-2000:]}")
+        self.reached.update(() if failure else reached)
+        # A fault on a card spoils the context for the rest of the process.
+        if failure and setup.device != "cpu" and re.search("CUDA|cuda", failure.detail):
+            self.stop()
         return failure

@@ -49,7 +49,7 @@ def explain(
         raise typer.Exit(2) from None
     request, visits = Request(tuple(command), module, compute, dump), []
     with Console(stderr=True).status(f"Running {command[0]} for {targets[0]}") as status:
-        for visit in survey("despina.cli.explain_worker", request, targets):
+        for visit in survey("despina.cli.explain_worker:explain", request, targets):
             visits.append(visit)
             status.update(f"Running {command[0]}: {len(visits)} of {len(targets)} targets done")
     for visit in visits if show_output else [visit for visit in visits if visit.findings.stopped][:1]:

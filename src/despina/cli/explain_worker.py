@@ -1,9 +1,9 @@
 """The entry point of the processes that `despina explain` starts."""
 
-import sys
-
 from despina.cli import program
-from despina.explain.worker import serve
+from despina.explain.findings import TargetFindings
+from despina.explain.worker import Request, serve
 
-if __name__ == "__main__":
-    serve(sys.argv[1], program.run)
+
+def explain(request: Request) -> TargetFindings:
+    return serve(request, program.run)

@@ -16,12 +16,15 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 _KEPT_OUTPUT_BYTES = 16 << 20
 _SECONDS_TO_EXIT = 5
+# What comes before this on a pipe was printed while Python started.
+_GREETING = b"despina-worker\n"
 
 
 def cores() -> int:
@@ -96,11 +99,12 @@ class WorkerTimeout(WorkerError):
 class Worker:
     """Calls functions in another process, which keeps its state between calls, and is started again if it is lost.
 
-    `variables` are added to the environment. Arguments and results are pickled. One thread may call at a time.
+    `variables` are added to the environment, and `folder` is where it runs. Arguments and results are pickled. One
+    thread may call at a time, and any may stop it.
     """
 
-    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
-        self._variables = {"PYTHONIOENCODING": "utf-8", **(variables or {})}
+    def __init__(self, variables: Mapping[str, str] | None = None, folder: str | None = None) -> None:
+        self._variables, self._folder = {"PYTHONIOENCODING": "utf-8", **(variables or {})}, folder
         self._process: Process | None = None
 
     def __enter__(self) -> Worker:
@@ -118,12 +122,12 @@ class Worker:
         popen = (self._process or self._start()).popen
         assert popen.stdin is not None
         # A process that has died shows as the end of its replies.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             _send(popen.stdin, (function, arguments))
         try:
             reply = self._replies.get(timeout=timeout)
         except queue.Empty:
-            raise WorkerTimeout(f"no answer in {timeout:.0f} s", self.stop()) from None
+            raise WorkerTimeout(f"no answer in {timeout:g} s", self.stop()) from None
         if reply is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 popen.wait(_SECONDS_TO_EXIT)
@@ -134,8 +138,16 @@ class Worker:
             raise WorkerError(*failure)
         return result
 
+    def finish(self) -> str:
+        """As `stop`, but an idle process first has a moment to run its exit handlers."""
+        if self._process is not None and (popen := self._process.popen).stdin is not None:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                popen.stdin.close()
+                popen.wait(_SECONDS_TO_EXIT)
+        return self.stop()
+
     def stop(self) -> str:
-        """Gives all that the process printed."""
+        """Kill the process, and give all that it printed."""
         process, self._process = self._process, None
         if process is None:
             return ""
@@ -148,9 +160,11 @@ class Worker:
     def _start(self) -> Process:
         # Run as a script, this file would put its folder first on the path, where its neighbours hide other modules.
         command = [sys.executable, "-u", "-c", f"import runpy; runpy.run_path({__file__!r})['serve']()"]
-        self._process = Process(command, {**os.environ, **self._variables}, piped=True)
+        self._process = Process(command, {**os.environ, **self._variables}, self._folder, piped=True)
         self._replies: queue.Queue[bytes | None] = queue.Queue()
-        threading.Thread(target=_receive, args=(self._process.popen.stdout, self._replies), daemon=True).start()
+        threading.Thread(
+            target=_receive, args=(self._process.popen.stdout, self._replies, _GREETING), daemon=True
+        ).start()
         return self._process
 
 
@@ -160,9 +174,11 @@ def _send(stream: IO[bytes], message: object) -> None:
     stream.flush()
 
 
-def _receive(stream: IO[bytes], messages: queue.Queue[bytes | None]) -> None:
+def _receive(stream: IO[bytes], messages: queue.Queue[bytes | None], greeting: bytes = b"") -> None:
     """None marks the end."""
     with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while greeting and (line := stream.readline()) and not line.endswith(greeting):
+            pass
         while True:
             messages.put(pickle.load(stream))
     messages.put(None)
@@ -174,11 +190,13 @@ def serve() -> None:
     incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    replies.write(_GREETING)
     requests: queue.Queue[bytes | None] = queue.Queue()
 
     def listen() -> None:
         _receive(incoming, requests)
-        # The parent is gone, so nobody would stop a call that hangs.
+        # If the parent is gone, nobody else would stop a call that hangs.
+        time.sleep(_SECONDS_TO_EXIT)
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from despina.core.errors import DespinaError
+from despina.core.workers import cores
 from despina.doctor import processes
 from despina.doctor.probes import interpreter
 from despina.doctor.processes import Job, Outcome
@@ -154,6 +155,6 @@ def survey(python: str, timeout: float, progress: Callable[[str], None]) -> Envi
     jobs = {component.module: job("import", *component.modules) for component in present}
     jobs["libraries"] = job("libraries")
     progress(f"Importing {', '.join(component.layer for component in present)}")
-    environment.imports = dict(processes.run_all(jobs, max(2, processes.cores())))
+    environment.imports = dict(processes.run_all(jobs, max(2, cores())))
     environment.system_libraries = environment.imports.pop("libraries").answers.get("libraries", {})
     return environment

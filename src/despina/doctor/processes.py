@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,12 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import despina
+from despina.core.workers import Process, describe_status
 from despina.doctor.logs.text import plain
 from despina.doctor.probes.interpreter import ANSWER_MARK, is_alias
 
 _Key = TypeVar("_Key")
 _POLL_SECONDS = 0.01
-_KEPT_BYTES = 16 << 20
+# The status that a shell gives a command which it cannot find.
+_NOT_STARTED = 127
 # Libraries make these folders as they are imported.
 _SCRATCH_VARIABLES = (
     "TMPDIR",
@@ -56,17 +56,7 @@ class Outcome(NamedTuple):
     def ending(self) -> str:
         if self.status is None:
             return f"was stopped after {self.seconds:.0f} s"
-        if self.status < 0:
-            return f"was killed by {_signal_name(-self.status)}"
-        return f"exited with status {self.status}"
-
-
-def _signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return describe_status(self.status)
 
 
 def own_module(name: str, *arguments: str) -> list[str]:
@@ -101,33 +91,24 @@ def run_all(jobs: Mapping[_Key, Job], at_once: int) -> Iterator[tuple[_Key, Outc
 class _Child:
     def __init__(self, job: Job) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="despina-doctor-", ignore_cleanup_errors=True)
-        # Not a pipe, which a grandchild could hold open for ever.
-        self.output = tempfile.TemporaryFile()  # noqa: SIM115
         self.start, self.timeout = time.monotonic(), job.timeout
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: Process | None = None
+        self.refusal = ""
         try:
-            self.process = subprocess.Popen(
-                job.command,
-                stdin=subprocess.DEVNULL,
-                stdout=self.output,
-                stderr=subprocess.STDOUT,
-                cwd=self.folder.name,
-                env=_variables(self.folder.name) | dict(job.variables),
-                start_new_session=True,
-            )
+            self.process = Process(job.command, _variables(self.folder.name) | dict(job.variables), self.folder.name)
         except OSError as error:
-            self.output.write(str(error).encode())
+            self.refusal = str(error)
+
+    def status(self) -> int | None:
+        return self.process.popen.poll() if self.process else _NOT_STARTED
 
     def is_over(self) -> bool:
-        return not self.process or self.process.poll() is not None or time.monotonic() > self.start + self.timeout
+        return self.status() is not None or time.monotonic() > self.start + self.timeout
 
     def finish(self) -> Outcome:
-        status, seconds = self.process.poll() if self.process else 127, time.monotonic() - self.start
-        if self.process:
-            _end(self.process)
-        with self.output, self.folder:
-            self.output.seek(max(0, self.output.seek(0, os.SEEK_END) - _KEPT_BYTES))
-            lines = self.output.read().decode(errors="replace").splitlines()
+        status, seconds = self.status(), time.monotonic() - self.start
+        with self.folder:
+            lines = (self.process.stop() if self.process else self.refusal).splitlines()
         answers: dict[str, Any] = {}
         for line in lines:
             if line.startswith(ANSWER_MARK):
@@ -135,16 +116,6 @@ class _Child:
                     answers |= json.loads(line.removeprefix(ANSWER_MARK))
         output = "\n".join(line for line in lines if line and not line.startswith(ANSWER_MARK))
         return Outcome(status, plain(output), answers, seconds)
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """With whatever it started. A process that is stuck in the GPU's driver cannot be killed, and is left."""
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        if hasattr(os, "killpg"):
-            os.killpg(process.pid, signal.SIGKILL)
-        else:
-            process.kill()
-        process.wait(5)
 
 
 def _variables(scratch: str) -> dict[str, str]:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import pickle
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
+from despina.core.workers import Worker, WorkerError, cores
 from despina.explain.findings import TargetFindings
 from despina.explain.worker import Request
 
@@ -26,32 +21,23 @@ class Visit(NamedTuple):
     output: str
 
 
-def survey(worker_module: str, request: Request, targets: Sequence[str]) -> Iterator[Visit]:
-    """In the order of `targets`. `worker_module` passes its one argument to `worker.serve`."""
-    executor = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES))
-    try:
-        yield from executor.map(lambda target: _visit(worker_module, request, target), targets)
-    finally:
-        executor.shutdown(cancel_futures=True)
-
-
-def _visit(worker_module: str, request: Request, target: str) -> Visit:
+def survey(function: str, request: Request, targets: Sequence[str]) -> Iterator[Visit]:
+    """In the order of `targets`. `function` is named as `Worker.call` wants, and passes `request` to `worker.serve`."""
     # Matplotlib must open no window, as nobody would be there to close it.
-    environment = {**os.environ, "DESPINA_TARGET": target, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "Agg"}
-    with tempfile.TemporaryDirectory(prefix="despina-") as folder:
-        Path(folder, "request").write_bytes(pickle.dumps(request))
-        done = subprocess.run(
-            [sys.executable, "-u", "-m", worker_module, folder],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            check=False,
-        )
+    workers = [
+        Worker({"DESPINA_TARGET": target, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "Agg"}) for target in targets
+    ]
+
+    def visit(worker: Worker, target: str) -> Visit:
         try:
-            return Visit(pickle.loads(Path(folder, "findings").read_bytes()), done.stdout)
-        except (OSError, EOFError):
-            stopped = f"its process ended with status {done.returncode}"
-            return Visit(TargetFindings(target, stopped=stopped), done.stdout)
+            return Visit(worker.call(function, request), worker.finish())
+        except WorkerError as error:
+            return Visit(TargetFindings(target, stopped=str(error)), worker.stop() + error.log)
+
+    executor = ThreadPoolExecutor(min(cores(), _MAX_PROCESSES))
+    try:
+        yield from executor.map(visit, workers, targets)
+    finally:
+        executor.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.stop()

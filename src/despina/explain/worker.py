@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-import pickle
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -35,9 +33,7 @@ class Request(NamedTuple):
     dump: bool
 
 
-def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) -> None:
-    """Reads the file `request` in `folder`, and writes `findings` beside it."""
-    request: Request = pickle.loads(Path(folder, "request").read_bytes())
+def serve(request: Request, run_program: Callable[[str, Sequence[str], bool], None]) -> TargetFindings:
     target = settings.current().target
     assert target is not None
     results = Results(request.compute_all)
@@ -61,7 +57,7 @@ def serve(folder: str, run_program: Callable[[str, Sequence[str], bool], None]) 
             said = f"status {ending.code}" if isinstance(ending.code, int) else f'"{ending.code}"'
             findings.stopped = f"it exited with {said}"
     findings.kernels, findings.not_computed = recorder.kernels(request.dump), results.not_computed
-    Path(folder, "findings").write_bytes(pickle.dumps(findings))
+    return findings
 
 
 def _note_stop(findings: TargetFindings, kind: type[BaseException], error: BaseException, frames: Any) -> None:

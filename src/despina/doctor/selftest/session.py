@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from despina.core import settings
 from despina.core.errors import DespinaError
 from despina.core.targets import target_named
+from despina.core.workers import cores
 from despina.doctor import processes
 from despina.doctor.findings import Finding, Fix, Report, Row, listed
 from despina.doctor.logs.text import last_exception
@@ -108,7 +109,7 @@ def selftest(target: str | None, only: Sequence[str], timeout: float, progress: 
     names = [name for name in chosen if _capability(name) in ("", *capabilities)]
     if not names:
         raise DespinaError(f"{place['target']} does not have {listed(chosen, 'or')}")
-    at_once = min(processes.cores(), place.get("room", _MAX_WORKERS), _MAX_WORKERS)
+    at_once = min(cores(), place.get("room", _MAX_WORKERS), _MAX_WORKERS)
     runner = _Runner(bool(card), wanted if card else place["target"], timeout, at_once, progress)
 
     skipped = {name: reason for name in names if (reason := _reason_to_skip(name, disabled))}
