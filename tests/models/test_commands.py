@@ -1,5 +1,10 @@
 """A real model, through the library and the commands."""
 
+import re
+import signal
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -7,6 +12,7 @@ from typer.testing import CliRunner
 
 from despina import models
 from despina.cli.commands import app
+from despina.models.checkpoints import staging, writer
 
 
 def despina(*arguments):
@@ -62,3 +68,60 @@ def test_a_mistake_gets_one_plain_message(small, tmp_path, arguments, complaint)
     small(num_hidden_layers=1).save_pretrained(tmp_path)
     result = despina(*(argument.format(tmp_path) for argument in arguments))
     assert result.exit_code == 2 and result.stderr.startswith("despina: ") and complaint in result.stderr
+
+
+@pytest.fixture
+def quantize(small, tmp_path):
+    small(num_hidden_layers=1).save_pretrained(tmp_path / "original")
+    options = "--weights", "fp8", "--shard-size", 1e-5
+    return lambda output: despina("quantize", tmp_path / "original", *options, "-o", tmp_path / output)
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_leaves_nothing_and_gives_one_line(quantize, tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(writer, "_copy_companions", lambda *_: signal.raise_signal(ending))
+    handler, result = signal.getsignal(ending), quantize("some/new/folder")
+    assert result.exit_code == 128 + ending and signal.getsignal(ending) == handler
+    assert re.fullmatch(f"despina: stopped by {ending.name}; .* was not written", result.stderr.strip())
+    assert names_in(tmp_path) == ["original"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a limit on the size of files stands for a full disk")
+def test_a_full_disk_leaves_nothing_and_gives_one_line(quantize, tmp_path):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        result = quantize("new")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.exit_code == 2 and re.fullmatch("despina: could not write .*too large.*", result.stderr.strip())
+    assert names_in(tmp_path) == ["original"]
+
+
+def test_a_run_removes_what_killed_runs_left_and_spares_the_living(quantize, tmp_path):
+    for name, file in ((".new", "0"), (".another", ".despina-lock"), (".not-ours", "0")):
+        (folder := tmp_path / f"{name}.0123abcd.partial").mkdir()
+        (folder / file).touch()
+    with staging.staged(tmp_path / "living") as living:
+        (living / "shard").touch()
+        assert quantize("new").exit_code == 0
+    assert names_in(tmp_path) == [".not-ours.0123abcd.partial", "living", "new", "original"]
+    assert names_in(tmp_path / "living") == ["shard"]
+
+
+def test_the_manuals_examples_run(small, smollm, tmp_path, capsys):
+    """With a small model in place of each that they name."""
+    small(num_hidden_layers=1, vocab_size=49152).save_pretrained(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+    names = {"tokenizer": transformers.AutoTokenizer.from_pretrained(smollm), "prompt_ids": [1, 2, 3]}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        if "openai.OpenAI" not in example:
+            example = re.sub(r'(from_pretrained|load)\("[^"]+"', r"\1(folder", example).replace('"cuda"', '"cpu"')
+            exec(example.replace("max_tokens=200", "max_tokens=2"), names := names | {"folder": tmp_path})
+    assert "linear, nvfp4" in capsys.readouterr().out and names["decoder"].length == 4

@@ -29,7 +29,7 @@ def our_weights(folder):
     """Under the names of transformers' Llama."""
     weights = {}
     for number, layer in enumerate(models.load(folder, device="cpu").model.layers):
-        q, k, v = layer.self_attn.qkv_proj.weight.dequantize().split([128, 64, 64])
+        q, k, v = layer.self_attn.qkv_proj.weight.dequantize().split([32 * n for n in layer.self_attn.heads])
         gate_up = layer.mlp.gate_up_proj.weight.dequantize()
         found = {
             "self_attn.q": q,
@@ -47,7 +47,7 @@ def our_weights(folder):
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize("format", ops.FORMATS)
 def test_the_library_reads_what_we_write(small, rounded, assert_same_logits, tmp_path, format):
-    original = small(dtype=torch.bfloat16)
+    original = small(dtype=torch.bfloat16, num_key_value_heads=4)
     original.save_pretrained(tmp_path / "original")
     models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", format, shard_bytes=100_000)
     assert len(list((tmp_path / "new").glob("model-*-of-*.safetensors"))) > 1
@@ -122,6 +122,66 @@ def test_experts_are_written_as_linear_layers(small, rounded, assert_same_logits
     theirs = BaseCompressor.get_value_from_registry(config["format"]).decompress(fields, scheme)["weight"]
     (down,) = [each[3] for name, each in wanted.model.layers[1].named_parameters() if name.endswith("down_proj")]
     torch.testing.assert_close(theirs.float(), down.T if family == "gpt_oss" else down, **BF16)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "keep", "opens"),
+    [
+        *[("mixtral", format, (), format in ("fp8", "mxfp4", "int4")) for format in ops.FORMATS],
+        ("mixtral", "nvfp4", ["experts"], True),
+        ("mixtral", "int4", ["layers.0"], True),
+        ("granitemoe", "fp8", (), False),
+        ("granitemoe", "nvfp4", ["experts"], True),
+        ("gpt_oss", "mxfp4", (), False),
+        ("llama4_text", "fp8", (), False),
+    ],
+)
+def test_transformers_reads_experts_rightly_or_refuses(
+    small, assert_same_logits, tmp_path, family, format, keep, opens
+):
+    # Every token uses every expert, so that no rounding changes a route.
+    sizes = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_key_value_heads": 4, "intermediate_size_mlp": 128}
+    original = small(family, torch.bfloat16, **sizes)
+    original.save_pretrained(tmp_path / "original", save_original_format=format != "mxfp4")
+    written = models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", format, keep=keep)
+    ours = models.load(tmp_path / "new", device="cpu")
+    assert_same_logits(ours, original, 0.4)
+    assert written.opens_in_transformers == opens
+    if opens:
+        assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "new"), ours, 0.03)
+    else:
+        with pytest.raises(ValueError, match="would load these experts wrongly"):
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "new")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "format", "keep", "left"),
+    [
+        ("llama", {}, "fp8_block", (), {"q_proj", "k_proj", "v_proj"}),
+        ("llama", {"head_dim": 64, "intermediate_size": 192}, "fp8_block", (), {"gate_proj", "up_proj"}),
+        ("phi3", {}, "fp8_block", (), {"qkv_proj"}),
+        ("mixtral", {"head_dim": 64, "intermediate_size": 192}, "fp8_block", (), {"experts"}),
+        ("llama", {}, "fp8", ["k_proj"], {"q_proj", "v_proj"}),
+    ],
+)
+def test_what_vllm_would_refuse_is_left_and_named(small, tmp_path, family, changes, format, keep, left):
+    small(family, num_hidden_layers=1, **changes).save_pretrained(tmp_path / "original")
+    written = models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", format, keep=keep)
+    assert {name.rpartition(".")[2] for name in written.left} == left
+    tensors = load_file(tmp_path / "new" / "model.safetensors")
+    assert {tensor.dtype for name, tensor in tensors.items() if left & set(name.split("."))} == {torch.float32}
+
+
+def test_a_weight_of_zeros_is_written_and_one_with_nan_is_not(small, assert_same_logits, tmp_path):
+    (model := small(num_hidden_layers=1)).model.layers[0].mlp.down_proj.weight.zero_()
+    model.save_pretrained(tmp_path / "original")
+    for format in ops.FORMATS:
+        models.quantize_checkpoint(tmp_path / "original", tmp_path / format, format, keep=["self_attn"])
+        assert_same_logits(models.load(tmp_path / format, device="cpu"), model)
+    model.model.layers[0].mlp.down_proj.weight[0, 0] = torch.nan
+    model.save_pretrained(tmp_path / "original")
+    with pytest.raises(models.CheckpointError, match=r"down_proj\.weight holds NaN"):
+        models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", "fp8")
 
 
 def test_a_layer_that_is_not_in_whole_groups_is_left_and_named(small, tmp_path):

@@ -1,6 +1,8 @@
 """`Decoder` against a whole forward pass: transformers' own on the CPU, and the CPU path's for the kernels."""
 
 import copy
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import transformers
 import despina
 from despina import models, ops
 from despina.bench.operators import decoding
-from despina.models.replacement import FUSED_FAMILIES
+from despina.models.fusion import FUSED_FAMILIES
 
 THREE_FAMILIES = ("llama", "gpt_oss", "granitemoe")
 
@@ -21,18 +23,20 @@ def mixtures(model):
 def decoded(model, prompt, steps, sampling):
     """The whole sequence, the logits that follow the prompt and each later token, and every token's experts."""
     routes = torch.zeros(len(mixtures(model)), len(prompt), 2, dtype=torch.int64, device=model.device)
-    for block, latest in zip(mixtures(model), routes):
+    layers, experts = itertools.cycle(routes), ops.experts
 
-        def record(_, arguments, latest=latest):
-            latest[: len(arguments[1])] = arguments[1]
+    def record(x, indices, *rest, **named):
+        next(layers)[: len(indices)] = indices
+        return experts(x, indices, *rest, **named)
 
-        block.experts.register_forward_pre_hook(record)
-    decoder = models.Decoder(model, len(prompt) + steps, sampling)
-    sequence, logits, chosen = list(prompt), [decoder.feed(prompt).clone()], [routes.clone()]
-    for _ in range(steps):
-        sequence.append(int(decoder.token))
-        logits.append(decoder.step().clone())
-        chosen.append(routes[:, :1].clone())
+    # The decoder refuses a model that has hooks.
+    with mock.patch.object(ops, "experts", record):
+        decoder = models.Decoder(model, len(prompt) + steps, sampling)
+        sequence, logits, chosen = list(prompt), [decoder.feed(prompt).clone()], [routes.clone()]
+        for _ in range(steps):
+            sequence.append(int(decoder.token))
+            logits.append(decoder.step().clone())
+            chosen.append(routes[:, :1].clone())
     return torch.tensor([sequence]), torch.stack(logits).cpu(), torch.cat(chosen, 1).cpu()
 
 

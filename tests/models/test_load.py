@@ -57,7 +57,7 @@ def int4_parts(random, shape, group):
     outputs, inputs = shape
     groups = (inputs // group, outputs)
     scales = random.uniform(0.005, 0.015, groups).astype(np.float16)
-    return random.integers(0, 16, (inputs, outputs)), random.integers(1, 16, groups), scales
+    return random.integers(0, 16, (inputs, outputs)), random.integers(0, 16, groups), scales
 
 
 def gptq(group=GROUP, less=1, symmetric=False, order=None):
@@ -70,7 +70,7 @@ def gptq(group=GROUP, less=1, symmetric=False, order=None):
             group_of = (np.random.default_rng(0) if order == "shared" else random).permutation(group_of)
         tensors = {
             "qweight": in_words(codes.T).T,
-            "qzeros": in_words(zeros - less),
+            "qzeros": in_words(zeros) - np.int32(less * 0x11111111),
             "scales": scales,
             "g_idx": group_of,
         }
@@ -94,6 +94,11 @@ KINDS = {
     "block fp8": ("fp8_block", block_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
     "gptq": ("int4", gptq(), GPTQ),
     "gptq v2": ("int4", gptq(less=0), GPTQ | {"checkpoint_format": "gptq_v2"}),
+    "gptq v2, as GPTQModel names it": (
+        "int4",
+        gptq(less=0),
+        GPTQ | {"format": "gptq_v2", "rotation": None, "meta": {}},
+    ),
     "gptq symmetric by row": ("int4", gptq(-1, symmetric=True), GPTQ | {"sym": True, "group_size": -1}),
     "gptq in one activation order": ("int4", gptq(order="shared"), GPTQ | {"desc_act": True}),
     "gptq in many activation orders": ("int4", gptq(order="each"), GPTQ | {"desc_act": True}),
@@ -177,6 +182,9 @@ def test_gpt_oss_mxfp4_equals_transformers_expansion(small, assert_same_logits, 
     replaced = models.report(models.load(tmp_path, "fp8", device="cpu")).replaced
     assert replaced["model.layers.0.mlp.experts"] == "experts, mxfp4"
     assert replaced["model.layers.0.self_attn.o_proj"] == "linear, fp8"
+    edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.mlp.experts.down_proj_scales"][0, 0].fill_(255))
+    with pytest.raises(models.CheckpointError, match="block scale that is NaN"):
+        models.load(tmp_path, device="cpu")
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "mixtral", "gpt_oss", "gpt2"])
@@ -231,6 +239,20 @@ def test_a_damaged_or_mismatched_file_is_named(small, tmp_path, fault):
 UP = "model.layers.0.mlp.up_proj"
 
 
+def one_scale(field, value):
+    def edit(tensors):
+        scales = tensors[f"{UP}.{field}"].float()
+        scales.view(-1)[0] = value
+        tensors[f"{UP}.{field}"] = scales.to(tensors[f"{UP}.{field}"].dtype)
+
+    return edit
+
+
+def smear(tensors):
+    """What AutoGPTQ makes of a zero point of 0 in the sixth place of a word."""
+    tensors[f"{UP}.qzeros"].fill_(0x66666666)[0, 0] |= -1 << 20
+
+
 @pytest.mark.parametrize(
     ("kind", "edit", "complaint"),
     [
@@ -241,6 +263,25 @@ UP = "model.layers.0.mlp.up_proj"
         ("block fp8", lambda t: t.update({f"{UP}.weight_scale_inv": torch.ones(4, 2)}), "not per tensor, per row or"),
         ("block fp8", lambda t: t.update({f"{UP}.weight": t[f"{UP}.weight"].view(torch.int8)}), "holds I8 codes"),
         ("gptq", lambda t: t[f"{UP}.g_idx"].zero_(), "groups do not have 32 columns"),
+        ("gptq", smear, "AutoGPTQ overwrote"),
+        ("gptq", lambda t: t.update({f"{UP}.weight": torch.ones(256, 128)}), "also there in full"),
+        ("gptq", one_scale("scales", np.nan), "block scale that is NaN"),
+        ("awq", lambda t: t[f"{UP}.scales"].zero_(), "zero where the codes are not"),
+        ("gptq in one activation order", lambda t: t.pop(f"{UP}.g_idx"), "lacks its g_idx"),
+        ("block fp8", one_scale("weight_scale_inv", np.inf), "block scale that is infinite"),
+        ("block fp8", one_scale("weight_scale_inv", 0), "zero where the codes are not"),
+        ("block fp8", lambda t: t.update({f"{UP}.weight_scale_inv": torch.ones(1, 1)}), r"call for \[2, 1\]"),
+        ("modelopt fp8", one_scale("weight_scale", -1), "scale that is negative"),
+        ("modelopt fp8", lambda t: t.update({f"{UP}.weight_zero_point": torch.ones(1)}), "has no use for"),
+        ("modelopt nvfp4", one_scale("weight_scale", np.nan), "block scale that is NaN"),
+        ("modelopt nvfp4", one_scale("weight_scale_2", 0), "zero where the codes are not"),
+        ("modelopt nvfp4", {"quant_algo": "NVFP4_SVD"}, "quant_algo = 'NVFP4_SVD'"),
+        ("gptq", {"rotation": "hadamard"}, "rotation = 'hadamard'"),
+        ("gptq", {"a_future_setting": 3}, "a_future_setting = 3"),
+        ("gptq", {"dynamic": {"+:.*up_proj": {"bits": 8}}}, "up_proj.bits = 8"),
+        ("gptq", {"sym": True}, "zero point other than 8"),
+        ("gptq", {"format": "gptq", "checkpoint_format": "gptq_v2"}, "correct one"),
+        ("awq", {"group_size": 64}, "settings say one for each 64"),
         ("gptq", {"bits": 8}, "bits = 8"),
         ("awq", {"version": "gemv"}, "version = 'gemv'"),
         ("awq", {"quant_method": "bitsandbytes"}, "quant_method = 'bitsandbytes'"),
@@ -255,6 +296,39 @@ def test_a_quantisation_that_cannot_be_read_rightly_is_refused(small, tmp_path, 
         edit_tensors(tmp_path / "packed", edit)
     with pytest.raises(models.CheckpointError, match=complaint):
         models.load(tmp_path / "packed", device="cpu")
+
+
+def test_scales_that_only_look_odd_are_read(small, tmp_path):
+    def erase_a_block(tensors):
+        tensors[f"{UP}.weight"].view(torch.uint8)[:128] = tensors[f"{UP}.weight_scale_inv"][0] = 0
+
+    for kind, edit in (("block fp8", erase_a_block), ("awq", one_scale("scales", -0.5))):
+        write_both(small(num_hidden_layers=1), tmp_path / kind, kind)
+        edit_tensors(tmp_path / kind / "packed", edit)
+        gate_up = models.load(tmp_path / kind / "packed", device="cpu").model.layers[0].mlp.gate_up_proj
+        assert gate_up.weight.dequantize()[1, :GROUP].remainder(0.5).eq(0).all()
+
+
+def test_the_files_beside_config_json_count_too(small, assert_same_logits, tmp_path):
+    reference, folder = write_both(small(num_hidden_layers=1), tmp_path, "gptq v2"), tmp_path / "packed"
+    edit_config(folder, quantization_config=GPTQ)
+    (folder / "quantize_config.json").write_text(json.dumps(KINDS["gptq v2"][2]))
+    assert_same_logits(models.load(folder, device="cpu"), reference)
+    for name, content, complaint in (
+        ("quantize_config.json", GPTQ | {"rotation": "random"}, "quantize_config.json has rotation"),
+        ("adapter_config.json", {}, "also holds an adapter"),
+    ):
+        (folder / "adapter_model.safetensors").touch()
+        (folder / name).write_text(json.dumps(content))
+        with pytest.raises(models.CheckpointError, match=complaint):
+            models.load(folder, device="cpu")
+
+
+def test_a_configuration_means_what_it_does_to_transformers(small, assert_same_logits, tmp_path):
+    reference = small("ministral", sliding_window=5, layer_types=["full_attention", "sliding_attention"])
+    reference.save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="mistral")
+    assert_same_logits(models.load(tmp_path, device="cpu"), reference)
 
 
 def test_a_missing_expert_is_named(small, tmp_path):

@@ -10,7 +10,7 @@ from transformers.activations import ACT2FN
 
 from despina import models, ops
 from despina.models import recognition
-from despina.models.replacement import FUSED_FAMILIES
+from despina.models.fusion import FUSED_FAMILIES
 
 OTHER_FAMILIES = ("gpt2", "gemma2", "phi3", "olmo2", "deepseek_v3", "gpt_neo")
 

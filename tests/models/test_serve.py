@@ -18,6 +18,7 @@ import transformers
 
 import despina
 from despina import models
+from despina.models.serving import requests
 from despina.models.serving import server as serving
 
 CONTEXT = 200
@@ -114,6 +115,8 @@ def test_a_request_joins_one_in_flight_and_bad_ones_harm_neither(client, ask, gr
         {"temperature": float("nan")},
         {"top_p": 2},
         {"n": 2},
+        {"seed": 1, "temperature": 1},
+        {"tools": [{"type": "function", "function": {"name": "unknown_to_the_template"}}]},
         {"stop": [""]},
         {"generation_config": "{}"},
     ]
@@ -133,7 +136,7 @@ def test_each_request_has_its_own_sampling(ask, greedy):
         return {ask(QUESTIONS[1], **options).choices[0].message.content for _ in range(2)}
 
     assert len(answers(temperature=2)) == 2
-    for options in ({}, {"temperature": 1e-30}, {"temperature": 2, "top_p": 0}):
+    for options in ({"seed": 1}, {"temperature": 1e-30}, {"temperature": 2, "top_p": 0}):
         assert answers(**options) == {greedy(QUESTIONS[1], 8)}
     assert len(answers(temperature=2, extra_body={"top_k": 10**30})) == 2
 
@@ -161,6 +164,14 @@ def test_completions_the_list_of_models_and_a_client_that_leaves(client, ask, fo
         chunk.choices[0].text for chunk in client.completions.create(stream=True, **options) if chunk.choices
     )
     assert whole.usage.completion_tokens == 5 and whole.choices[0].text == streamed
+
+
+def test_every_field_of_a_message_reaches_the_template():
+    call = {"function": {"name": "add", "arguments": '{"a": 1}'}}
+    message = {"role": "assistant", "name": "Ada", "content": "Adding.", "tool_calls": [call], "refusal": None}
+    given = requests.Chat.model_validate({"messages": [message]}).content()["messages"]
+    (got,) = serving._ChatHandler.get_processor_inputs_from_messages(given, None)
+    assert (got["name"], got["content"], got["tool_calls"][0]["function"]["arguments"]) == ("Ada", "Adding.", {"a": 1})
 
 
 def test_a_port_in_use_and_too_long_a_context_are_named(folder):

@@ -1,6 +1,7 @@
 """What the commands on models share: their options, their progress bar and how they fail."""
 
 import contextlib
+import signal
 from collections.abc import Callable, Iterator
 from typing import Annotated
 
@@ -31,6 +32,36 @@ def failing_plainly() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+class _Stopped(BaseException):
+    """Like `KeyboardInterrupt`, it passes the handlers that are meant for errors."""
+
+
+@contextlib.contextmanager
+def stopping_cleanly(outcome: str) -> Iterator[None]:
+    """Turns a signal to end into an exception, so that the work can tidy up, and then into one line."""
+
+    def stop(number: int, _: object) -> None:
+        # A second signal must not cut the tidying short.
+        for each in handlers:
+            signal.signal(each, signal.SIG_IGN)
+        raise _Stopped(signal.Signals(number))
+
+    endings = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    # `nohup` has its command ignore SIGHUP.
+    handlers = {each: handler for each in endings if (handler := signal.getsignal(each)) != signal.SIG_IGN}
+    try:
+        for each in handlers:
+            signal.signal(each, stop)
+        yield
+    except _Stopped as stopped:
+        (cause,) = stopped.args
+        typer.echo(f"despina: stopped by {cause.name}; {outcome}", err=True)
+        raise typer.Exit(128 + cause) from None
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+
+
 @contextlib.contextmanager
 def progress_bar(doing: str, transient: bool = False) -> Iterator[Callable[[int, int], None]]:
     """On standard error. It appears with the first report, so after any download and its own bars."""
@@ -47,6 +78,10 @@ def progress_bar(doing: str, transient: bool = False) -> Iterator[Callable[[int,
 
     try:
         yield advance
+    except BaseException:
+        # The error's line is then all that remains.
+        bar.live.transient = True
+        raise
     finally:
         if bar.live.is_started:
-            bar.stop()
+            bar.live.stop()

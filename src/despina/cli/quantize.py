@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from despina.cli.modelling import FORMATS_HELP, Device, Model, failing_plainly, progress_bar
+from despina.cli.modelling import FORMATS_HELP, Device, Model, failing_plainly, progress_bar, stopping_cleanly
 
 
 def quantize(
@@ -20,7 +20,7 @@ def quantize(
     device: Device = None,
 ) -> None:
     """Write a model's weights in FP8, FP4 or INT4, as a compressed-tensors checkpoint."""
-    with failing_plainly():
+    with failing_plainly(), stopping_cleanly(f"{output} was not written"):
         from despina.models import quantize_checkpoint
         from despina.models.loading import usable_device
         from despina.models.reports import size_text
@@ -29,6 +29,8 @@ def quantize(
         with progress_bar("Quantising") as progress:
             written = quantize_checkpoint(model, output, weights, progress=progress, **options)
     if written.left:
-        left = f"{len(written.left)} layers that compressed-tensors cannot hold in {weights}"
+        left = f"{len(written.left)} layers that compressed-tensors or vLLM cannot hold in {weights}"
         typer.echo(f"Left unquantised: {left}, such as {written.left[0]}")
+    if not written.opens_in_transformers:
+        typer.echo(f"transformers cannot read this model's experts in {weights}, and will refuse this checkpoint")
     typer.echo(f"Wrote {output}: {size_text(written.bytes_before)} -> {size_text(written.bytes_after)}")

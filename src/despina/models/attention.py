@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingConfig
-from transformers.masking_utils import prepare_padding_mask, sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingConfig, PreTrainedModel
 
 from despina import ops
+from despina.models import fusion, inspection, masks
 from despina.models.errors import ModelError
 
 # transformers takes a name with "flash" in it for a kernel to download.
@@ -19,22 +19,39 @@ NAME = "despina"
 # Until 5.17 the attention function gets the paged cache. Later it gets keys and values that were gathered from it.
 HANDS_OVER_PAGES = not hasattr(ContinuousBatchingConfig, "auto_switch_to_flash")
 _LARGEST_HEAD = 256
+# These compute what the mask says. FlashAttention finds packed sequences by rules of its own.
+_BY_THE_MASK = ("eager", "sdpa", "flex_attention", NAME)
 
 
 def why_not(model: nn.Module) -> str | None:
     """Why the model has to keep its own attention, if it does."""
-    if not getattr(model, "_supports_attention_backend", False) or not getattr(model, "_supports_flash_attn", False):
-        return "it does not go through transformers' attention interface"
+    for part in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
+        if not part._supports_attention_backend or not part._supports_flash_attn:
+            return "it does not go through transformers' attention interface"
+        if (name := part.config._attn_implementation).removeprefix("paged|") not in _BY_THE_MASK:
+            return f"it is set to {name!r}, which may compute anything; load the model with attn_implementation='sdpa'"
+        if part.config.output_attentions:
+            return "its configuration asks for the attention weights"
     blocks = [module for module in model.modules() if hasattr(module, "is_causal")]
     if any(getattr(block, "head_dim", 0) > _LARGEST_HEAD for block in blocks):
         return f"its heads have more than {_LARGEST_HEAD} elements"
+    for kind in {type(block) for block in blocks}:
+        # Such a block leaves part of its work, such as a choice of keys, to any function that it does not know.
+        if "sdpa" in inspection.strings_in(kind):
+            return f"what a {kind.__name__} computes depends on the name of the attention function"
     return None
+
+
+def is_fused_family(model: nn.Module) -> bool:
+    """A model with code of its own may use a known name for something else."""
+    is_known = type(model.base_model).__module__.startswith("transformers.models.")
+    return model.config.model_type in fusion.FUSED_FAMILIES and is_known and not why_not(model)
 
 
 def install(model: nn.Module) -> None:
     for name in (NAME, f"paged|{NAME}"):
         AttentionInterface.register(name, attend)
-    AttentionMaskInterface.register(NAME, _mask)
+    AttentionMaskInterface.register(NAME, masks.create)
     model.set_attn_implementation(NAME)
     if not HANDS_OVER_PAGES and hasattr(type(model), "init_continuous_batching"):
         model.init_continuous_batching = functools.partial(_init_batching, model)
@@ -53,28 +70,6 @@ def _init_batching(
         model.config._attn_implementation = NAME
 
 
-def _mask(*, q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: int = 0, **given: Any) -> torch.Tensor | None:
-    """A plain causal mask becomes the keys' padding alone, [batch, 1, 1, keys] or None, so memory stays linear.
-
-    Any other is spelled out for each query.
-    """
-    config, local = given.get("config"), given.get("local_size")
-    # A sliding layer passes its window to the attention function, as FlashAttention needs it to.
-    window_is_passed = local is None or (local == getattr(config, "sliding_window", None) and not _chunked(config))
-    aligned = isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length
-    # One query's row of a whole mask looks like padding, so padding alone must say all there is for one query.
-    unambiguous = q_length > 1 or local is None or kv_length <= local
-    if given.get("allow_is_causal_skip", True) and window_is_passed and aligned and unambiguous:
-        padding = prepare_padding_mask(given.get("attention_mask"), kv_length, kv_offset)
-        return None if padding is None else padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    given["allow_is_causal_skip"] = False
-    return sdpa_mask(q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset, **given)
-
-
-def _chunked(config: Any) -> bool:
-    return getattr(config, "attention_chunk_size", None) is not None
-
-
 def attend(
     module: nn.Module,
     query: torch.Tensor,
@@ -83,7 +78,6 @@ def attend(
     attention_mask: torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     is_causal: bool | None = None,
@@ -93,20 +87,24 @@ def attend(
     if batch.get("output_attentions"):
         raise ModelError("Despina's attention never forms its weights; use a model that is not optimised to see them")
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    window = None if sliding_window is None else (sliding_window - 1, 0 if causal else sliding_window - 1)
     options: dict[str, Any] = {"scale": scaling, "sinks": s_aux, "softcap": softcap}
     if "write_index" in batch:
+        window = masks.causal_window(_scheduled_window(module))
         return _batched(module, q[0], k[0], v[0], batch, causal=True, window=window, **options)[None], None
-    mask, bias = attention_mask, batch.get("position_bias")
-    if mask is not None:
-        mask = mask[..., : k.shape[1]]
-        # A mask with a row for each query says everything. Without it, `_mask` has left the rest to the kernel.
-        if mask.shape[-2] > 1 or q.shape[1] == 1:
-            causal, window = False, None
-        if mask.dtype != torch.bool:
-            mask, bias = None, mask if bias is None else bias + mask
-    return ops.attention(q, k, v, causal=causal, window=window, mask=mask, bias=bias, dropout=dropout, **options), None
+    if attention_mask is None:
+        options["causal"] = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    else:
+        options |= masks.as_arguments(attention_mask, k.shape[1])
+    if (bias := batch.get("position_bias")) is not None:
+        options["bias"] = bias + options["bias"] if "bias" in options else bias
+    return ops.attention(q, k, v, dropout=dropout, **options), None
+
+
+def _scheduled_window(module: nn.Module) -> int | None:
+    """Continuous batching makes no mask for us. It takes a layer's window from the configuration, and so do we."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
 
 
 def _batched(
@@ -138,25 +136,27 @@ def _batched(
     return ops.attention(q, k, v, query_offsets=query_offsets, key_offsets=key_offsets, **options)
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(fusion.FusedBlock):
     """The attention block of Llama and its kin, with one matmul for q, k and v and one kernel for RoPE."""
 
-    def __init__(self, original: nn.Module, qkv_proj: nn.Module, o_proj: nn.Module) -> None:
-        super().__init__()
+    def __init__(self, original: nn.Module) -> None:
+        projections = {name: getattr(original, name) for name in fusion.ATTENTION_PARTS}
+        super().__init__("qkv_proj", projections)
         self.config, self.layer_idx, self.is_causal = original.config, original.layer_idx, original.is_causal
         self.head_dim, self.scaling, self.dropout = original.head_dim, original.scaling, original.attention_dropout
-        self.heads = [self.config.num_attention_heads, *[self.config.num_key_value_heads] * 2]
+        self.heads = [projection.weight.shape[0] // self.head_dim for projection in projections.values()]
         # Mistral and Mixtral have one window for all layers. Llama's configuration may name one that it never uses.
         shared = self.config.sliding_window if self.config.model_type in ("mistral", "mixtral") else None
         self.sliding_window = getattr(original, "sliding_window", shared)
-        self.qkv_proj, self.o_proj = qkv_proj, o_proj
+        self.o_proj = original.o_proj
         self.q_norm, self.k_norm, self.sinks = (getattr(original, name, None) for name in ("q_norm", "k_norm", "sinks"))
 
     def project(
         self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Rotated queries and keys, and values, as [batch, tokens, heads, dim]."""
-        q, k, v = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, -2)
+        qkv = self.qkv_proj(x) if self.parts_are_idle() else self.by_parts(x)
+        q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(self.heads, -2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         return *ops.rope(q, k, cos, sin, positions=positions, rotary_dim=self.head_dim), v
@@ -175,7 +175,7 @@ class SelfAttention(nn.Module):
         cache = past_key_values if HANDS_OVER_PAGES else batch.pop("cache", past_key_values)
         if cache is not None:
             k, v = cache.update(k, v, self.layer_idx, **({} if HANDS_OVER_PAGES else {"kwargs": batch}))
-        options = {"scaling": self.scaling, "sliding_window": self.sliding_window, "s_aux": self.sinks}
+        options = {"scaling": self.scaling, "s_aux": self.sinks}
         out, _ = attend(self, q, k, v, attention_mask, self.dropout * self.training, **options, **batch)
         return self.o_proj(out.flatten(-2)), None
 

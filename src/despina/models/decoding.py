@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from despina import ops
-from despina.models import attention, layers
+from despina.models import attention, fusion, inspection, layers, masks, obstacles
 from despina.models.errors import ModelError
-from despina.models.replacement import FUSED_FAMILIES, is_fused_family
+from despina.models.reports import unwrapped
 
 _PREFILL_CHUNK = 4096
 
@@ -34,22 +35,63 @@ GREEDY = Sampling()
 
 
 def why_not_decodable(model: nn.Module) -> str | None:
-    if not is_fused_family(model) or not hasattr(model, "lm_head"):
-        return f"a {type(model).__name__} is not a causal language model of the families {', '.join(FUSED_FAMILIES)}"
-    if not all(isinstance(layer.self_attn, attention.SelfAttention) for layer in model.model.layers):
-        return "the model is not optimised; pass it to despina.models.optimize first"
-    if (kind := model.model.rotary_emb.rope_type) in ("dynamic", "longrope"):
-        return f"its {kind!r} RoPE changes as the sequence grows"
+    if model.config.model_type in fusion.FUSED_FAMILIES and (reason := attention.why_not(model)):
+        return f"it keeps its own attention, as {reason}"
+    if not attention.is_fused_family(model) or not hasattr(model, "lm_head"):
+        families = ", ".join(fusion.FUSED_FAMILIES)
+        return f"a {type(model).__name__} is not a causal language model of the families {families}"
+    if reason := _why_changed(model):
+        return reason
+    pinned = obstacles.pinned_parameters(model)
+    for name, module in model.named_modules():
+        if fusion.parts_of(module) and (reason := fusion.why_not(module, pinned)):
+            return f"{name} is not fused, as {reason}"
+        if fusion.parts_of(module) or type(module) is nn.Linear:
+            return f"{name} is not optimised; pass the model to despina.models.optimize first"
     for name, module in model.named_modules():
         if name.endswith((".mlp", ".experts")) and not _is_ours(module):
             return f"Despina has no operator for the activation of {name}"
+    if (kind := model.model.rotary_emb.rope_type) in ("dynamic", "longrope"):
+        return f"its {kind!r} RoPE changes as the sequence grows"
+    if not getattr(model.config, "is_causal", True):
+        return "its attention is not causal"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "it is spread over several devices"
     return None
 
 
+def _why_changed(model: nn.Module) -> str | None:
+    """The decoder stands for the `forward` of the model and its blocks, and a graph's replay runs no Python at all."""
+    kinds = {kind for kind in map(type, model.modules()) if not kind.__module__.startswith("despina.")}
+    foreign = {kind for kind in kinds if not inspection.is_stock(kind)}
+    for name, module in model.named_modules():
+        reason = "its code is not transformers' own" if type(module) in foreign else obstacles.why_customised(module)
+        if reason:
+            return f"it would bypass {name or 'the model'}, and {reason}; use the model's own `generate`"
+    return None
+
+
 def _is_ours(block: nn.Module) -> bool:
-    return isinstance(getattr(block, "experts", block), (layers.GatedMLP, layers.Experts))
+    return isinstance(getattr(block, "experts", block), (fusion.GatedMLP, layers.Experts))
+
+
+def _arrays_of(model: nn.Module) -> list[torch.Tensor]:
+    holders = [module for module in model.modules() if isinstance(module, layers.Layer)]
+    codes = [weight.data for holder in holders for weight in holder.quantized().values()]
+    return [parameter.detach() for parameter in model.parameters()] + codes
+
+
+def _in_own_dtype(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The KV cache has the model's dtype, whatever `torch.autocast` asks for."""
+
+    @functools.wraps(method)
+    def run(*arguments: Any, **named: Any) -> Any:
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            return method(*arguments, **named)
+
+    return run
 
 
 class Decoder:
@@ -59,9 +101,9 @@ class Decoder:
     model's device, so a step waits for nothing.
     """
 
-    @torch.no_grad()
+    @_in_own_dtype
     def __init__(self, model: nn.Module, capacity: int, sampling: Sampling = GREEDY) -> None:
-        if reason := why_not_decodable(model):
+        if reason := why_not_decodable(model := unwrapped(model)):
             raise ModelError(f"Decoder cannot run this model: {reason}")
         sampling.check()
         if capacity < 1:
@@ -69,7 +111,7 @@ class Decoder:
         self.model, self.capacity, self.sampling, self.length = model, capacity, sampling, 0
         table = model.model.embed_tokens.weight
         self.device = table.device
-        self.logits = table.new_zeros(model.lm_head.out_features, dtype=torch.float32)
+        self.logits = table.new_zeros(model.lm_head.weight.shape[0], dtype=torch.float32)
         self.token = table.new_zeros(1, dtype=torch.int64)
         # The tokens in the cache before a step and after it.
         self._lengths = torch.tensor([0, 1], dtype=torch.int32, device=self.device)
@@ -79,7 +121,15 @@ class Decoder:
             table.new_zeros(2, 1, capacity, layer.self_attn.heads[1], layer.self_attn.head_dim)
             for layer in model.model.layers
         ]
+        # A graph holds addresses, so the weights that it reads must stay where they are.
+        self._arrays = _arrays_of(model)
         self._graph = self._captured() if self.device.type == "cuda" else None
+
+    def _check_model(self) -> None:
+        if reason := _why_changed(self.model):
+            raise ModelError(f"Decoder cannot run this model: {reason}")
+        if [each.data_ptr() for each in _arrays_of(self.model)] != [each.data_ptr() for each in self._arrays]:
+            raise ModelError("the model's weights have been moved or replaced; make a new Decoder")
 
     def _captured(self) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -101,7 +151,7 @@ class Decoder:
         self.length = length
         torch.arange(length, length + 2, out=self._lengths)
 
-    @torch.no_grad()
+    @_in_own_dtype
     def feed(self, tokens: Sequence[int] | torch.Tensor) -> torch.Tensor:
         """Appends these tokens, such as a prompt, and returns the logits that follow them."""
         tokens, vocabulary = torch.as_tensor(tokens), self.model.model.embed_tokens.num_embeddings
@@ -110,6 +160,7 @@ class Decoder:
         if not 0 <= tokens.min() <= tokens.max() < vocabulary:
             raise ModelError(f"`tokens` holds an id outside the vocabulary, which is 0 to {vocabulary - 1}")
         self._check_room(len(tokens))
+        self._check_model()
         for chunk in tokens.to(self.device).split(_PREFILL_CHUNK):
             positions = torch.arange(self.length, self.length + len(chunk), dtype=torch.int32, device=self.device)
             hidden = self._hidden(chunk, positions, positions[-1:] + 1)
@@ -150,6 +201,7 @@ class Decoder:
         if self.length + count > self.capacity:
             raise ModelError(f"{self.length} + {count} tokens exceed this decoder's capacity of {self.capacity}")
 
+    @_in_own_dtype
     def _step(self) -> None:
         self._choose(self._hidden(self.token, self._lengths[:1], self._lengths[1:]))
         self._lengths += 1
@@ -163,8 +215,11 @@ class Decoder:
             block, factor = layer.self_attn, getattr(layer, "residual_multiplier", 1)
             q, k, v = block.project(layer.input_layernorm(hidden)[None], self._cos, self._sin, positions)
             ops.append_to_cache(k, v, keys, values, slots=positions)
-            window = None if block.sliding_window is None else (block.sliding_window - 1, 0)
-            options = {"scale": block.scaling, "window": window, "sinks": block.sinks}
+            options = {
+                "scale": block.scaling,
+                "window": masks.causal_window(block.sliding_window),
+                "sinks": block.sinks,
+            }
             attended = ops.paged_attention(q, keys, values, None, length, **options)
             hidden = _added(hidden, block.o_proj, attended[0].flatten(-2), factor)
             mlp = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from despina import ops
-from despina.models.weights import ARRAYS, Weight, format_of, joined
+from despina.models.errors import ModelError
+from despina.models.weights import ARRAYS, Weight, format_of
 from despina.ops import QuantizedTensor
 
 
@@ -23,11 +24,42 @@ def put(module: nn.Module, name: str, value: Weight | None) -> None:
     setattr(module, name, value)
 
 
+def is_trained(value: Weight | None) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+class _Retired(nn.Parameter):
+    """A parameter that the model no longer uses. An optimiser that holds it would otherwise skip it in silence."""
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        raise ModelError("despina.models.optimize has replaced this parameter; create the optimiser after that call")
+
+
+def succeed(originals: Sequence[Weight], value: Weight | None) -> Weight | None:
+    """Makes `value`, which holds the same numbers in another order, the parameter that is trained in their place."""
+    if not isinstance(value, torch.Tensor) or not is_trained(originals[0]):
+        return value
+    for original in originals:
+        original.__class__ = _Retired
+    return nn.Parameter(value.detach())
+
+
+def _autocast(*operands: Any) -> Sequence[Any]:
+    """The operands of a matmul in the dtype that `torch.autocast` asks for. A quantised weight meets any dtype."""
+    device = operands[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return operands
+    dtype = torch.get_autocast_dtype(device)
+    return [each.to(dtype) if isinstance(each, torch.Tensor) else each for each in operands]
+
+
 class Layer(nn.Module):
     """A module whose quantised weights follow it to a device or a dtype, and into its `state_dict`."""
 
     def __init__(self, **parameters: Weight | None) -> None:
-        super().__init__()
+        # A subclass may also be one of PyTorch's layers, whose constructor would allocate weights.
+        nn.Module.__init__(self)
         for name, value in parameters.items():
             put(self, name, value)
         self.arrange()
@@ -77,7 +109,7 @@ def _arrays(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
     return {array: getattr(weight, array) for array in ARRAYS if getattr(weight, array) is not None}
 
 
-class Linear(Layer):
+class Projection(Layer):
     """With `columns`, the weight's column j belongs to input `columns[j]`, as GPTQ's activation order has it."""
 
     def __init__(self, weight: Weight, bias: torch.Tensor | None, columns: torch.Tensor | None = None) -> None:
@@ -89,7 +121,7 @@ class Linear(Layer):
         """`fused` may be the `activation`, `residual` or `out_dtype` of `ops.linear`."""
         if self.columns is not None:
             x = x.index_select(-1, self.columns)
-        return ops.linear(x, self.weight, self.bias, **fused)
+        return ops.linear(*_autocast(x, self.weight, self.bias), **fused)
 
     def describe(self) -> str:
         return f"linear, {format_of(self.weight)}"
@@ -98,36 +130,8 @@ class Linear(Layer):
         return f"{self.in_features} -> {self.out_features}, {format_of(self.weight)}, bias={self.bias is not None}"
 
 
-class SideBySide(nn.ModuleList):
-    """Projections of one input that cannot share a weight, because their formats or column orders differ."""
-
-    def forward(self, x: torch.Tensor, activation: ops.Activation | None = None) -> torch.Tensor:
-        outputs = torch.cat([projection(x) for projection in self], -1)
-        return outputs if activation is None else ops.activate(outputs, activation._replace(interleaved=False))
-
-
-def fused(projections: Sequence[nn.Module], interleaved: bool = False) -> Linear | SideBySide:
-    """One module that gives the outputs of all. Each projection has a `weight`, a `bias` and perhaps `columns`."""
-    orders = [getattr(projection, "columns", None) for projection in projections]
-    same_order = len({None if order is None else tuple(order.tolist()) for order in orders}) == 1
-    biases = [projection.bias for projection in projections if projection.bias is not None]
-    if same_order and len(biases) in (0, len(projections)):
-        weight = joined([projection.weight for projection in projections], interleaved)
-        if weight is not None:
-            return Linear(weight, joined(biases, interleaved) if biases else None, orders[0])
-    return SideBySide(Linear(part.weight, part.bias, getattr(part, "columns", None)) for part in projections)
-
-
-class GatedMLP(nn.Module):
-    """Two matmuls, the first of which applies the activation and the second of which can add the residual."""
-
-    def __init__(self, gate: nn.Module, up: nn.Module, down: Linear, activation: ops.Activation) -> None:
-        super().__init__()
-        self.activation = activation._replace(interleaved=True)
-        self.gate_up_proj, self.down_proj = fused([gate, up], interleaved=True), down
-
-    def forward(self, x: torch.Tensor, **fused: Any) -> torch.Tensor:
-        return self.down_proj(self.gate_up_proj(x, activation=self.activation), **fused)
+class Linear(Projection, nn.Linear):
+    """In place of one `nn.Linear`, and a subclass of it, since transformers and PEFT find layers by their class."""
 
 
 class Experts(Layer):
@@ -145,17 +149,10 @@ class Experts(Layer):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor, **fused: Any
     ) -> torch.Tensor:
-        return ops.experts(
-            hidden_states,
-            top_k_index,
-            top_k_weights,
-            self.gate_up_proj,
-            self.down_proj,
-            activation=self.activation,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            **fused,
-        )
+        x, gate_up, down = _autocast(hidden_states, self.gate_up_proj, self.down_proj)
+        biases = {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
+        out = ops.experts(x, top_k_index, top_k_weights, gate_up, down, activation=self.activation, **biases, **fused)
+        return out.to(hidden_states.dtype)
 
     def describe(self) -> str:
         return f"experts, {format_of(self.gate_up_proj)}"
@@ -165,20 +162,28 @@ class Experts(Layer):
 
 
 class RMSNorm(Layer):
-    """With `zero_centered`, the gain is 1 + weight."""
+    """With `zero_centered`, the gain is 1 + weight.
 
-    def __init__(self, weight: torch.Tensor, eps: float, zero_centered: bool) -> None:
+    Where the input's dtype is not the weight's, the result has the dtype of the "input", the "weight" or the "wider".
+    """
+
+    def __init__(self, weight: torch.Tensor, eps: float, zero_centered: bool, dtype_of: str) -> None:
         super().__init__(weight=weight)
-        self.eps, self.zero_centered = eps, zero_centered
+        self.eps, self.zero_centered, self.dtype_of = eps, zero_centered, dtype_of
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return ops.rms_norm(x, self.weight, eps=self.eps, zero_centered=self.zero_centered)
+        dtype = x.dtype
+        if dtype != self.weight.dtype and self.dtype_of != "input":
+            dtype = self.weight.dtype if self.dtype_of == "weight" else torch.float32
+        return ops.rms_norm(x, self.weight, eps=self.eps, zero_centered=self.zero_centered, out_dtype=dtype)
 
 
-class LayerNorm(Layer):
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, eps: float) -> None:
+class LayerNorm(Layer, nn.LayerNorm):
+    def __init__(self, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float) -> None:
         super().__init__(weight=weight, bias=bias)
         self.eps = eps
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return ops.layer_norm(x, self.weight, self.bias, eps=self.eps)
+        # On a GPU, `torch.autocast` gives a layer norm's result in FP32.
+        dtype = torch.float32 if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
+        return ops.layer_norm(x, self.weight, self.bias, eps=self.eps, out_dtype=dtype)

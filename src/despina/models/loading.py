@@ -9,13 +9,15 @@ from collections.abc import Callable, Collection
 import torch
 import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from despina.core.errors import DespinaWarning
-from despina.models import layers, slots
+from despina.models import layers, obstacles, slots
 from despina.models.checkpoints.files import read_json
 from despina.models.checkpoints.matching import Match
 from despina.models.errors import ModelError
 from despina.models.replacement import optimize
+from despina.models.reports import note_unquantized
 from despina.models.weights import check_format
 from despina.ops import QuantizedTensor
 from despina.ops.checks import FLOATS
@@ -47,9 +49,12 @@ def load(
     match = Match(name_or_path, dtype, revision)
     model = match.model
     tied = _tied_names(match)
-    places = slots.slots_of(model)
+    read = obstacles.read_as_tensors(model)
+    places = {name: slot for name, slot in slots.slots_of(model).items() if slot.module_name not in read}
     groups = slots.to_quantize(model, keep, head)
     scheme = slots.scheme_for(weights, groups) if weights else None
+    if weights:
+        note_unquantized(model, slots.held_back(model))
     group_of = {slot.name: group for group in groups for slot in group}
     waiting = dict.fromkeys(match.sources)
     for done, name in enumerate(match.sources, 1):
@@ -97,12 +102,15 @@ def _tied_names(match: Match) -> dict[str, list[str]]:
 
 def _fill(match: Match, name: str, slot: slots.Slot | None, device: torch.device) -> None:
     module, attribute = _owner(match.model, name)
-    transposed = slot.transposed if slot else getattr(module, "is_transposed", False) and attribute.endswith("_proj")
+    holds_experts = getattr(module, "is_transposed", False) and attribute.endswith("_proj")
+    transposed = holds_experts or (isinstance(module, Conv1D) and attribute == "weight")
     weight, columns = match.read(name, device, transposed)
     if isinstance(weight, QuantizedTensor) and slot is None:
         kind = type(module).__name__
-        warnings.warn(f"a {kind} cannot hold a quantised weight, so it is expanded", DespinaWarning, stacklevel=1)
-        weight = weight.dequantize() if columns is None else weight.dequantize()[:, columns.argsort()]
+        warnings.warn(f"this model's {kind} needs a tensor, so its weight is expanded", DespinaWarning, stacklevel=1)
+        weight = weight.dequantize()
+        if columns is not None:
+            weight = weight.index_select(-2 if transposed else -1, columns.argsort())
     elif columns is not None:
         module.columns = columns
     if attribute in module._buffers:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import inspect
-import re
+import warnings
 from collections.abc import Callable
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from despina.models import inspection
 from despina.ops.rowwise.activation import ACTIVATIONS, Activation, activated, as_activation
 
 # Fine enough to tell GELU from its tanh approximation, and wide enough to meet any clamp.
@@ -21,17 +22,8 @@ _EXPERT_PARAMETERS = {f"{name}_proj{suffix}" for name in ("gate_up", "up", "down
 
 def is_linear(module: nn.Module) -> bool:
     """A subclass may compute anything, so it does not count."""
-    return type(module) in (nn.Linear, Conv1D)
-
-
-@functools.cache
-def layers_read_directly(owner: type) -> frozenset[str]:
-    """The linear layers whose weights a class uses as tensors, as Mamba's mixer does, instead of calling them."""
-    try:
-        source = inspect.getsource(owner)
-    except (OSError, TypeError):
-        return frozenset()
-    return frozenset(re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", source))
+    plain = set(module._parameters) <= {"weight", "bias"} and not module._modules
+    return type(module) in (nn.Linear, Conv1D) and plain and inspection.is_stock(type(module))
 
 
 def activation_of(function: Callable[[torch.Tensor], torch.Tensor], owner: object = None) -> Activation | None:
@@ -62,6 +54,8 @@ def expert_activation(module: nn.Module) -> Activation | None:
     """None unless this is a module of transformers' experts interface that holds nothing but its projections."""
     if not hasattr(module, "is_transposed") or not hasattr(module, "_apply_gate"):
         return None
+    if not inspection.is_stock(type(module)):
+        return None
     if getattr(module, "has_post_expert_norm", False) or not set(dict(module.named_parameters())) <= _EXPERT_PARAMETERS:
         return None
     return activation_of(module._apply_gate if module.has_gate else module.act_fn, module)
@@ -71,22 +65,45 @@ def rms_norm_of(module: nn.Module) -> tuple[float, bool] | None:
     """The epsilon of an RMS norm over the last axis, and whether its gain is 1 + weight."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
-    if not isinstance(eps, float) or list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+    if not isinstance(eps, float) or list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or module._modules:
         return None
     if len(inspect.signature(module.forward).parameters) != 1:
         return None
     generator, (width,) = torch.Generator().manual_seed(0), shapes["weight"]
     gain = torch.randn(width, generator=generator, device="cpu")
-    # The second row is so small that it shows where the epsilon goes.
-    x = (torch.randn(1, 2, width, generator=generator, device="cpu") + 1) * torch.tensor(
-        [[1], [eps**0.5]], device="cpu"
-    )
+    # The second row is so small that it shows where the epsilon goes, and the third so large that it meets any clamp.
+    sizes = torch.tensor([[1], [eps**0.5], [1e6]], device="cpu")
+    x = (torch.randn(1, 3, width, generator=generator, device="cpu") + 1) * sizes
+    results = [_normed(module, x, gain, training) for training in (False, True)]
+    normal = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    shifts = (shift for shift in (0, 1) if all(_equal(normal * (gain + shift), result) for result in results))
+    return next(((eps, bool(shift)) for shift in shifts), None)
+
+
+def norm_dtype_of(module: nn.Module) -> str:
+    """Whose dtype a norm's result has when they differ: that of the "input", of the "weight" or the "wider"."""
+    wide = torch.ones(1, 1, len(module.weight), dtype=torch.float32, device="cpu")
+    narrow = wide.bfloat16()
+    results = _normed(module, narrow, wide[0, 0]), _normed(module, wide, narrow[0, 0])
+    match [getattr(result, "dtype", None) == torch.float32 for result in results]:
+        case [True, True]:
+            return "wider"
+        case [True, False]:
+            return "weight"
+    return "input"
+
+
+def _normed(module: nn.Module, x: torch.Tensor, gain: torch.Tensor, training: bool = False) -> object:
+    """From a copy's own `forward`, so that no hook sees the sample."""
+    twin = copy.copy(module)
+    twin._parameters, twin.training = module._parameters | {"weight": gain}, training
     try:
-        got = torch.func.functional_call(module, {"weight": gain}, x)
+        with torch.random.fork_rng([]), warnings.catch_warnings():
+            # PyTorch's own norm warns that mixed dtypes are slow.
+            warnings.simplefilter("ignore")
+            return type(module).forward(twin, x)
     except (RuntimeError, TypeError, ValueError, IndexError):
         return None
-    normal = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return next(((eps, bool(shift)) for shift in (0, 1) if _equal(normal * (gain + shift), got)), None)
 
 
 def _equal(ours: torch.Tensor, theirs: object) -> bool:

@@ -2,59 +2,51 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from despina.models import attention, layers, recognition, slots
+from despina.models import attention, fusion, inspection, layers, obstacles, recognition, slots
 from despina.models.errors import ModelError
-from despina.models.reports import Report, report
+from despina.models.reports import Report, note_unquantized, report, unwrapped
 from despina.models.weights import check_format
+from despina.ops import QuantizedTensor
 from despina.ops.checks import FLOATS
-
-# Models whose blocks are known to be Llama's, but for windows, sinks, norms of q and k, experts and constant factors.
-FUSED_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granite", "granitemoe", "gpt_oss")
 
 
 def optimize(model: nn.Module, weights: str | None = None, *, keep: Collection[str] = (), head: bool = False) -> Report:
     """Replaces a model's linear layers, experts, norms and attention in place, and reports what it did.
 
     `weights` is the format to quantise to. Routers, the layers that a glob in `keep` names, and without `head` the
-    output layer stay in their precision.
+    output layers stay in their precision. What no replacement is known to equal is left, and the report says why.
     """
     check_format(weights)
-    _check_model(model)
+    _check_model(model := unwrapped(model))
     groups = slots.to_quantize(model, keep, head)
+    # Quantising unties a weight from its twin, and so must come after the choice of what to leave.
+    left = {model.get_submodule(name) for name in obstacles.modules_to_leave(model)}
     if weights:
+        note_unquantized(model, slots.held_back(model))
         scheme = slots.scheme_for(weights, groups)
         while groups:
             slots.quantize_group(groups.pop(), scheme)
     del groups
     if not attention.why_not(model):
         attention.install(model)
-    if is_fused_family(model):
-        _replace_each(model, _fused_block)
-    _replace_each(model, _layer)
+    if attention.is_fused_family(model):
+        pinned = obstacles.pinned_parameters(model)
+        _replace_each(model, lambda module: None if module in left else _fused_block(module, pinned))
+    _replace_each(model, lambda module: None if module in left else _layer(module))
     for module in model.modules():
         if isinstance(module, layers.Layer):
             module.arrange()
     model.save_pretrained = _refuse_to_save
+    if isinstance(getattr(model.get_output_embeddings(), "weight", None), QuantizedTensor):
+        model.resize_token_embeddings = _refuse_to_resize
     return report(model)
-
-
-def is_fused_family(model: nn.Module) -> bool:
-    """A model with code of its own may use a known name for something else."""
-    return (
-        model.config.model_type in FUSED_FAMILIES
-        and _is_transformers_own(model.base_model)
-        and not attention.why_not(model)
-    )
-
-
-def _is_transformers_own(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.models.")
 
 
 def _check_model(model: nn.Module) -> None:
@@ -69,54 +61,69 @@ def _check_model(model: nn.Module) -> None:
             raise ModelError(f"{name} has dtype {parameter.dtype}; convert the model with `model.to(torch.bfloat16)`")
 
 
-def _replace_each(parent: nn.Module, replacement_of: Callable[[nn.Module], nn.Module | None]) -> None:
+def _replace_each(model: nn.Module, replacement_of: Callable[[nn.Module], nn.Module | None]) -> None:
     """Holds no replaced module, so that each one's memory is free before the next is made."""
-    for name in list(parent._modules):
+    # A module that the model holds in two places gets one replacement.
+    successors: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+    pending = [(model, name) for name in model._modules]
+    while pending:
+        parent, name = pending.pop()
         if (child := parent._modules[name]) is None:
             continue
-        if (new := replacement_of(child)) is not None:
-            if hook := getattr(child, "_hf_hook", None):
-                # It moves the inputs of a model that is spread over several devices.
-                from accelerate.hooks import add_hook_to_module
-
-                add_hook_to_module(new, hook)
-            setattr(parent, name, child := new.train(child.training))
-        _replace_each(child, replacement_of)
+        if child not in successors and (new := replacement_of(child)) is not None:
+            successors[child] = _taking_over(child, new)
+        parent._modules[name] = child = successors.get(child, child)
+        pending += [(child, inner) for inner in child._modules]
 
 
-def _fused_block(module: nn.Module) -> nn.Module | None:
-    def projections(*names: str) -> list[nn.Module] | None:
-        found = [getattr(module, name, None) for name in names]
-        return found if _is_transformers_own(module) and all(type(each) is nn.Linear for each in found) else None
+def _taking_over(old: nn.Module, new: nn.Module) -> nn.Module:
+    """Other modules may read the old one's settings, such as a norm's epsilon under its old name."""
+    for name, value in vars(old).items():
+        # Those of experts describe how the old module laid its weights out.
+        is_setting = not name.startswith("_") and not isinstance(new, layers.Experts)
+        if is_setting and not hasattr(new, name):
+            setattr(new, name, value)
+    for made in set(new.modules()) - set(old.modules()):
+        made.training = old.training
+    obstacles.hand_over(old, new)
+    return new
 
-    if parts := projections("q_proj", "k_proj", "v_proj", "o_proj"):
-        return attention.SelfAttention(module, layers.fused(parts[:3]), _linear(parts[3]))
-    parts = projections("gate_proj", "up_proj", "down_proj")
-    if parts and (activation := recognition.gated_activation_of(module.act_fn)):
-        return layers.GatedMLP(parts[0], parts[1], _linear(parts[2]), activation)
-    return None
 
-
-def _linear(module: nn.Module) -> layers.Linear:
-    weight = module.weight if isinstance(module, nn.Linear) else module.weight.mT
-    return layers.Linear(weight, module.bias, getattr(module, "columns", None))
+def _fused_block(module: nn.Module, pinned: Collection[int]) -> nn.Module | None:
+    if not (parts := fusion.parts_of(module)) or fusion.why_not(module, pinned):
+        return None
+    if parts == fusion.ATTENTION_PARTS:
+        return attention.SelfAttention(module)
+    activation = recognition.gated_activation_of(module.act_fn)
+    return activation and fusion.GatedMLP(module.gate_proj, module.up_proj, module.down_proj, activation)
 
 
 def _layer(module: nn.Module) -> nn.Module | None:
     if isinstance(module, layers.Layer):
         return None
     if recognition.is_linear(module):
-        return _linear(module)
+        weight = module.weight if isinstance(module, nn.Linear) else _transposed(module.weight)
+        return layers.Linear(weight, module.bias, getattr(module, "columns", None))
     if activation := recognition.expert_activation(module):
         names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-        first, second = (getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names)
+        first, second = (getattr(module, name) for name in names)
+        if module.is_transposed:
+            first, second = _transposed(first), _transposed(second)
         first_bias, second_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
         return layers.Experts((first, second), (first_bias, second_bias), activation)
-    if type(module) is nn.LayerNorm and len(module.normalized_shape) == 1:
+    if type(module) is nn.LayerNorm and len(module.normalized_shape) == 1 and inspection.is_stock(nn.LayerNorm):
         return layers.LayerNorm(module.weight, module.bias, module.eps)
     if norm := recognition.rms_norm_of(module):
-        return layers.RMSNorm(module.weight, *norm)
+        return layers.RMSNorm(module.weight, *norm, recognition.norm_dtype_of(module))
     return None
+
+
+def _transposed(weight: Any) -> Any:
+    return layers.succeed([weight], weight.mT)
+
+
+def _refuse_to_resize(*_: Any, **__: Any) -> NoReturn:
+    raise ModelError("a quantised output layer cannot be resized; resize before `optimize`, or leave out `head=True`")
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:

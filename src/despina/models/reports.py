@@ -9,7 +9,7 @@ import re
 
 from torch import nn
 
-from despina.models import attention, layers
+from despina.models import attention, fusion, layers, obstacles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +37,30 @@ class Report:
     __repr__ = __str__
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The transformers model inside a `PeftModel`, which holds the adapters' layers."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def note_unquantized(model: nn.Module, reasons: dict[str, str]) -> None:
+    """Keeps for the report why some weights were not quantised, which the model no longer shows afterwards."""
+    model._despina_unquantized = {name: f"not quantised, since {reason}" for name, reason in reasons.items()}
+
+
 def report(model: nn.Module) -> Report:
     """Describes a model as it stands."""
-    replaced, left = {}, {}
+    model = unwrapped(model)
+    replaced, left = {}, dict(getattr(model, "_despina_unquantized", {}))
+    reasons, pinned = obstacles.modules_to_leave(model), obstacles.pinned_parameters(model)
+    fuses = attention.is_fused_family(model)
     before = after = sum(parameter.nbytes for parameter in model.parameters())
     for name, module in model.named_modules():
         if isinstance(module, (layers.Layer, attention.SelfAttention)):
             replaced[name] = module.describe()
+        elif fuses and fusion.parts_of(module) and (reason := fusion.why_not(module, pinned)):
+            left[name] = f"not fused, since {reason}"
         elif next(module.parameters(recurse=False), None) is not None:
-            left[name] = _reason(module)
+            left[name] = reasons.get(name) or _reason(module)
         for weight in module.quantized().values() if isinstance(module, layers.Layer) else ():
             before += math.prod(weight.shape) * weight.dtype.itemsize
             after += weight.nbytes

@@ -35,7 +35,7 @@ def folder_of(name_or_path: str | os.PathLike[str], revision: str | None = None)
         raise CheckpointError(f"{name} is a file; give the folder that holds it and its config.json")
     if path.is_absolute() or name.startswith(".") or not isinstance(name_or_path, str):
         raise CheckpointError(f"there is no folder {name}")
-    wanted = [*COMPANIONS, "model*.safetensors"]
+    wanted = [*COMPANIONS, "model*.safetensors", "adapter_model.*"]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
     except Exception as error:
@@ -60,6 +60,11 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_json(folder / "config.json")
+        if (folder / "adapter_config.json").exists() and any(folder.glob("adapter_model.*")):
+            raise CheckpointError(
+                f"{folder} also holds an adapter, which transformers would apply; merge it into the weights, "
+                "or load the model with transformers and pass it to despina.models.optimize"
+            )
         self.headers: dict[str, Header] = {}
         listed = self._listed()
         for name in sorted(set(listed.values())) or [WEIGHTS]:

@@ -20,7 +20,7 @@ from despina.models.weights import Weight, joined, stacked
 from despina.ops import QuantizedTensor
 
 _ONE_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.(weight|bias)")
-_ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # Older checkpoints hold buffers that a model now computes.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"\.(attn|attention)\.(masked_)?bias$")
 _BY_HAND = "load the model with transformers, and pass it to despina.models.optimize"
@@ -44,22 +44,32 @@ class Match:
         self.reader = Reader(self.files)
         self.model = _skeleton(self.files, dtype)
         self._state = self.model.state_dict()
+        conversions = get_model_conversion_mapping(self.model)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         self.sources: dict[str, list[Source]] = {}
         self._match()
         self._check_complete()
 
+    def renamed(self, name: str) -> str:
+        """What transformers calls a tensor that a checkpoint holds under this name."""
+        return rename_source_key(name, self._renamings, [], self.model.base_model_prefix, self._state)[0]
+
+    def merges(self, name: str, parameter: str) -> bool:
+        """Whether transformers stacks the one expert's matrix that has this name into `parameter`."""
+        prefix = self.model.base_model_prefix
+        target, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._state)
+        return target == parameter and pattern is not None and pattern.endswith(".weight")
+
     def _match(self) -> None:
-        conversions = get_model_conversion_mapping(self.model)
-        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-        converters = [each for each in conversions if isinstance(each, WeightConverter)]
         ignored = [*_COMPUTED, *(self.model._keys_to_ignore_on_load_unexpected or ())]
         for name in sorted(self.reader.fields):
-            renamed, _ = rename_source_key(name, renamings, [], self.model.base_model_prefix, self._state)
+            renamed = self.renamed(name)
             if found := self._expert_part(name, renamed):
                 self.sources.setdefault(found[0], []).append(found[1])
             elif any(re.search(pattern, name) for pattern in ignored) and renamed not in self._state:
                 continue
-            elif any(converter.rename_source_key(renamed)[1] for converter in converters):
+            elif any(converter.rename_source_key(renamed)[1] for converter in self._converters):
                 raise CheckpointError(f"transformers rearranges {self.reader.place_of(name)} as it loads; {_BY_HAND}")
             elif renamed in self._state:
                 self.sources.setdefault(renamed, []).append(Source(name))
@@ -70,7 +80,7 @@ class Match:
         if not (found := _ONE_EXPERT.fullmatch(renamed)) or renamed in self._state:
             return None
         module, expert, role, kind = found.groups()
-        role = _ROLES.get(role, role)
+        role = ROLES.get(role, role)
         for parameter in (role, *(["gate_up_proj"] if role != "down_proj" else [])):
             if (target := f"{module}.{parameter}{'_bias' * (kind == 'bias')}") in self._state:
                 return target, Source(name, int(expert), role)
@@ -111,6 +121,8 @@ class Match:
             weight, columns, linear_order = self._experts(name, dtype, device), None, len(wanted.shape) == 3
         if transposed and linear_order:
             weight = weight.mT
+        if weight.dtype.is_floating_point != wanted.dtype.is_floating_point and wanted.is_meta:
+            raise CheckpointError(f"{self.reader.place_of(sources[0].name)} is {weight.dtype}, not {wanted.dtype}")
         if weight.shape != wanted.shape:
             raise CheckpointError(
                 f"{self.reader.place_of(sources[0].name)} gives {name} the shape {list(weight.shape)}, "
@@ -153,8 +165,8 @@ def _skeleton(files: Files, dtype: torch.dtype | None) -> nn.Module:
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise CheckpointError(f"{path} has the model_type {kind!r}, unknown to transformers {transformers.__version__}")
     try:
-        plain = {key: value for key, value in files.config.items() if key != "quantization_config"}
-        config = transformers.CONFIG_MAPPING[kind].from_dict(plain)
+        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+        vars(config).pop("quantization_config", None)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{kind!r} is not a causal language model; {_BY_HAND}")
         dtype = dtype or (config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16)

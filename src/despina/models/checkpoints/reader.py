@@ -6,18 +6,19 @@ The tensors decide a weight's format, so a checkpoint may mix formats. Codes and
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 
-from despina.models.checkpoints.files import Files, read_json
+from despina.models.checkpoints.files import Files
+from despina.models.checkpoints.scales import why_impossible
+from despina.models.checkpoints.settings import settings_of
 from despina.models.errors import CheckpointError
 from despina.models.weights import INT4_GROUPS, Weight
 from despina.ops import OperandError, QuantizedTensor
-
-METHODS = ("mxfp4", "modelopt", "compressed-tensors", "fp8", "mxfp8", "gptq", "awq")
 
 _SUFFIXES = "_packed _scale _scale_2 _scale_inv _global_scale _zero_point _shape _g_idx _blocks _scales".split()  # noqa: SIM905
 _GPTQ_FIELDS = ("qweight", "qzeros", "scales", "g_idx")
@@ -25,6 +26,7 @@ _CODE_DTYPES = ("F8_E4M3", "F8_E5M2", "U8", "I8")
 # Activations and the KV cache stay in 16 bits, so their calibration is not needed.
 _CALIBRATION = re.compile(r"\.(input|input_global|output|[qkv]|kv|prob)_(scale|zero_point)$|\.activation_scale$")
 _INT4_MIDDLE = 8
+_ONE_IN_EACH_NIBBLE = 0x11111111
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # The nibble of an AWQ word that holds each of its eight columns.
@@ -43,14 +45,17 @@ class Reader:
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self.quantization = _quantization_of(files)
+        self.settings = settings_of(files)
         self.fields: dict[str, dict[str, str]] = {}
         names = [name for name in files.headers if not _CALIBRATION.search(name)]
         for name in names:
             if found := self._quantized_weight_of(name):
                 self.fields[found[0]] = {field: key for field, key in found[1].items() if key in files.headers}
         taken = {key for fields in self.fields.values() for key in fields.values()}
-        self.fields |= {name: {"": name} for name in names if name not in taken}
+        dense = {name: {"": name} for name in names if name not in taken}
+        if twice := sorted(dense.keys() & self.fields.keys()):
+            raise CheckpointError(f"{self.place_of(twice[0])} is a quantised {twice[0]}, which is also there in full")
+        self.fields |= dense
 
     def _quantized_weight_of(self, name: str) -> tuple[str, dict[str, str]] | None:
         """If this tensor holds codes, their weight's name and the tensors that may go with them."""
@@ -79,12 +84,17 @@ class Reader:
             tensor = self.files.read(fields[""])
             return Stored(tensor.to(device, dtype if tensor.is_floating_point() else None))
         tensors = _Tensors(self, name, dtype, device)
-        if "qweight" in fields:
-            return _awq(tensors) if self.quantization.get("quant_method") == "awq" else _gptq(tensors)
-        if "_blocks" in fields:
+        stored = self._decoded(tensors)
+        tensors.check_all_used(stored.weight.shape)
+        return stored
+
+    def _decoded(self, tensors: _Tensors) -> Stored:
+        if tensors.has("qweight"):
+            return _awq(tensors) if self.settings.method == "awq" else _gptq(tensors)
+        if tensors.has("_blocks"):
             return Stored(_gpt_oss(tensors))
-        codes = "_packed" if "_packed" in fields else ""
-        match self.files.headers[fields[codes]].dtype:
+        codes = "_packed" if tensors.has("_packed") else ""
+        match self.files.headers[self.fields[tensors.name][codes]].dtype:
             case "I32":
                 return _packed_int4(tensors)
             case "U8":
@@ -95,39 +105,6 @@ class Reader:
                 raise tensors.error(f"holds {other} codes; Despina multiplies FP8, FP4 and INT4 weights")
 
 
-def _quantization_of(files: Files) -> dict[str, Any]:
-    """The checkpoint's own account of its quantisation, refused if it asks for what the tensors do not show."""
-    path, config = files.folder / "config.json", files.config.get("quantization_config")
-    if not config and (older := files.folder / "quantize_config.json").exists():
-        path, config = older, {"quant_method": "gptq"} | read_json(older)
-    if not config:
-        return {}
-    if not isinstance(config, dict):
-        raise CheckpointError(f"`quantization_config` in {path} must be an object")
-    method = str(config.get("quant_method", "modelopt" if "quant_algo" in config else None)).lower()
-
-    def require(key: str, value: object, allowed: Collection[object]) -> None:
-        if value not in allowed:
-            readable = ", ".join(repr(each) for each in allowed if each is not None) or "checkpoints without it"
-            raise CheckpointError(f"{path} has {key} = {value!r}; Despina reads {readable}")
-
-    require("quant_method", method, METHODS)
-    if method in ("gptq", "awq"):
-        require("bits", config.get("bits", 4), [4])
-    if method == "gptq":
-        require("checkpoint_format", config.get("checkpoint_format"), [None, "gptq", "gptq_v2"])
-    if method == "awq":
-        require("version", str(config.get("version", "gemm")).lower(), ["gemm"])
-    require("transform_config", config.get("transform_config") or None, [None])
-    require("sparsity_config.format", (config.get("sparsity_config") or {}).get("format"), [None, "dense"])
-    require("weight_block_size", config.get("weight_block_size"), [None, [128, 128], [1, 128], [1, 32]])
-    for group in (config.get("config_groups") or {}).values():
-        weights = (group.get("weights") if isinstance(group, dict) else None) or {}
-        require("block_structure", weights.get("block_structure"), [None, [128, 128], [1, 128]])
-        require("num_bits", weights.get("num_bits"), [None, 4] if weights.get("type") == "int" else [None, 4, 8])
-    return config | {"quant_method": method}
-
-
 @dataclasses.dataclass
 class _Tensors:
     """The tensors of one quantised weight, checked as they are read."""
@@ -136,6 +113,7 @@ class _Tensors:
     name: str
     dtype: torch.dtype
     device: torch.device
+    used: set[str] = dataclasses.field(default_factory=set)
 
     def has(self, field: str) -> bool:
         return field in self.reader.fields[self.name]
@@ -149,6 +127,7 @@ class _Tensors:
     def read(self, field: str, dtypes: Collection[torch.dtype], shape: tuple[int, ...] | None = None) -> torch.Tensor:
         found, files, key = self.shape(field), self.reader.files, self.reader.fields[self.name][field]
         tensor = files.read(key)
+        self.used.add(field)
         if tensor.dtype == torch.float8_e8m0fnu:
             tensor = tensor.view(torch.uint8)
         if tensor.dtype not in dtypes or found != (shape or found) or not tensor.numel():
@@ -157,6 +136,16 @@ class _Tensors:
                 f"{key} in {files.headers[key].file} is {tensor.dtype} {list(found)}, and its weight needs {wanted}"
             )
         return tensor.to(self.device)
+
+    def check_all_used(self, shape: tuple[int, ...]) -> None:
+        """A tensor that the format has no use for belongs to some other format, unless it says nothing."""
+        for field, key in self.reader.fields[self.name].items():
+            if field in self.used:
+                continue
+            values = self.reader.files.read(key)
+            is_zero = field == "_zero_point" and not values.float().any()
+            if not is_zero and not (field == "_shape" and values.tolist() == list(shape)):
+                raise self.error(f"comes with {key}, which its format has no use for, so its values are in doubt")
 
     def matrices(self, field: str, dtypes: Collection[torch.dtype], ranks: Collection[int] = (2, 3)) -> torch.Tensor:
         if len(self.shape(field)) not in ranks:
@@ -175,16 +164,20 @@ class _Tensors:
 
     def weight(self, format: str, shape: tuple[int, ...], data: torch.Tensor, **rest: Any) -> QuantizedTensor:
         try:
-            return QuantizedTensor.from_arrays(format, data, shape=shape, dtype=self.dtype, **rest)
+            weight = QuantizedTensor.from_arrays(format, data, shape=shape, dtype=self.dtype, **rest)
         except OperandError as error:
             raise self.error(f"is not a {format} weight that Despina can multiply: {error}") from None
+        if fault := why_impossible(weight):
+            raise self.error(f"has {fault}; fetch the checkpoint again, or quantise the model anew")
+        return weight
 
     def error(self, complaint: str) -> CheckpointError:
         return CheckpointError(f"{self.reader.place_of(self.name)} {complaint}")
 
 
 def _in_blocks(shape: tuple[int, ...], width: int, height: int = 1) -> tuple[int, ...]:
-    return *shape[:-2], -(-shape[-2] // height), -(-shape[-1] // width)
+    """The shape of the scales. A block of size 0 takes a whole axis."""
+    return *shape[:-2], -(-shape[-2] // (height or shape[-2])), -(-shape[-1] // (width or shape[-1]))
 
 
 def _gpt_oss(tensors: _Tensors) -> QuantizedTensor:
@@ -217,6 +210,12 @@ def _fp8(tensors: _Tensors) -> QuantizedTensor:
     scales = tensors.read(field, (*_FLOATS, torch.uint8))
     if scales.ndim == 4 and data.ndim == 2:
         scales = scales.flatten(2).flatten(0, 1)
+    declared = [_in_blocks(shape, width, height) for height, width in tensors.reader.settings.fp8_blocks]
+    if declared and scales.numel() not in map(math.prod, declared):
+        raise tensors.error(
+            f"is {list(shape)} with scales {list(scales.shape)}, which are not per tensor, per row or per block "
+            f"as its settings say; they call for {list(declared[0])}"
+        )
     if scales.dtype == torch.uint8:
         if scales.shape == _in_blocks(shape, 32):
             return tensors.weight("mxfp8", shape, data, block_scales=scales)
@@ -247,21 +246,29 @@ def _packed_int4(tensors: _Tensors) -> Stored:
     zeros = None
     if tensors.has("_zero_point"):
         zeros = _nibbles(tensors.read("_zero_point", [torch.int32], (-(-rows // 8), scales.shape[-1])).T).T[:rows]
+    elif tensors.reader.settings.symmetric == {False}:
+        raise tensors.error("is asymmetric by its settings, and the checkpoint lacks its zero points")
     return _int4(tensors, _nibbles(words)[:, :columns], scales, zeros, "_g_idx")
 
 
 def _gptq(tensors: _Tensors) -> Stored:
-    config = tensors.reader.quantization
-    if config.get("quant_method") != "gptq":
+    if tensors.reader.settings.method != "gptq":
         raise tensors.error("is GPTQ's or AWQ's, and config.json has no `quantization_config` that says which")
     codes = _nibbles(tensors.matrices("qweight", [torch.int32], ranks=[2]).T)
     scales = tensors.matrices("scales", _FLOATS, ranks=[2])
-    zeros = tensors.read("qzeros", [torch.int32], _in_blocks(scales.shape, 8))
-    zeros = _nibbles(zeros)[:, : scales.shape[1]]
-    if config.get("checkpoint_format") != "gptq_v2":
-        # The first format stores each zero point less one.
-        zeros = (zeros + 1) & 15
-    return _int4(tensors, codes, scales.T, zeros.T, "g_idx")
+    words = tensors.read("qzeros", [torch.int32], _in_blocks(scales.shape, 8))
+    if tensors.reader.settings.zeros_less_one:
+        if not tensors.reader.settings.by_gptqmodel and _is_smeared(words):
+            raise tensors.error("has zero points that AutoGPTQ overwrote as it packed them; quantise the model anew")
+        # The first format subtracts one from each nibble of a whole word, so a zero point of 0 borrows from the next.
+        words = words + _ONE_IN_EACH_NIBBLE
+    return _int4(tensors, codes, scales.T, _nibbles(words)[:, : scales.shape[1]].T, "g_idx")
+
+
+def _is_smeared(words: torch.Tensor) -> bool:
+    """AutoGPTQ ORs each zero point less one into its word. For 0 that is -1, which fills every higher nibble too."""
+    full = _nibbles(words).unflatten(-1, (-1, 8)) == 15
+    return bool(full[..., :-1].any() and (full[..., :-1] <= full[..., 1:]).all())
 
 
 def _awq(tensors: _Tensors) -> Stored:
@@ -278,11 +285,12 @@ def _int4(
     tensors: _Tensors, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, order_field: str
 ) -> Stored:
     """From one code a byte, [out, in], and scales and zero points [out, groups]."""
-    (rows, width), groups = codes.shape, scales.shape[-1]
-    declared = tensors.reader.quantization.get("group_size")
-    size = (
-        declared if isinstance(declared, int) and declared > 0 and -(-width // declared) == groups else width // groups
-    )
+    (rows, width), groups, settings = codes.shape, scales.shape[-1], tensors.reader.settings
+    declared = [size if size > 0 else width for size in sorted(settings.int4_groups)]
+    fitting = [size for size in declared if -(-width // size) == groups]
+    if declared and not fitting:
+        raise tensors.error(f"has {groups} scales for {width} inputs, and its settings say one for each {declared[0]}")
+    size = width // groups if not fitting or width // groups in fitting else fitting[0]
     if scales.shape != (rows, groups) or not size or -(-width // size) != groups:
         raise tensors.error(f"is {[rows, width]}, which its {groups} groups of {len(scales)} scales do not divide")
     columns = None
@@ -295,7 +303,14 @@ def _int4(
             if not (group_of[columns] == in_order).all():
                 raise tensors.error(f"has a g_idx whose groups do not have {size} columns each")
             codes = codes[:, columns]
-    if zeros is not None and tensors.reader.quantization.get("sym") and (zeros == _INT4_MIDDLE).all():
+    elif settings.reordered and groups > 1:
+        raise tensors.error("is in activation order by its settings, and the checkpoint lacks its g_idx")
+    if zeros is not None and settings.symmetric == {True}:
+        if (zeros != _INT4_MIDDLE).any():
+            raise tensors.error(
+                f"is symmetric by its settings, and has a zero point other than {_INT4_MIDDLE}; "
+                "`sym` or the format, such as 'gptq' for 'gptq_v2', is mislabelled"
+            )
         zeros = None
     if size not in INT4_GROUPS and (groups == 1 or size % INT4_GROUPS[0] == 0):
         # The kernels' groups are short, so a longer one repeats its scale.

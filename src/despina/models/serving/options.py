@@ -35,6 +35,10 @@ class Options:
         model = load(self.folder, self.weights, device=self.device)
         if reason := attention.why_not(model):
             raise ModelError(f"{self.name} cannot be served with a paged cache, because {reason}")
+        blocks = [module for module in model.modules() if isinstance(module, attention.SelfAttention)]
+        if blocks and all(block.sliding_window is None for block in blocks):
+            # The scheduler would apply a window that the configuration names and the model never uses.
+            model.config.sliding_window = None
         # The scheduler filters by a setting only if its first value is not the neutral one. Each request has its own.
         model.generation_config = GenerationConfig(
             do_sample=True, temperature=0.5, top_k=1, top_p=0.5, eos_token_id=model.generation_config.eos_token_id

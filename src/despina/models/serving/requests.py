@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -20,10 +21,25 @@ class _Text(BaseModel):
 
 
 class _Message(BaseModel):
+    """Any other field, such as `name` or `reasoning_content`, is for the model's chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Text] | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message = {key: value for key, value in self.model_dump(exclude_none=True).items() if value != []}
+        parts = [self.content] if isinstance(self.content, str) else [part.text for part in self.content or ()]
+        message["content"] = " ".join(parts)
+        for call in message.get("tool_calls", ()):
+            function = call.get("function") or call
+            # Clients send the arguments as JSON text, and templates take an object.
+            if isinstance(function["arguments"], str):
+                function["arguments"] = json.loads(function["arguments"])
+        return message
 
 
 class _TemplateOptions(_Strict):
@@ -39,7 +55,7 @@ class Request(_Strict):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
-    # A batch draws from one generator, so a seed cannot make an answer repeat. OpenAI promises no more.
+    # A batch draws from one generator, so a seed is taken only with greedy decoding, which repeats anyway.
     seed: int | None = None
     user: str | None = None
     # Clients send these with the values that ask for nothing.
@@ -95,19 +111,24 @@ class Chat(Request):
         return self.max_completion_tokens or self.max_tokens
 
     def content(self) -> dict[str, Any]:
-        given = self.model_dump(exclude_none=True)
-        options = given.get("chat_template_kwargs", {})
+        options = self.chat_template_kwargs.model_dump(exclude_none=True) if self.chat_template_kwargs else {}
         if self.reasoning_effort:
             options["reasoning_effort"] = self.reasoning_effort
-        messages = [{key: value for key, value in message.items() if value != []} for message in given["messages"]]
+        messages = [message.for_template() for message in self.messages]
         return {"messages": messages, "tools": self.tools or None, "chat_template_kwargs": options}
 
     def tokens(self, tokenizer: Any) -> list[int]:
-        from transformers.cli.serving.utils import BaseHandler, Modality
-
         if not tokenizer.chat_template:
             raise ValueError("this model has no chat template; use /v1/completions")
+        if self.tools and self.parallel_tool_calls is False:
+            raise ValueError("parallel_tool_calls: this server cannot hold a model to one call; leave it out")
         content = self.content()
-        messages = BaseHandler.get_processor_inputs_from_messages(content["messages"], Modality.LLM)
-        options = {"tools": content["tools"], **content["chat_template_kwargs"]}
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
+
+        def rendered(tools: list[dict[str, Any]] | None) -> list[int]:
+            options = {"tools": tools, "add_generation_prompt": True, **content["chat_template_kwargs"]}
+            return tokenizer.apply_chat_template(content["messages"], **options)["input_ids"]
+
+        tokens = rendered(content["tools"])
+        if self.tools and tokens == rendered(None):
+            raise ValueError("tools: this model's chat template has no place for them; leave them out")
+        return tokens

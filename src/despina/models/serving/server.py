@@ -99,13 +99,20 @@ def _app(engine: Any, gate: _Gate) -> Any:
     parts = {
         "model_manager": engine.models,
         "generation_state": engine.state,
-        "chat_handler": _Checked(ChatCompletionHandler(engine.models, engine.state), requests.Chat, gate),
+        "chat_handler": _Checked(_ChatHandler(engine.models, engine.state), requests.Chat, gate),
         "completion_handler": _Checked(CompletionHandler(engine.models, engine.state), requests.Completion, gate),
     }
     # The releases differ in their other handlers, whose routes go.
     app = build_server(**{name: parts.get(name) for name in inspect.signature(build_server).parameters})
     app.router.routes[:] = [route for route in app.router.routes if route.path in _ROUTES]
     return app
+
+
+class _ChatHandler(ChatCompletionHandler):
+    @staticmethod
+    def get_processor_inputs_from_messages(messages: list[dict[str, Any]], *_: Any) -> list[dict[str, Any]]:
+        """The gate has prepared them. transformers would drop a `name`, and the text that goes with a tool call."""
+        return messages
 
 
 class _Gate:
@@ -140,6 +147,8 @@ class _Gate:
             # `top_k` keeps all the tokens that tie, and `top_p` then keeps one.
             return {"temperature": 1.0, "top_k": 1, "top_p": 0.0}
         top_k = setting("top_k", 0)
+        if request.seed is not None:
+            raise ValueError("seed: requests share one generator, so draws cannot repeat; use temperature 0 or no seed")
         top_k = top_k if 0 < top_k < self.vocabulary else self.vocabulary
         return {"temperature": float(temperature), "top_k": top_k, "top_p": float(setting("top_p", 1))}
 
