@@ -7,6 +7,7 @@ import compute
 import dots
 import memory
 import ordering
+import quantized
 from addresses import addresses
 from choices import Choices
 from draft import BOOL, INT32, INT64, WILD, Draft, tame
@@ -157,10 +158,11 @@ KINDS = {
     "addresses": [addresses],
     "dots": [*[dots.matmul, dots.attention, dots.phases] * 2, dots.matmul, dots.recurrence, dots.scaled],
     "scaled": [dots.scaled],
+    "quantized": [*[quantized.dequantised_tile, quantized.weight_only_matmul] * 2, quantized.block_scaled_matmul],
     "attention": [dots.tuned_attention],
     "ordering": [*[ordering.own_accesses] * 5, ordering.sliding_results, ordering.sliding_results, ordering.waiting],
 }
-_MIX = ["tiles", "dots", "ordering", "tiles", "dots", "addresses", "ordering", "attention"]
+_MIX = ["tiles", "dots", "ordering", "tiles", "dots", "addresses", "ordering", "attention", "quantized"]
 
 
 def generate(choices: Choices, kind: str) -> Program:

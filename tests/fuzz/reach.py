@@ -4,7 +4,9 @@ from contextlib import contextmanager
 from unittest import mock
 
 from despina.compiler import pipeline
+from despina.compiler.schedule.mma.dots import is_decoded
 from despina.ir import constant_of
+from despina.ir.rewrite import produced_by
 
 _DOTS = ("dot", "async_dot", "fma_dot")
 
@@ -45,6 +47,11 @@ def _waits_beside_a_producer(op):
     return any(inner.attrs.get("volatile") for loop in loops for inner in loop.walk())
 
 
+def _repeats_a_load(op):
+    spaced = produced_by(op.operands[0], "reshape") if op.name == "broadcast" and len(op.result.shape) == 4 else None
+    return spaced and produced_by(spaced.operands[0], "load", "shared_load")
+
+
 _SIGNS = {
     "prefetch by cp.async": lambda op: op.name == "cp_async_wait",
     "copies that stop short": lambda op: op.name == "cp_async" and constant_of(op.operands[4]) is None,
@@ -59,6 +66,10 @@ _SIGNS = {
     "ping_pong": lambda op: op.name == "ping_pong_wait",
     "skipped interior mask": _skips_a_mask,
     "widened interior access": lambda op: "edge" in op.attrs,
+    "small integers without cvt": lambda op: op.name == "small_int_to_float",
+    "compacted load": _repeats_a_load,
+    "decoded operand in registers": lambda op: op.name == "async_dot" and is_decoded(op.operands[1]),
+    "prefetch into registers": lambda op: "prefetched" in op.attrs,
     "tcgen05": lambda op: op.name == "async_dot" and "tensors" in op.attrs,
     "TMA store that may meet itself": lambda op: op.attrs.get("meets_itself"),
     "waiting beside a producer": _waits_beside_a_producer,

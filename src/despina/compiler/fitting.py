@@ -14,8 +14,10 @@ from typing import NamedTuple
 from despina.compiler.lowered import LedgerEntry
 from despina.compiler.schedule.context import Choices, Context, Declined
 from despina.compiler.schedule.memory.allocation import footprint
+from despina.compiler.schedule.pipelining.depth import stage_cost
 from despina.compiler.schedule.placement import Schedule
 from despina.core.errors import OutOfResources
+from despina.core.occupancy import shared_budget
 from despina.core.targets import TENSOR_COLUMNS
 from despina.ir import CARRYING_LOOPS, Function
 
@@ -24,6 +26,11 @@ _DEFAULT_STAGES = 3
 _ENOUGH_WARPS = 8
 # Operands that go through registers may well spill. Past this much of one in a thread, ptxas takes minutes.
 _MAX_TILE_BYTES = 8192
+
+_WITHOUT = {
+    "warp_specialize": "no producer warp is used",
+    "register_prefetch": "small loads are not made an iteration early",
+}
 
 Scheduler = Callable[[Function, Context], Schedule]
 
@@ -57,7 +64,7 @@ def fit(function: Function, common: Context, schedule: Scheduler) -> Attempt:
 
     refused = search.best(choices)
     if refused.fits:
-        return refused
+        return refused if options.exact_stages else search.deepened(refused)
     smallest = refused
     for ceiling in range(deepest - 1, 0, -1):
         smallest = search.best(choices._replace(stage_ceiling=ceiling))
@@ -92,8 +99,8 @@ class _Search:
         try:
             planned = self.schedule(self.function, context)
         except Declined as declined:
-            again = self._attempt(choices._replace(warp_specialize=False))
-            again.context.notes.add("declined", f"no producer warp is used: {declined.reason}", declined.op)
+            again = self._attempt(choices._replace(**dict.fromkeys([declined.choice], False)))
+            again.context.notes.add("declined", f"{_WITHOUT[declined.choice]}: {declined.reason}", declined.op)
             return again
         if planned.tensor_columns <= TENSOR_COLUMNS:
             return Attempt(planned, context)
@@ -130,6 +137,23 @@ class _Search:
         yield self.attempt(choices._replace(persistent=False, minimize_smem=True))
         smallest = self.attempt(unspecialized._replace(minimize_smem=True))
         yield smallest.noting(f"{prefix} not fit beside the kernel's other shared memory")
+
+    def deepened(self, asked: Attempt) -> Attempt:
+        """The same with more stages, where they pay."""
+        cost, choices = stage_cost(self.function), asked.context.choices
+        if cost is None:
+            return asked
+        current = min(choices.stages_of(op) for op in self.function.body.walk() if op.name == "for")
+        free = shared_budget(self.common.target, max(1, asked.schedule.blocks_per_sm)) - asked.schedule.shared_bytes
+        if (stages := cost.useful_stages(current, free)) <= current:
+            return asked
+        wanted = choices._replace(stage_floor=stages, persistent=True, minimize_smem=False)
+        deeper = self.best(wanted._replace(warp_specialize=self.common.options.maxnreg is None))
+        enough = min(asked.resident_warps, _ENOUGH_WARPS) if cost.decodes else asked.resident_warps
+        if not deeper.fits or deeper.resident_warps < enough:
+            return asked
+        deeper.context.notes.add("chosen", f"loads run {stages} stages ahead, since there is room for that many")
+        return deeper
 
     def without_asynchronous_mma(self, refused: Attempt) -> Attempt | None:
         if not any(op.name == "async_dot" for op in refused.schedule.function.body.walk()):

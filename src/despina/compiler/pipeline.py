@@ -18,17 +18,21 @@ from despina.compiler.schedule.mma.overlap import overlap_dots
 from despina.compiler.schedule.mma.rotation import rotate_loops
 from despina.compiler.schedule.mma.shared_operands import bind_shared_operands
 from despina.compiler.schedule.mma.sink_scalars import sink_scalars
+from despina.compiler.schedule.mma.swap_operands import swap_operands
 from despina.compiler.schedule.pipelining.multistage import prefetch_loads
+from despina.compiler.schedule.pipelining.register_prefetch import prefetch_into_registers
 from despina.compiler.schedule.pipelining.slots import hold_slots_briefly
 from despina.compiler.schedule.pipelining.warp_specialization import warp_specialize
 from despina.compiler.schedule.placement import Schedule
 from despina.compiler.tracing import Trace
 from despina.compiler.transforms.carried_tiles import scalarize_carried_tiles
 from despina.compiler.transforms.combine import combine
+from despina.compiler.transforms.compact_loads import compact_loads
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.interior_masks import skip_interior_masks
 from despina.compiler.transforms.licm import hoist_invariants
+from despina.compiler.transforms.narrow_floats import narrow_floats
 from despina.compiler.transforms.normalize_loops import normalize_loops
 from despina.compiler.transforms.short_loops import inline_short_loops
 from despina.compiler.transforms.spin_loops import make_polls_volatile
@@ -47,7 +51,12 @@ TRANSFORMS: tuple[Pass, ...] = (
     ("spin-loops", lambda function, context: make_polls_volatile(function)),
     ("short-loops", lambda function, context: inline_short_loops(function)),
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
+    ("compact-loads", lambda function, context: compact_loads(function, context.guard)),
     ("combine", lambda function, context: _combine(function, context)),
+    ("dead-code", lambda function, context: remove_dead_code(function.body)),
+    ("narrow-floats", lambda function, context: narrow_floats(function)),
+    ("dead-code", lambda function, context: remove_dead_code(function.body)),
+    ("swap-operands", swap_operands),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("interior-masks", lambda function, context: skip_interior_masks(function, context.threads)),
     ("licm", lambda function, context: hoist_invariants(function.body)),
@@ -61,11 +70,13 @@ SCHEDULING: tuple[Pass, ...] = (
     ("expand-descriptors", lambda function, context: expand_descriptors(function)),
     ("licm", lambda function, context: hoist_invariants(function.body)),
     ("multistage", prefetch_loads),
+    ("dead-code", lambda function, context: remove_dead_code(function.body)),
+    ("register-prefetch", prefetch_into_registers),
     ("interior-accesses", widen_interior_accesses),
     ("shared-operands", bind_shared_operands),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("hold-slots", lambda function, context: hold_slots_briefly(function.body)),
-    ("rotate-loops", lambda function, context: rotate_loops(function, context.notes)),
+    ("rotate-loops", rotate_loops),
     ("sink-scalars", lambda function, context: sink_scalars(function.body)),
     ("overlap-dots", lambda function, context: overlap_dots(function)),
 )

@@ -9,6 +9,8 @@ class CompileOptions(NamedTuple):
     num_warps: int = 4
     # None leaves the depth of software pipelines to the compiler.
     num_stages: int | None = None
+    # Whether the compiler must not add stages to those.
+    exact_stages: bool = False
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
     # The `input_precision` of an FP32 dot that names none. Empty leaves it to `allow_tf32`.

@@ -48,6 +48,8 @@ def fold(
         result = _fold_elementwise(builder, name, operands, attrs, types[0])
     elif name in REARRANGEMENTS:
         result = _fold_movement(builder, name, operands[0], attrs, types[0])
+    elif name == "iota" and attrs["size"] == 1:
+        result = builder.const(0, *types[0])
     elif name == "split" and operands[0].op is not None and operands[0].op.name == "join":
         return operands[0].op.operands
     else:

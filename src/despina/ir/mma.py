@@ -7,7 +7,7 @@ from despina.core.dtypes import DType
 from despina.core.targets import TENSOR_COLUMNS, Target
 from despina.layout import fragments
 from despina.layout.bits import Shape
-from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS, WGMMA_ROWS
+from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS, WGMMA_ROWS, Split
 from despina.layout.registers import Layout
 from despina.layout.tensor_memory import TENSOR_LANES, accumulator_columns, tensor_accumulator
 
@@ -31,8 +31,8 @@ class MmaKind:
     def takes_scaled(self, shape: Shape, warps: int) -> bool:
         return False
 
-    def accumulator(self, shape: Shape, warps: int, whole_rows: bool = False) -> Layout:
-        """With `whole_rows`, no row is split between warps if that can be helped."""
+    def accumulator(self, shape: Shape, warps: int, split: Split | None = None) -> Layout:
+        """Where it has the choice, its warps share out the axis that `split` names."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -44,7 +44,7 @@ class _Fma(MmaKind):
 
     name = "fma"
 
-    def accumulator(self, shape: Shape, warps: int, whole_rows: bool = False) -> Layout:
+    def accumulator(self, shape: Shape, warps: int, split: Split | None = None) -> Layout:
         return fragments.fma_accumulator(shape, warps)
 
 
@@ -59,8 +59,8 @@ class _MmaSync(MmaKind):
         rows, columns = shape
         return rows >= 16 and columns >= 8
 
-    def accumulator(self, shape: Shape, warps: int, whole_rows: bool = False) -> Layout:
-        return fragments.mma_accumulator(shape, warps, whole_rows)
+    def accumulator(self, shape: Shape, warps: int, split: Split | None = None) -> Layout:
+        return fragments.mma_accumulator(shape, warps, split)
 
 
 class _Wgmma(MmaKind):
@@ -73,7 +73,7 @@ class _Wgmma(MmaKind):
     def takes(self, shape: Shape, dtype: DType, warps: int) -> bool:
         return len(shape) == 2 and warps % WARPGROUP_WARPS == 0 and shape[0] >= WGMMA_ROWS and shape[1] >= 8
 
-    def accumulator(self, shape: Shape, warps: int, whole_rows: bool = False) -> Layout:
+    def accumulator(self, shape: Shape, warps: int, split: Split | None = None) -> Layout:
         return fragments.wgmma_accumulator(shape, warps)
 
 
@@ -95,7 +95,7 @@ class _Tcgen05(MmaKind):
         fits = accumulator_columns(shape) <= TENSOR_COLUMNS // 2
         return self.takes(shape, dtypes.float32, warps) and shape[1] >= 32 and fits
 
-    def accumulator(self, shape: Shape, warps: int, whole_rows: bool = False) -> Layout:
+    def accumulator(self, shape: Shape, warps: int, split: Split | None = None) -> Layout:
         return tensor_accumulator(shape, warps)
 
 

@@ -1,4 +1,4 @@
-"""The operations that scheduling adds: shared memory, asynchronous copies and dots, pipelines and warp roles.
+"""The operations that the compiler adds: shared memory, asynchronous copies and dots, pipelines and warp roles.
 
 A *slot* is an int32 scalar that chooses one tile of a ring buffer.
 """
@@ -56,6 +56,13 @@ def _signature(*operands: Type, gives: Sequence[Type] = ()) -> Rule:
         return gives
 
     return rule
+
+
+def _small_int_to_float(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    integer, zero_point = types
+    require(integer.dtype.integral and integer.shape == zero_point.shape, "takes an integer and a float of one shape")
+    require(zero_point.dtype.kind == "float" and attrs["bits"] <= zero_point.dtype.fp_mantissa_width, "fits a mantissa")
+    return [zero_point]
 
 
 def _convert_layout(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> Sequence[Type]:
@@ -130,6 +137,13 @@ _BUFFER, _PIPELINE = {"buffer": required(TileBuffer)}, {"pipeline": required(Pip
 _ASYNC_MMA = {"mma": required(one_of(WGMMA, TCGEN05)), "tensors": optional(TupleOf(TensorBuffer))}
 
 SCHEDULED_OPS: dict[str, OpSpec] = {
+    # `integer` less `zero_point`, exactly. The first is known to fit in `bits`, and the second to be a whole number.
+    "small_int_to_float": OpSpec(
+        "integer zero_point",
+        _small_int_to_float,
+        {"bits": required(int), "signed": required(bool)},
+        traits=Trait.ELEMENTWISE | Trait.THREAD_LOCAL,
+    ),
     # The same tile in another layout.
     "convert_layout": OpSpec("tile", _convert_layout, SCRATCH, buffers=USES_SCRATCH),
     # Writes slot 0.

@@ -339,11 +339,11 @@ OPS: dict[str, OpSpec] = {
     # Stack along, and take apart, a last axis of extent 2.
     "join": OpSpec("left right", _join, traits=Trait.THREAD_LOCAL),
     "split": OpSpec("value", _split, traits=Trait.THREAD_LOCAL),
-    # It gives `other` where it is masked.
+    # It gives `other` where it is masked. One that is `prefetched` has been moved to the iteration before its use.
     "load": OpSpec(
         "pointers mask other",
         _access(result=True, mask_at=1),
-        _ACCESS | SCRATCH | {"volatile": FLAG},
+        _ACCESS | SCRATCH | {"volatile": FLAG, "prefetched": FLAG},
         _load_effects,
         Trait.POINTER_ACCESS,
         buffers=USES_SCRATCH,

@@ -6,9 +6,12 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from despina.layout.bits import Bits, Shape, axis_bits, bits_in_order, log2, without
 from despina.layout.registers import LANE_BITS, Layout
 
+Split = Literal["rows", "columns"]
 WARPGROUP_WARPS = 4
 WGMMA_ROWS = 64
 WGMMA_MAX_COLUMNS = 256
@@ -31,14 +34,16 @@ def _accumulator(shape: Shape, warps: Bits) -> Layout:
     return Layout(without(registers, warps), _at(columns, 1, 2) + _at(rows, 0, 1, 2), warps)
 
 
-def mma_accumulator(shape: Shape, warps: int, whole_rows: bool) -> Layout:
-    """Warps take square parts, which reads the least; with `whole_rows`, a result can become the next dot's A."""
+def mma_accumulator(shape: Shape, warps: int, split: Split | None = None) -> Layout:
+    """Warps take square parts, which reads the least, unless they are to `split` one axis as far as they can."""
     batch, rows, columns = (list(bits) for bits in _matrix_bits(shape))
     chosen = []
     for _ in range(log2(warps)):
         if batch:
             chosen.append(batch.pop())
-        elif len(rows) > 4 and (whole_rows or len(rows) >= len(columns) or len(columns) <= 3):
+        elif split == "columns" and len(columns) > 3:
+            chosen.append(columns.pop())
+        elif len(rows) > 4 and (split == "rows" or len(rows) >= len(columns) or len(columns) <= 3):
             chosen.append(rows.pop())
         else:
             chosen.append(columns.pop() if len(columns) > 3 else 0)
@@ -73,18 +78,19 @@ def _projected(accumulator: Layout, result: Shape, operand: Shape, kept_axis: in
     return Layout(without(registers, ()), lanes, warps)
 
 
-def a_fragment(accumulator: Layout, result: Shape, shape: Shape, element_bytes: int) -> Layout:
-    rows, k_size = _projected(accumulator, result, shape, -2), axis_bits(shape, -1)
-    word = log2(4 // element_bytes)
-    registers = k_size[:word] + rows.registers[:1] + k_size[word + 2 :] + rows.registers[1:]
-    return Layout(registers, k_size[word : word + 2] + rows.lanes[2:], rows.warps)
+def a_fragment(accumulator: Layout, result: Shape, shape: Shape, k_width: int) -> Layout:
+    """A thread holds `k_width` neighbours along K, which for the instruction itself fill one word."""
+    rows, k_bits = _projected(accumulator, result, shape, -2), axis_bits(shape, -1)
+    word = log2(k_width)
+    registers = k_bits[:word] + rows.registers[:1] + k_bits[word + 2 :] + rows.registers[1:]
+    return Layout(registers, k_bits[word : word + 2] + rows.lanes[2:], rows.warps)
 
 
-def b_fragment(accumulator: Layout, result: Shape, shape: Shape, element_bytes: int) -> Layout:
-    columns, k_size = _projected(accumulator, result, shape, -1), axis_bits(shape, -2)
-    word, in_lanes = log2(4 // element_bytes), _at(axis_bits(shape, -1), 0, 1, 2)
-    registers = k_size[:word] + k_size[word + 2 :] + without(columns.registers, in_lanes)
-    return Layout(registers, k_size[word : word + 2] + in_lanes, columns.warps)
+def b_fragment(accumulator: Layout, result: Shape, shape: Shape, k_width: int) -> Layout:
+    columns, k_bits = _projected(accumulator, result, shape, -1), axis_bits(shape, -2)
+    word, in_lanes = log2(k_width), _at(axis_bits(shape, -1), 0, 1, 2)
+    registers = k_bits[:word] + k_bits[word + 2 :] + without(columns.registers, in_lanes)
+    return Layout(registers, k_bits[word : word + 2] + in_lanes, columns.warps)
 
 
 def scale_fragment(accumulator: Layout, result: Shape, shape: Shape, axis: int) -> Layout:

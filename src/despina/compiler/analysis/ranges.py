@@ -105,6 +105,11 @@ class RangeAnalysis:
         conditions = host.at_most(self[value].high, limit)
         return conditions and self.pruned(conditions)
 
+    def bounds(self, value: Value) -> tuple[int, int]:
+        """Numbers that no element is below or above, in any launch."""
+        (low, high), (least, most) = self[value], limits_of(value.dtype)
+        return least if low.conditions else max(low.least, least), most if high.conditions else min(high.most, most)
+
     def does_not_wrap(self, result: Value) -> Conditions | None:
         """Conditions under which an operation gives what it would with unlimited bits."""
         self[result]
@@ -132,6 +137,8 @@ class RangeAnalysis:
             return Range(_ONE, host.grid_extent(op.attrs["axis"]))
         if op.name == "select":
             return _union(self[op.operands[1]], self[op.operands[2]])
+        if op.name in ("join", "split"):
+            return functools.reduce(_union, (self[operand] for operand in op.operands))
         if op.name == "if":
             position = op.results.index(value)
             return _union(*(self[region.yields[position]] for region in op.regions))

@@ -16,6 +16,8 @@ from despina.compiler.ptx.elements import (
     truncate,
     unpack,
 )
+from despina.compiler.ptx.halves import half_arithmetic
+from despina.compiler.ptx.small_integers import small_int_to_float
 from despina.compiler.ptx.writer import Writer
 from despina.core import dtypes
 from despina.core.dtypes import DType
@@ -35,6 +37,8 @@ def elementwise(writer: Writer, target: Target, op: Op, tiles: list[Tile]) -> Ti
         return tiles[0]
     if name == "cast":
         return cast(writer, target, tiles[0], dtype, op.result.dtype, op.attrs.get("rounding", "rn"))
+    if name == "small_int_to_float":
+        return small_int_to_float(writer, target, op, tiles)
     if name == "select":
         return [select(writer, condition, chosen, other, dtype) for condition, chosen, other in zip(*tiles)]
     if name == "cmp":
@@ -49,7 +53,9 @@ def elementwise(writer: Writer, target: Target, op: Op, tiles: list[Tile]) -> Ti
         return integer_arithmetic(writer, name, tiles, dtype, op.attrs.get("function", ""))
     if dtype.bits == 16:
         words = zip(*(pack(writer, tile, dtype) for tile in tiles))
-        return unpack([_half_pair(writer, target, op, dtype, *operands) for operands in words], dtype, len(tiles[0]))
+        keeps_nan = op.attrs.get("propagate_nan", False)
+        pairs = [half_arithmetic(writer, target, name, dtype, *operands, propagate_nan=keeps_nan) for operands in words]
+        return unpack(pairs, dtype, len(tiles[0]))
     return _float(writer, op, tiles, dtype)
 
 
@@ -64,6 +70,10 @@ def compare(writer: Writer, target: Target, relation: str, tiles: list[Tile], dt
 
 def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DType, function: str = "") -> Tile:
     kind, width, is_signed = kind_of(dtype), max(32, dtype.bits), dtype.kind == "int"
+    if name == "and" and is_narrow(dtype) and len(set(tiles[1])) == 1 and tiles[1][0][0] in writer.constants:
+        # Each word is masked where it lies, so that a conversion can still tell where each field came from.
+        kept = writer.constants[pack(writer, tiles[1][:1] * (32 // dtype.bits), dtype)[0]]
+        return [(integers.mask(writer, word, kept), slot) for word, slot in tiles[0]]
     if name in _BITWISE:
         words = zip(*(pack(writer, tile, dtype) for tile in tiles))
         return unpack([_bitwise(writer, name, kind, a, b) for a, b in words], dtype, len(tiles[0]))
@@ -80,6 +90,10 @@ def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DTyp
             return (integers.add if name == "add" else integers.multiply)(writer, first, second)
         if name in ("div", "rem"):
             return (integers.divide if name == "div" else integers.remainder)(writer, first, second, is_signed)
+        if name == "shr" and width == 32:
+            return integers.shift_right(writer, first, second, is_signed)
+        if name == "shl" and width == 32 and writer.constants.get(second, 32) < 31:
+            return integers.multiply_constant(writer, first, 1 << writer.constants[second])
         if name == "bits" and function != "brev":
             count = writer.pure("r", f"{function}.b{width}", first)
             return integers.widen(writer, count, False) if width == 64 else count
@@ -91,10 +105,7 @@ def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DTyp
             "neg": f"neg.s{width}",
             "mulhi": f"mul.hi.{type_name(dtype)}",
         }.get(name, f"{name}.{type_name(dtype)}")
-        result = writer.pure(kind, opcode, first, second) if second else writer.pure(kind, opcode, first)
-        if name == "shr" and width == 32 and second in writer.constants:
-            writer.shifted[result] = first, writer.constants[second]
-        return result
+        return writer.pure(kind, opcode, first, second) if second else writer.pure(kind, opcode, first)
 
     extended = zip(*([extend(writer, element, dtype) for element in tile] for tile in tiles))
     return [truncate(writer, one(*operands), dtype) for operands in extended]
@@ -106,36 +117,22 @@ def _bitwise(writer: Writer, name: str, kind: str, first: str, second: str) -> s
     if name in _AFTER_MASK and first in writer.masked and second in writer.constants:
         # An instruction has room for one immediate, so left to itself the assembler makes two of this.
         return writer.pure("r", "lop3.b32", *writer.masked[first], second, _AFTER_MASK[name])
-    result = writer.pure(kind, f"{name}.b{64 if kind == 'd' else 32}", first, second)
     if name == "and" and kind == "r" and second in writer.constants:
-        writer.masked[result] = first, second
-    return result
+        return integers.mask(writer, first, writer.constants[second])
+    return writer.pure(kind, f"{name}.b{64 if kind == 'd' else 32}", first, second)
 
 
 def _shift_packed(writer: Writer, name: str, tile: Tile, count: int, dtype: DType) -> Tile:
     """Shifts whole words, and clears the bits that crossed from one element into the next."""
     ones = (1 << dtype.bits) - 1
-    kept, _ = constant(writer, ones << count if name == "shl" else ones >> count, dtype)
-    shifted = (
-        writer.pure("r", "shl.b32" if name == "shl" else "shr.u32", word, count) for word in pack(writer, tile, dtype)
-    )
-    return unpack([writer.pure("r", "and.b32", word, kept) for word in shifted], dtype, len(tile))
+    kept = writer.constants[constant(writer, ones << count if name == "shl" else ones >> count, dtype)[0]]
 
+    def shifted(word: str) -> str:
+        if name == "shl":
+            return writer.pure("r", "shl.b32", word, count)
+        return integers.shift_right(writer, word, writer.constant("r", count), False)
 
-def _half_pair(writer: Writer, target: Target, op: Op, dtype: DType, *words: str) -> str:
-    name, pair = op.name, f"{type_name(dtype)}x2"
-    if name in ("neg", "abs"):
-        return writer.pure(
-            "r", *(("xor.b32", *words, "0x80008000") if name == "neg" else ("and.b32", *words, "0x7fff7fff"))
-        )
-    if name in ("min", "max"):
-        return writer.pure("r", f"{name}{'.NaN' if op.attrs.get('propagate_nan') else ''}.{pair}", *words)
-    if name != "fma" and dtype is dtypes.bfloat16 and not target.has("bf16"):
-        # Only the fused operation exists. Adding -0 changes no product, not even a zero.
-        left, right = words
-        extra = constant(writer, {"add": 1.0, "sub": -1.0, "mul": -0.0}[name], dtype)[0]
-        name, words = "fma", (left, right, extra) if name == "mul" else (right, extra, left)
-    return writer.pure("r", f"{name}.rn.{pair}", *words)
+    return [(integers.mask(writer, shifted(word), kept), slot) for word, slot in tile]
 
 
 def _float(writer: Writer, op: Op, tiles: list[Tile], dtype: DType) -> Tile:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from despina.compiler.ptx.writer import Writer
+from despina.compiler.ptx.writer import Extraction, Writer
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits
 
@@ -89,7 +89,9 @@ def extend(writer: Writer, element: Element, dtype: DType) -> str:
     if word in writer.constants:
         bits = writer.constants[word] >> slot * dtype.bits
         return writer.constant("r", dtype.wrap(bits))
-    return writer.pure("r", f"bfe.{'s' if dtype.kind == 'int' else 'u'}32", word, slot * dtype.bits, dtype.bits)
+    whole = writer.pure("r", f"bfe.{'s' if dtype.kind == 'int' else 'u'}32", word, slot * dtype.bits, dtype.bits)
+    writer.extracted[whole] = Extraction(word, slot * dtype.bits, dtype.bits)
+    return whole
 
 
 def truncate(writer: Writer, register: str, dtype: DType) -> Element:
@@ -99,8 +101,8 @@ def truncate(writer: Writer, register: str, dtype: DType) -> Element:
     if not is_narrow(dtype):
         return register
     # What was shifted down only to be narrowed is still in its slot of the word, beside its neighbours.
-    word, count = writer.shifted.get(register, (register, 0))
-    return (word, count // dtype.bits) if count % dtype.bits == 0 and count < 32 else (register, 0)
+    word, offset, width = writer.extracted.get(register, (register, 0, 32))
+    return (word, offset // dtype.bits) if offset % dtype.bits == 0 and width >= dtype.bits else (register, 0)
 
 
 def half(writer: Writer, element: Element) -> str:

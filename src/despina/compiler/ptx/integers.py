@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from despina.compiler.ptx.writer import Writer
+import functools
+import operator
+
+from despina.compiler.ptx.writer import Extraction, Writer
 from despina.layout.bits import Bits, log2
+
+_ALL_BITS = (1 << 32) - 1
 
 
 def signed(bits: int, width: int) -> int:
@@ -12,6 +17,60 @@ def signed(bits: int, width: int) -> int:
 
 def _width(register: str) -> int:
     return 64 if register[1] == "d" else 32
+
+
+def possible_bits(writer: Writer, register: str) -> int:
+    """The bits of a 32-bit register that are not known to be zero."""
+    return writer.constants.get(register, writer.possible_bits.get(register, _ALL_BITS))
+
+
+def _knowing(writer: Writer, register: str, bits: int) -> str:
+    writer.possible_bits[register] = bits & _ALL_BITS
+    return register
+
+
+def _disjoint_sum(writer: Writer, register: str) -> tuple[str, int] | None:
+    """A register that is another plus a number that shares no bit with it, as a thread's index plus a register's is."""
+    base, number = writer.displaced.get(register, (register, 0))
+    return (base, number) if number > 0 and not possible_bits(writer, base) & number else None
+
+
+def mask(writer: Writer, register: str, kept: int) -> str:
+    """A 32-bit register under a constant mask."""
+    possible = possible_bits(writer, register)
+    if register in writer.constants or not possible & kept:
+        return writer.constant("r", possible & kept)
+    if not possible & ~kept:
+        return register
+    if parts := _disjoint_sum(writer, register):
+        return add_constant(writer, mask(writer, parts[0], kept), parts[1] & kept)
+    constant = writer.constant("r", kept)
+    result = writer.pure("r", "and.b32", register, constant)
+    writer.masked[result] = register, constant
+    return _knowing(writer, result, possible & kept)
+
+
+def shift_right(writer: Writer, register: str, count: str, is_signed: bool) -> str:
+    """Of a 32-bit register. The constant part of a count comes last, so that neighbouring fields share the rest."""
+    possible = possible_bits(writer, register)
+    is_signed = is_signed and possible > _ALL_BITS >> 1
+    opcode = "shr.s32" if is_signed else "shr.u32"
+    if (parts := _disjoint_sum(writer, count)) and possible_bits(writer, count) < 32:
+        register = shift_right(writer, register, parts[0], is_signed)
+        return shift_right(writer, register, writer.constant("r", parts[1]), is_signed)
+    if (number := writer.constants.get(count, 32)) >= 32:
+        result = writer.pure("r", opcode, register, count)
+        writer.shifted_by[result] = register, count
+        return result
+    if not number:
+        return register
+    if not is_signed and (register in writer.constants or not possible >> number):
+        return writer.constant("r", possible >> number)
+    if not is_signed and (parts := _disjoint_sum(writer, register)):
+        return add_constant(writer, shift_right(writer, parts[0], count, False), parts[1] >> number)
+    result = writer.pure("r", opcode, register, count)
+    writer.extracted[result] = Extraction(register, number, 32 - number)
+    return result if is_signed else _knowing(writer, result, possible >> number)
 
 
 def add_constant(writer: Writer, register: str, number: int) -> str:
@@ -25,7 +84,18 @@ def add_constant(writer: Writer, register: str, number: int) -> str:
         return register
     result = writer.pure(register[1], f"add.s{width}", register, number)
     writer.displaced[result] = register, number
+    if width == 32 and number > 0:
+        _note_sum(writer, result, possible_bits(writer, register), number)
     return result
+
+
+def _note_sum(writer: Writer, result: str, left_bits: int, right_bits: int) -> None:
+    if not left_bits & right_bits:
+        _knowing(writer, result, left_bits | right_bits)
+    elif left_bits + right_bits <= _ALL_BITS >> 1:
+        # A carry may set any bit from the lowest of either to the highest of the greatest sum.
+        either = left_bits | right_bits
+        _knowing(writer, result, (1 << (left_bits + right_bits).bit_length()) - (either & -either))
 
 
 def add(writer: Writer, left: str, right: str) -> str:
@@ -33,7 +103,10 @@ def add(writer: Writer, left: str, right: str) -> str:
         if other in writer.constants:
             return add_constant(writer, register, writer.constants[other])
     (left, first), (right, second) = (writer.displaced.get(side, (side, 0)) for side in (left, right))
-    return add_constant(writer, writer.pure(left[1], f"add.s{_width(left)}", left, right), first + second)
+    total = writer.pure(left[1], f"add.s{_width(left)}", left, right)
+    if left in writer.possible_bits and right in writer.possible_bits:
+        _note_sum(writer, total, possible_bits(writer, left), possible_bits(writer, right))
+    return add_constant(writer, total, first + second)
 
 
 def multiply_constant(writer: Writer, register: str, number: int) -> str:
@@ -46,6 +119,8 @@ def multiply_constant(writer: Writer, register: str, number: int) -> str:
     register, displacement = writer.displaced.get(register, (register, 0))
     if number > 0 and not number & (number - 1):
         product = writer.pure(kind, f"shl.b{width}", register, log2(number))
+        if width == 32:
+            _knowing(writer, product, possible_bits(writer, register) * number)
     else:
         product = writer.pure(kind, f"mul.lo.s{width}", register, number)
     return add_constant(writer, product, displacement * number)
@@ -67,6 +142,10 @@ def widen(writer: Writer, register: str, is_signed: bool) -> str:
     return writer.pure("d", "cvt.s64.s32" if is_signed else "cvt.u64.u32", register)
 
 
+def _is_natural_word(writer: Writer, register: str, is_signed: bool) -> bool:
+    return _width(register) == 32 and (not is_signed or possible_bits(writer, register) <= _ALL_BITS >> 1)
+
+
 def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
     """Division by a constant becomes a multiplication by its reciprocal, rounded up (Granlund and Montgomery)."""
     kind, width = dividend[1], _width(dividend)
@@ -75,6 +154,8 @@ def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
         return writer.pure(kind, f"div.{'s' if is_signed else 'u'}{width}", dividend, divisor)
     number = signed(number, width) if is_signed else number
     size, shift = abs(number), (abs(number) - 1).bit_length()
+    if number == 1 << shift and _is_natural_word(writer, dividend, is_signed):
+        return shift_right(writer, dividend, writer.constant("r", shift), False)
 
     def op(name: str, *operands: str | int) -> str:
         return writer.pure(kind, f"{name}{width}", *operands)
@@ -99,6 +180,8 @@ def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
 def remainder(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
     kind, width = dividend[1], _width(dividend)
     number = writer.constants.get(divisor, 0)
+    if number and not number & (number - 1) and _is_natural_word(writer, dividend, is_signed):
+        return mask(writer, dividend, number - 1)
     if number and not number & (number - 1) and not is_signed:
         return writer.pure(kind, f"and.b{width}", dividend, writer.constant(kind, number - 1))
     product = multiply(writer, divide(writer, dividend, divisor, is_signed), divisor)
@@ -118,4 +201,4 @@ def spread_bits(writer: Writer, source: str, images: Bits) -> str:
         if distance:
             part = writer.pure("r", "shl.b32" if distance > 0 else "shr.u32", part, abs(distance))
         total = writer.pure("r", "xor.b32", total, part) if total else part
-    return total or writer.constant("r", 0)
+    return _knowing(writer, total, functools.reduce(operator.or_, images)) if total else writer.constant("r", 0)

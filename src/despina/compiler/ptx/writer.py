@@ -7,11 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 Operand = str | int
 # Predicates, and registers of 16, 32 and 64 bits.
 _DECLARED = {"p": "pred", "h": "b16", "r": "b32", "d": "b64"}
+
+
+class Extraction(NamedTuple):
+    """`width` bits of `word`, from bit `offset` up."""
+
+    word: str
+    offset: int
+    width: int
 
 
 class _Scope:
@@ -34,8 +42,12 @@ class Writer:
         self.constants: dict[Operand, int] = {}
         # Registers that are known to be another plus a number.
         self.displaced: dict[Operand, tuple[str, int]] = {}
-        # Registers that are known to be another, shifted right by a number of bits.
-        self.shifted: dict[Operand, tuple[str, int]] = {}
+        # Registers whose low bits are known to be a field of another.
+        self.extracted: dict[Operand, Extraction] = {}
+        # Registers that are known to be another, shifted right by a third.
+        self.shifted_by: dict[Operand, tuple[str, str]] = {}
+        # For 32-bit registers with bits that are known to be zero, the others.
+        self.possible_bits: dict[Operand, int] = {}
         # Registers that are known to be another, under a constant mask.
         self.masked: dict[Operand, tuple[str, str]] = {}
 

@@ -29,17 +29,20 @@ class Choices(NamedTuple):
     minimize_smem: bool = False
     # Whether dots without block scales may use wgmma or tcgen05.
     asynchronous_mma: bool = True
+    # The depth of a pipeline for which fewer stages were asked than pay.
+    stage_floor: int = 1
+    register_prefetch: bool = True
 
     def stages_of(self, loop: Op) -> int:
-        stages = min(loop.attrs.get("num_stages", self.stages), self.stage_ceiling)
+        stages = max(min(loop.attrs.get("num_stages", self.stages), self.stage_ceiling), self.stage_floor)
         return min(stages, trip_count(loop) or stages)
 
 
 class Declined(Exception):
-    """Warp specialisation cannot go on, because of `op`."""
+    """One of the `Choices` turns out not to work because of `op`, so fitting is to try again without it."""
 
-    def __init__(self, reason: str, op: Op) -> None:
-        self.reason, self.op = reason, op
+    def __init__(self, reason: str, op: Op, choice: str = "warp_specialize") -> None:
+        self.reason, self.op, self.choice = reason, op, choice
 
 
 class Context(NamedTuple):

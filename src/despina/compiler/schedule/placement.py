@@ -15,6 +15,7 @@ from despina.compiler.schedule.memory.registers import RegisterSplit, estimate_r
 from despina.compiler.schedule.memory.scratch import attach_scratch
 from despina.compiler.schedule.mma.ping_pong import add_ping_pong
 from despina.compiler.schedule.mma.tensor_memory import attach_tensor_memory
+from despina.compiler.schedule.pipelining.register_prefetch import check_prefetched_layouts
 from despina.core.occupancy import occupancy
 from despina.ir import Block, Function, Value
 from despina.ir.buffers import Buffer
@@ -89,6 +90,7 @@ def convert_layouts(schedule: Schedule, context: Context) -> None:
 def plan_scratch(schedule: Schedule, context: Context) -> None:
     for role in schedule.roles:
         attach_scratch(role.body, role.layouts, context)
+        check_prefetched_layouts(role.body, role.layouts)
     for op in schedule.producer.body.walk() if schedule.producer else ():
         if "scratch" in op.attrs:
             raise Declined("its threads would have to exchange indices", op)

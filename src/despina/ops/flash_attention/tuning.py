@@ -37,7 +37,13 @@ class Tiles(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {"BLOCK_M": self.queries, "BLOCK_N": self.keys, "num_warps": self.warps, "num_stages": self.stages}
+        return {
+            "BLOCK_M": self.queries,
+            "BLOCK_N": self.keys,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "exact_stages": True,
+        }
 
 
 class _KernelTiles(NamedTuple):

@@ -197,7 +197,13 @@ class Launch:
             shape = shape._replace(row_tiles=torch.empty(0, dtype=torch.int32, device="meta"))
         arguments = self._arguments(choice, shape, self._partials(choice, "meta"))
         return lower_launch(
-            gemm_kernel, arguments, self.problem.gpu.target, strict, num_warps=choice.warps, num_stages=stages
+            gemm_kernel,
+            arguments,
+            self.problem.gpu.target,
+            strict,
+            num_warps=choice.warps,
+            num_stages=stages,
+            exact_stages=True,
         )
 
     def run(self, row_tiles: torch.Tensor | None) -> None:
@@ -206,7 +212,7 @@ class Launch:
         shape = self.shape if row_tiles is None else self.shape._replace(row_tiles=row_tiles)
         partials = self._partials(choice, self.device)
         gemm_kernel[(plan.programs,)](
-            *self._arguments(choice, shape, partials), num_warps=plan.warps, num_stages=plan.stages
+            *self._arguments(choice, shape, partials), num_warps=plan.warps, num_stages=plan.stages, exact_stages=True
         )
         if partials is not None:
             _reduce_split_k(partials, shape, self.epilogue_args, self.request, plan.block_m, plan.split_k)

@@ -19,7 +19,7 @@ from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.schedule.context import Context
 from despina.compiler.schedule.layouts.rematerialization import operand_layout, rematerialized_values, result_layout
 from despina.compiler.schedule.layouts.vectorization import pattern_of
-from despina.compiler.schedule.mma.dots import fragment_bytes
+from despina.compiler.schedule.mma.dots import factors_of, is_decoded, k_width
 from despina.compiler.schedule.pipelining.async_copies import MIN_COPY_BYTES
 from despina.core.targets import WARP_SIZE
 from despina.ir import CARRYING_LOOPS, DOTS, POINTER_ACCESSES, THREAD_LOCAL, Block, Op, Trait, Value, names_with
@@ -52,6 +52,7 @@ class Layouts:
         self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}
         for op in accesses:
             context.guard.conditions |= self.patterns[op].conditions | self.addresses[op].conditions
+        self.k_widths = {op: k_width(op) for op in body.walk() if op.name == "dot"}
         _Assigner(body, self).run()
 
     def __getitem__(self, value: Value) -> Layout:
@@ -91,11 +92,11 @@ class Layouts:
         layout, shape = self[dot.result], dot.result.shape
         if dot.name != "dot":
             acc, a, _, *scales = dot.operands
-            held = [(a, fragments.a_fragment(layout, shape, a.shape, a.dtype.bytes))] if a.shape else []
+            held = [(a, fragments.a_fragment(layout, shape, a.shape, 4 // a.dtype.bytes))] if a.shape else []
             return [*held, *((scale, tensor_scales(scale.shape, self.warps)) for scale in scales), (acc, layout)]
         a, b, acc, *scales = dot.operands
-        a_layout = fragments.a_fragment(layout, shape, a.shape, fragment_bytes(dot))
-        b_layout = fragments.b_fragment(layout, shape, b.shape, fragment_bytes(dot))
+        a_layout = fragments.a_fragment(layout, shape, a.shape, self.k_widths[dot])
+        b_layout = fragments.b_fragment(layout, shape, b.shape, self.k_widths[dot])
         held = [
             (scale, fragments.scale_fragment(layout, shape, scale.shape, side)) for side, scale in enumerate(scales)
         ]
@@ -173,7 +174,7 @@ class _Assigner:
 
     def _accumulator(self, dot: Op, chained: bool) -> Layout:
         kind = {"dot": MMA_SYNC, "fma_dot": FMA}.get(dot.name) or dot.attrs["mma"]
-        return kind.accumulator(dot.result.shape, self.warps, whole_rows=chained)
+        return kind.accumulator(dot.result.shape, self.warps, _split_of(dot, chained) if kind is MMA_SYNC else None)
 
     def _priority(self, op: Op) -> tuple[int, ...]:
         pattern = self.layouts.patterns.get(op)
@@ -260,6 +261,14 @@ class _Assigner:
             self.queue.append((user.results[0], layout))
         elif user.name == "reduce" and user not in self.layouts.at:
             self._work_in(user, layout)
+
+
+def _split_of(dot: Op, chained: bool) -> fragments.Split | None:
+    """Whole rows in each warp can become the next dot's A. Otherwise no two warps should decode the same elements."""
+    decodes_a, decodes_b = map(is_decoded, factors_of(dot))
+    if chained or (decodes_a and not decodes_b):
+        return "rows"
+    return "columns" if decodes_b and not decodes_a else None
 
 
 def _packed_bits(op: Op) -> tuple[int, ...]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from despina.compiler.analysis.movement import rearranged_source
+from collections.abc import Iterator
+
+from despina.compiler.analysis.movement import embedding_of, rearranged_source
 from despina.compiler.schedule.context import Context
-from despina.ir import Block, Op, Value, operand, variadic
+from despina.ir import DOTS, REARRANGEMENTS, THREAD_LOCAL, Block, Op, Value, operand, variadic
 from despina.ir.mma import FMA, MMA_SYNC, MmaKind, suits_tensor_cores
 from despina.ir.rewrite import inputs_of, produced_by
-from despina.layout.fragments import MMA_K_BYTES
+from despina.layout.bits import Bits, all_bits, apply, axis_bits, without
+from despina.layout.registers import VECTOR_BYTES, leading
 
 LOADS = ("load", "descriptor_load")
+_WORD_BYTES = 4
+_LANES_IN_ROW = 4
 
 
 def mma_kind(dot: Op, context: Context) -> MmaKind:
@@ -36,17 +41,62 @@ def factors_of(dot: Op) -> tuple[Value, Value]:
     return operand(dot, "a"), operand(dot, "b")
 
 
-def fragment_bytes(dot: Op) -> int:
-    """The element size that the fragments of an `mma.sync` are laid out for.
+def is_loaded(factor: Value) -> bool:
+    """Whether it is a load's tile as it is, or merely rearranged."""
+    return produced_by(rearranged_source(factor)[0], *LOADS, "shared_load") is not None
 
-    A dot sums over K in any order, as long as A and B agree. So if an operand was widened from a narrower type, both
-    take that type's fragments, in which it can be read by `ldmatrix` and converted a word at a time.
+
+def _sources(factor: Value) -> Iterator[tuple[Value, Bits]]:
+    """The tiles that each thread computes an operand from, each with the operand's bit for each of its own bits."""
+    pending, seen = [(factor, all_bits(factor.type.size))], set()
+    while pending:
+        value, embedding = entry = pending.pop()
+        if entry in seen or not value.shape:
+            continue
+        seen.add(entry)
+        op = value.op
+        if op is None or op.name not in THREAD_LOCAL or op.name == "split":
+            yield entry
+        elif op.name in REARRANGEMENTS:
+            pending.append((op.operands[0], tuple(apply(embedding, bit) for bit in embedding_of(op))))
+        else:
+            pending += [(source, embedding[1:] if op.name == "join" else embedding) for source in op.operands]
+
+
+def _packed_source(factor: Value) -> tuple[Value, Bits] | None:
+    """The largest tile from memory that an operand is computed from, if it is smaller than the operand."""
+    sources = list(_sources(factor))
+    if not sources or not all(is_loaded(value) or value.type.size < factor.type.size for value, _ in sources):
+        return None
+    value, embedding = max(sources, key=lambda entry: entry[0].type.size * entry[0].dtype.bits)
+    is_smaller = value.type.size * value.dtype.bits < factor.type.size * factor.dtype.bits
+    return (value, embedding) if is_loaded(value) and is_smaller else None
+
+
+def is_decoded(factor: Value) -> bool:
+    """Whether it is widened or unpacked from what was loaded, as quantised weights are."""
+    return _packed_source(factor) is not None
+
+
+def k_width(dot: Op) -> int:
+    """How many neighbours along K a thread holds, in both operands of an `mma.sync`.
+
+    The instruction asks for one word's worth, but a dot sums over K in any order, as long as A and B agree. So where an
+    operand is decoded, each thread takes all that one word of its source decodes to.
     """
-    a = operand(dot, "a")
-    casts = (produced_by(rearranged_source(factor)[0], "cast") for factor in factors_of(dot))
-    sources = [cast.operands[0].dtype.bytes if cast else a.dtype.bytes for cast in casts]
-    # An A that was narrowed is usually another dot's result, which is already in the right layout.
-    return a.dtype.bytes if sources[0] > a.dtype.bytes else max(min(sources), MMA_K_BYTES // a.shape[-1])
+    a, b = factors_of(dot)
+    widths = [_WORD_BYTES // a.dtype.bytes]
+    if not is_loaded(a) and any(produced_by(value, *DOTS) for value, _ in _sources(a)):
+        # Another dot's result is already in the instruction's own layout.
+        return widths[0]
+    for factor, k_axis in ((a, -1), (b, -2)):
+        if source := _packed_source(factor):
+            value, embedding = source
+            k_bits = axis_bits(factor.shape, k_axis)
+            unpacked = len(leading(k_bits, without(k_bits, embedding)))
+            widths.append(max(1, _WORD_BYTES // value.dtype.bytes) << unpacked)
+    # Four lanes share a row, and a thread reads at most one vector of the other operand.
+    return max(widths[0], min(max(widths), a.shape[-1] // _LANES_IN_ROW, VECTOR_BYTES // a.dtype.bytes))
 
 
 def loaded_operands(dot: Op) -> list[Op]:

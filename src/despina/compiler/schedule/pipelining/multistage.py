@@ -12,70 +12,26 @@ a dot, or if running it early could change what it reads.
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
-from despina.compiler.analysis.dependence import Dependences, writes_among
+from despina.compiler.analysis.dependence import Dependences
 from despina.compiler.analysis.linear_forms import LinearForms
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
+from despina.compiler.schedule.pipelining.lookahead import Lookahead, obstacle_to_running_ahead, slice_of
 from despina.core import dtypes
-from despina.ir import CARRYING_LOOPS, Block, Builder, Effect, Function, Op, Value, effects_of
+from despina.ir import CARRYING_LOOPS, Function, Op, Value, operand
 from despina.ir.buffers import TileBuffer
 from despina.ir.loops import LoopBounds
-from despina.ir.rewrite import Rewriter, inputs_of
-
-
-class _Slice(NamedTuple):
-    """The operations of a loop body, and the positions of its carried values, that some addresses depend on."""
-
-    ops: set[Op]
-    carried: set[int]
+from despina.ir.rewrite import Rewriter
 
 
 def prefetch_loads(function: Function, context: Context) -> Function:
-    loops = [op for op in function.body.walk() if op.name == "for"]
-    for loop in loops:
-        if loop.attrs.get("num_stages", 1) > 1 and not any(
-            op.name in ("dot", "producer_acquire") for op in loop.regions[0].walk()
-        ):
-            context.notes.add("declined", "num_stages has no effect on a loop without a dot", loop)
-    return (
-        _Prefetcher(function, context).run(function) if any(feeding_loads(op.regions[0]) for op in loops) else function
-    )
-
-
-def _slice_of(body: Block, loads: Sequence[Op]) -> _Slice:
-    own, found = set(body.ops), _Slice(set(), set())
-    position = {arg: at for at, arg in enumerate(body.args[1:])}
-    pending = [value for load in loads for value in load.operands[:2]]
-    while pending:
-        value = pending.pop()
-        if value in position and position[value] not in found.carried:
-            found.carried.add(position[value])
-            pending.append(body.yields[position[value]])
-        elif value.op in own and value.op not in found.ops:
-            found.ops.add(value.op)
-            pending += inputs_of(value.op)
-    return found
-
-
-class _Lookahead(Rewriter):
-    """Replays a slice for an iteration that may not exist, so its loads are masked by `exists`."""
-
-    def __init__(self, builder: Builder, mapping: MutableMapping[Value, Value], exists: Value) -> None:
-        super().__init__(builder, mapping)
-        self.exists = exists
-
-    def rewrite(self, op: Op) -> Sequence[Value]:
-        if op.name != "load":
-            return self.copy(op)
-        pointers, mask, other = self.all_new(op.operands)
-        mask = self.builder.emit("and", mask, self.builder.broadcast(self.exists, mask.shape))
-        return self.builder.create("load", (pointers, mask, other), op.attrs)
+    if any(feeding_loads(op.regions[0]) for op in function.body.walk() if op.name == "for"):
+        return _Prefetcher(function, context).run(function)
+    return function
 
 
 class _Prefetcher(Rewriter):
@@ -102,19 +58,10 @@ class _Prefetcher(Rewriter):
         return self._pipeline(op, copies, stages) if copies else self.copy(op)
 
     def _obstacle(self, loop: Op, load: Op) -> str:
-        body = loop.regions[0]
-        if effects_of(loop) & Effect.ORDERS:
-            return "its loop holds a barrier, an atomic, a volatile load or impure assembly"
-        inner_loops = [op for op in body.walk() if op.name in CARRYING_LOOPS]
+        inner_loops = [op for op in loop.regions[0].walk() if op.name in CARRYING_LOOPS]
         if any(op.name == "dot" for inner in inner_loops for op in inner.regions[-1].walk()):
             return "an inner loop has the pipeline"
-        needed = _slice_of(body, [load]).ops
-        if any(op.name in ("dot", "for", "while", "asm") or (op.regions and effects_of(op)) for op in needed):
-            return "its address depends on a dot, a loop, assembly or a conditional load"
-        loads = [op for op in (load, *needed) if op.name == "load"]
-        if not self.context.guard.separate(self.dependences.separate_storage(loads, writes_among(body.walk()))):
-            return "a store in the loop may write what it reads"
-        return ""
+        return obstacle_to_running_ahead(loop, load, self.dependences, self.context.guard)
 
     def _pipeline(self, loop: Op, copies: dict[Op, Copy], stages: int) -> Sequence[Value]:
         builder, body, what = self.builder, loop.regions[0], f"ring of {stages} tiles"
@@ -122,8 +69,8 @@ class _Prefetcher(Rewriter):
             op: TileBuffer(describe(op, what), op.result.type, c.pattern.axis, stages) for op, c in copies.items()
         }
         start, stop, step, *initial = self.all_new(loop.operands)
-        needed = _slice_of(body, list(buffers))
-        positions = sorted(needed.carried)
+        needed = slice_of(body, (operand(load, name) for load in buffers for name in ("pointers", "mask")))
+        positions = needed.carried
         bounds = LoopBounds(builder, start, stop, step, normalized=True)
 
         def number(value: int) -> Value:
@@ -132,9 +79,7 @@ class _Prefetcher(Rewriter):
         def fill(state: Sequence[Value], slot: Value) -> list[Value]:
             """`state` is whether the iteration exists, its index, and the slice's carried values."""
             exists, index, *carried = state
-            own = dict(zip((body.args[0], *(body.args[1 + at] for at in positions)), (index, *carried)))
-            ahead = _Lookahead(builder, ChainMap(own, self.mapping), exists)
-            ahead.replay(op for op in body.ops if op in needed.ops)
+            ahead = Lookahead(self, body, needed, exists, index, carried)
             for load, buffer in buffers.items():
                 builder.location = load.location
                 copies[load].create(ahead, slot, exists, {"buffer": buffer})

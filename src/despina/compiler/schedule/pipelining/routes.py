@@ -9,6 +9,7 @@ from despina.compiler.schedule.context import Context, Declined, describe
 from despina.compiler.schedule.layouts.rematerialization import result_layout
 from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
+from despina.compiler.schedule.pipelining.legality import hazards
 from despina.compiler.schedule.pipelining.tensor_maps import MAX_BOX_EXTENT, Transfer, Transfers
 from despina.ir import CARRYING_LOOPS, THREAD_LOCAL, Block, Effect, Function, Op, Value, own_effects
 from despina.ir.buffers import Boxes, Pipeline, TileBuffer
@@ -84,7 +85,7 @@ class Router:
             for load, dot in candidates.items():
                 fetch = self._fetch(load, in_loop)
                 if not isinstance(fetch, str):
-                    # Outside the loops, a rendezvous might come between two loads of one slot.
+                    # Outside the loops, a `cta_barrier` might come between two loads of one slot.
                     groups.setdefault(dot if in_loop else load, {})[load] = fetch
                 elif in_loop and load in direct:
                     raise Declined(f"a load cannot run ahead, because {fetch}", load)
@@ -100,14 +101,14 @@ class Router:
 
         A load that both roles repeat must give both the same value, so later writes must wait for it as well.
         """
-        writes = [op for op in self.writes if repeated or self._may_follow(load, op)]
-        separations = {op: self.dependences.separate_storage([load], [op]) for op in writes}
-        obstacles = {op for op in writes if separations[op] is None}
-        obstacles |= {op for op in self.ordering if self._may_follow(load, op)}
-        if not obstacles.isdisjoint(self.pipelined):
+        passed = [op for op in self.writes if repeated or self._may_follow(load, op)]
+        passed += [op for op in self.ordering if self._may_follow(load, op)]
+        found = hazards([load], passed, self.dependences)
+        obstacles = {*found.ordering, *found.writes}
+        if load in obstacles or not obstacles.isdisjoint(self.pipelined):
             return False
         self.fenced |= obstacles
-        self.guard.separate(Separations().union(*filter(None, separations.values())))
+        self.guard.separate(found.separations)
         return True
 
     def _fetch(self, load: Op, in_loop: bool) -> _Fetch | str:
@@ -118,7 +119,7 @@ class Router:
             # The other 127 threads of the producer are worth starting only for a loop.
             if obstacle := copy.obstacle if in_loop else "it is outside the loop":
                 return obstacle
-        if own_effects(load) & Effect.ORDERS or not self.keep_order(load):
+        if not self.keep_order(load):
             return "its loop orders memory, or may write what it reads"
         if not isinstance(transfer, str):
             return _Fetch(transfer.inner_axis, transfer, copy)

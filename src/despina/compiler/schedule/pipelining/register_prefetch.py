@@ -1,0 +1,134 @@
+"""Software pipelining in registers: a loop makes its small loads one iteration early.
+
+    for k:                              x = load(p[0])
+      x = load(p[k])        becomes     for k, carrying x:
+      use(x)                              following = load(p[k + 1])
+                                          use(x); x = following
+
+It takes what no ring buffer does: scales, page numbers, and the loads of a loop without a dot, such as a recurrence.
+A load that addresses another gets a second round, and so runs two iterations ahead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from despina.compiler.analysis.axis_info import AxisInfoAnalysis
+from despina.compiler.analysis.dependence import Dependences
+from despina.compiler.schedule.context import Context, Declined
+from despina.compiler.schedule.layouts.assignment import Layouts
+from despina.compiler.schedule.pipelining.lookahead import Lookahead, obstacle_to_running_ahead, slice_of
+from despina.compiler.transforms.dead_code import remove_dead_code
+from despina.compiler.transforms.short_loops import trip_count
+from despina.ir import DOTS, LOOPS, Block, Function, Op, Value
+from despina.ir.loops import LoopBounds
+from despina.ir.rewrite import Rewriter
+
+# The registers that a thread may spend on it: as a rule, and where a loop without a dot asks for stages.
+_BUDGET_WORDS, _ASKED_BUDGET_WORDS = 16, 64
+_ROUNDS = 2
+_MIN_TRIPS = 3
+
+
+def prefetch_into_registers(function: Function, context: Context) -> Function:
+    for _ in range(_ROUNDS if context.choices.register_prefetch else 0):
+        loops = [op for op in function.body.walk() if op.name == "for" and _candidates(op)]
+        if not loops:
+            break
+        dependences = Dependences(function, AxisInfoAnalysis(function, False), context.options.overlaps)
+        chosen = {loop: loads for loop in loops if (loads := _choose(loop, dependences, context))}
+        if not chosen:
+            break
+        function = _Prefetcher(function, chosen).run(function)
+        remove_dead_code(function.body)
+    return function
+
+
+def _budget(loop: Op) -> int:
+    has_dot = any(op.name in DOTS for op in loop.regions[0].ops)
+    return _ASKED_BUDGET_WORDS if loop.attrs.get("num_stages", 1) > 1 and not has_dot else _BUDGET_WORDS
+
+
+def _candidates(loop: Op) -> list[Op]:
+    body = loop.regions[0]
+    if any(op.name in LOOPS for op in body.walk()) or (trip_count(loop) or _MIN_TRIPS) < _MIN_TRIPS:
+        return []
+    return [op for op in body.ops if op.name == "load" and "prefetched" not in op.attrs]
+
+
+def _choose(loop: Op, dependences: Dependences, context: Context) -> list[Op]:
+    """The smallest loads first, as far as the budget goes."""
+    body, candidates, chosen = loop.regions[0], _candidates(loop), []
+    addressing = slice_of(body, (value for load in candidates for value in load.operands)).ops
+    taken = [op for op in body.ops if op.name == "load" and "prefetched" in op.attrs]
+    spare = _budget(loop) - sum(_words(load, context) for load in taken)
+    for load in sorted((op for op in candidates if op not in addressing), key=lambda op: _words(op, context)):
+        if _words(load, context) > spare:
+            reason = "it is too large to hold in registers meanwhile"
+        else:
+            reason = obstacle_to_running_ahead(loop, load, dependences, context.guard)
+        if not reason:
+            chosen.append(load)
+            spare -= _words(load, context)
+        elif not any(op.name in DOTS for op in body.ops):
+            context.notes.add("declined", f"the load is not prefetched: {reason}", load)
+    return chosen
+
+
+def _words(load: Op, context: Context) -> int:
+    """In each thread, if no two hold the same element."""
+    return max(1, load.result.type.size * load.result.dtype.bytes // (4 * context.threads))
+
+
+class _Prefetcher(Rewriter):
+    def __init__(self, function: Function, chosen: dict[Op, list[Op]]) -> None:
+        super().__init__(self.builder_like(function))
+        self.chosen = chosen
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        return self._pipelined(op, self.chosen[op]) if op in self.chosen else self.copy(op)
+
+    def _pipelined(self, loop: Op, loads: list[Op]) -> Sequence[Value]:
+        builder, body = self.builder, loop.regions[0]
+        start, stop, step, *initial = self.all_new(loop.operands)
+        bounds = LoopBounds(builder, start, stop, step, normalized=True)
+        needed = slice_of(body, (load.result for load in loads))
+        updates = slice_of(body, (body.yields[at] for at in needed.carried)).ops
+
+        def issue(exists: Value, index: Value, carried: Sequence[Value]) -> tuple[Value, ...]:
+            ahead = Lookahead(self, body, needed, exists, index, [carried[at] for at in needed.carried])
+            results = ahead.all_new(load.result for load in loads)
+            for result in results:
+                assert result.op is not None
+                result.op.attrs = result.op.attrs | {"prefetched": True}
+            return results
+
+        operands = (start, stop, step, *initial, *issue(bounds.is_entered(), start, initial))
+        with builder.region([value.type for value in operands[2:]]) as block:
+            index = block.args[0]
+            self.mapping.update(zip((*body.args, *(load.result for load in loads)), block.args))
+            self.replay(op for op in body.ops if op in updates)
+            following = issue(
+                bounds.continues_after(index), builder.emit("add", index, step), self.all_new(body.yields)
+            )
+            self.replay(op for op in body.ops if op not in updates and op not in loads)
+            block.yields = (*self.all_new(body.yields), *following)
+        builder.location = loop.location
+        return builder.create("for", operands, loop.attrs, [block])[: len(loop.results)]
+
+
+def check_prefetched_layouts(body: Block, layouts: Layouts) -> None:
+    """Only layouts tell what prefetching costs. A small load that is not carried can be repeated in each layout."""
+    for loop in (op for op in body.walk() if op.name == "for"):
+        region = loop.regions[0]
+        carried = [arg for arg, last in zip(region.args[1:], region.yields) if arg.shape and _is_prefetched(last)]
+        tiles = [tile for tile in (*carried, *filter(_is_prefetched, region.yields)) if tile.shape]
+        if any(copy.op and "scratch" in copy.op.attrs for tile in tiles for copy in layouts.copies[tile]):
+            raise Declined("they would change layout through shared memory", loop, "register_prefetch")
+        if sum(layouts[arg].per_thread * arg.dtype.bytes for arg in carried) > 4 * _budget(loop):
+            raise Declined("their layouts would take too many registers", loop, "register_prefetch")
+
+
+def _is_prefetched(value: Value) -> bool:
+    """An access at an edge lies in a branch."""
+    return value.op is not None and any("prefetched" in op.attrs for op in value.op.walk())
