@@ -281,6 +281,13 @@ def _and(left: Range, right: Range) -> Range | None:
     return None
 
 
+def _merged_bits(left: Range, right: Range) -> Range | None:
+    """OR and XOR set no bit above the highest of either operand."""
+    if any(end.conditions for side in (left, right) for end in side) or min(left.low.least, right.low.least) < 0:
+        return None
+    return Range(_ZERO, number((1 << max(left.high.most, right.high.most).bit_length()) - 1, loose=True))
+
+
 def _is_natural(of: Range) -> Conditions | None:
     """A low end is often far below the least element, so only the sign of an exact value is worth a condition."""
     return host.at_least(of.low, 0) if of.is_exact or of.low.least >= 0 else None
@@ -320,9 +327,11 @@ _RULES: dict[str, Callable[..., Range | None]] = {
     "shl": _shift_left,
     "shr": _shift_right,
     "and": _and,
+    "or": _merged_bits,
+    "xor": _merged_bits,
     "min": _minimum,
     "max": _maximum,
     "cast": lambda value: value,
     "bitcast": lambda value: value,
 }
-_NEVER_WRAP = ("rem", "shr", "and", "min", "max")
+_NEVER_WRAP = ("rem", "shr", "and", "or", "xor", "min", "max")
