@@ -1,6 +1,7 @@
 """Activation checkpointing changes no gradient and no scale, whichever kind it is."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.utils.checkpoint
 from torch.distributed._composable import checkpoint as composable_checkpoint
 
 from despina import nn, ops
+from despina.nn import checkpointing
 from despina.nn.recipe import DelayedScaling, Float8CurrentScaling, StaticScaling
 
 
@@ -121,6 +123,24 @@ def test_a_whole_block_with_a_retained_graph(device, agree, kind, recipe):
         return {name: parameter.grad for name, parameter in block.named_parameters()}
 
     agree(gradients(KINDS[kind]), gradients(directly), 1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_evaluation_leaves_the_history_alone(device, kind):
+    layer = nn.Linear(8, 8)
+    with torch.no_grad(), nn.autocast():
+        KINDS[kind](layer, torch.randn(4, 8, requires_grad=True))
+    assert layer.get_extra_state().numel() == 0
+
+
+def test_a_tape_goes_with_its_graph(device):
+    layer, recipe = nn.Linear(8, 8), DelayedScaling()
+    gc.collect()
+    before = len(checkpointing._tapes)
+    for checkpoint in KINDS.values():
+        with nn.autocast(recipe=recipe):
+            checkpoint(layer, torch.randn(4, 8, requires_grad=True)).sum().backward()
+    assert len(checkpointing._tapes) == before
 
 
 OPERATORS = {

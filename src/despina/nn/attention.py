@@ -177,7 +177,11 @@ class DotProductAttention(Layer):
     def _attend_by_recipe(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
         region = context.ambient.region
         region = region if region.recipe and region.recipe.fp8_dpa else region._replace(recipe=None)
-        step = self._steps.begin(lambda: new_step(region, self.scale_state, self.training, q.device))
+
+        def start(is_differentiated: bool) -> Step:
+            return new_step(region, self.scale_state, self.training and is_differentiated, q.device)
+
+        step = self._steps.begin(start)
         for column, tensor in enumerate((q, k, v)):
             step.observe(column, Source(tensor))
         if step.region.recipe is None:

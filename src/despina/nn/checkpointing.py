@@ -27,7 +27,7 @@ import torch.utils.checkpoint
 from torch.autograd.function import FunctionCtx
 
 from despina.nn.arguments import refuse
-from despina.nn.context import ambient, backward_pass_id
+from despina.nn.context import ambient, backward_pass_id, is_training_pass
 
 _FUNCTION_NAMES = frozenset({"_run", "forward", "backward", "checkpoint", "unpack_hook"})
 
@@ -64,24 +64,30 @@ class Tapes(NamedTuple):
 
     replaying: Tape | None
     recording: list[Tape]
+    is_differentiated: bool
 
 
 _tapes: weakref.WeakKeyDictionary[Any, Tape] = weakref.WeakKeyDictionary()
 
 
 def enclosing_tapes() -> Tapes:
-    recording = []
+    replaying, recording, functions = None, [], []
     frame = inspect.currentframe()
-    while frame is not None:
+    while frame is not None and replaying is None:
         if frame.f_code.co_name in _FUNCTION_NAMES:
             region, is_recomputation = _region_of(frame)
             if region is not None:
                 tape = region if isinstance(region, Tape) else _tapes.setdefault(region, Tape())
                 if is_recomputation:
-                    return Tapes(tape, recording)
-                recording.append(tape)
+                    replaying = tape
+                else:
+                    recording.append(tape)
+                    if isinstance(region, FunctionCtx):
+                        functions.append(region)
         frame = frame.f_back
-    return Tapes(None, recording)
+    # A reentrant checkpoint turns gradients off in its first pass. It has edges only if its caller had them on.
+    is_in_graph = not functions or any(ctx.next_functions for ctx in functions)
+    return Tapes(replaying, recording, torch.is_grad_enabled() or (is_training_pass() and is_in_graph))
 
 
 def _region_of(frame: FrameType) -> tuple[Any, bool]:

@@ -195,11 +195,13 @@ class Layer(TensorParallelModule):
 
     @torch.compiler.disable
     def _begin(self, device: torch.device, is_first_microbatch: bool | None) -> Call | None:
-        def start() -> Step:
+        def start(is_differentiated: bool) -> Step:
             # FSDP holds a whole weight only for a moment, and a copy of it would undo that saving.
             is_sharded = getattr(self, "_is_fsdp_managed_module", False)
             cached_weights = self._weight_cache.for_call(None if is_sharded else is_first_microbatch)
-            return new_step(ambient.region, self.scale_state, self.training, device, cached_weights)
+            return new_step(
+                ambient.region, self.scale_state, self.training and is_differentiated, device, cached_weights
+            )
 
         step = self._steps.begin(start)
         into_main_grad = self.fuse_wgrad_accumulation and is_training_pass()

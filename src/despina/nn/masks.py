@@ -116,8 +116,9 @@ def padding_of(mask: Mask, cu_seqlens: CuSeqlens, batch: int, tokens: tuple[int,
     is_pair = isinstance(mask, (tuple, list))
     if is_pair and len(mask) != 2:
         raise OperandError(f"`attention_mask` has {len(mask)} parts, and must be one mask or a pair (queries, keys)")
+    side_masks: Sequence[torch.Tensor] = mask if is_pair else (mask, mask)
     sides = []
-    for side_mask, cumulative, length in zip(mask if is_pair else (mask, mask), cu_seqlens, tokens):
+    for side_mask, cumulative, length in zip(side_masks, cu_seqlens, tokens):
         if cumulative is not None:
             sides.append(torch.arange(length, device=cumulative.device) >= _lengths(cumulative, batch)[:, None])
             continue

@@ -17,6 +17,8 @@ from despina.ops.checks import check_choice
 class RotaryPositionEmbedding(torch.nn.Module):
     """Gives the angles. They are computed in FP32, whatever the model's dtype."""
 
+    inv_freq: torch.Tensor
+
     def __init__(
         self,
         dim: int,

@@ -9,7 +9,7 @@ import torch
 
 from despina.nn import delayed
 from despina.nn.checkpointing import enclosing_tapes
-from despina.nn.context import Region, ambient, backward_pass_id, is_training_pass
+from despina.nn.context import Region, ambient, backward_pass_id
 from despina.nn.operands import BlockScaled, Quantizer, Source, Unquantized
 from despina.nn.per_tensor import PerTensor
 from despina.nn.recipe import (
@@ -144,9 +144,9 @@ class Steps:
     def __reduce__(self) -> tuple[Any, ...]:
         return Steps, ()
 
-    def begin(self, start: Callable[[], Step]) -> Step:
-        """The step that this call repeats, or else a new one from `start`."""
-        replaying, recording = enclosing_tapes()
+    def begin(self, start: Callable[[bool], Step]) -> Step:
+        """The step that this call repeats, or else a new one from `start(is_differentiated)`."""
+        replaying, recording, is_differentiated = enclosing_tapes()
         repeated = None if replaying is None else replaying.replay(self)
         if repeated is None and self._latest is not None and backward_pass_id() is not None:
             if self._is_ambiguous:
@@ -156,8 +156,8 @@ class Steps:
                 )
             repeated = self._latest
         if repeated is None:
-            step = start()
-            if is_training_pass():
+            step = start(is_differentiated)
+            if is_differentiated:
                 self._note_latest(step)
         else:
             step = repeated.replay()
@@ -178,11 +178,10 @@ class Steps:
 def new_step(
     region: Region,
     state: ScaleState,
-    in_training_mode: bool,
+    is_training: bool,
     device: torch.device,
     cached_weights: CachedWeights | None = None,
 ) -> Step:
-    is_training = in_training_mode and is_training_pass()
     recipe, scales = region.recipe, None
     if isinstance(recipe, DelayedScaling) and is_training:
         history = state.history("forward", recipe.amax_history_len, device)
