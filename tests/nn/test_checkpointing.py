@@ -185,6 +185,11 @@ def test_a_compiled_layer_is_recomputed_under_its_recipe(device, step, agree):
     agree(step(layer, x, recipe, lambda x: KINDS["torch reentrant"](compiled, x)), step(layer, x, recipe))
 
 
+def test_a_checkpoint_with_no_recipe_compiles_whole(device, step, agree):
+    layer, x = nn.LayerNormMLP(16, 16, checkpoint=True), torch.randn(8, 16)
+    agree(step(layer, x, call=torch.compile(layer, backend="aot_eager", fullgraph=True)), step(layer, x), 1e-6)
+
+
 def test_a_checkpoint_that_cannot_be_traced_is_exact_or_refused(device, step, agree):
     def model():
         torch.manual_seed(0)

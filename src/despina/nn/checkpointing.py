@@ -130,6 +130,9 @@ def checkpoint(
     options = {name: kwargs.pop(name) for name in ("context_fn", "determinism_check", "debug") if name in kwargs}
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
+    if torch.compiler.is_compiling() and ambient.region.recipe is None and get_rng_state_tracker is None:
+        # There is nothing to restore, and the compiler can trace PyTorch's checkpoint but not a tape.
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options, **kwargs)
     tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
     first_states = None if tracker is None else _copied(tracker.get_states())
     tape, region, has_run = Tape(), ambient.region, False
