@@ -30,6 +30,24 @@ def x():
     return despina.DeviceArray.from_numpy(START)
 
 
+def test_a_repeated_launch_notices_a_changed_attribute(x):
+    class Model:
+        scale = 2
+
+    @despina.jit
+    def store(x):
+        tl.store(x, Model.scale)
+
+    launch, seen = store[(1,)], []
+    for Model.scale in (2, 2, 2, 3, 3, 3, 2):
+        launch(x)
+        seen.append(x.numpy()[0])
+    del Model.scale
+    with pytest.raises(despina.CompilationError, match="no attribute `scale`"):
+        launch(x)
+    assert seen == [2, 2, 2, 3, 3, 3, 2]
+
+
 def test_autotuning_picks_the_fastest_and_leaves_no_trace(tuned, x):
     launch, kernel = tuned
     launch(x, 200)

@@ -121,7 +121,7 @@ def with_scale(scheme: Scheme, scale: Scale | None, tensor: torch.Tensor) -> tup
     checked, per = checked_scale(scale, tensor.shape)
     common_device(tensor=tensor, scale=checked)
     finer = per if _COARSE_TO_FINE.index(per) > _COARSE_TO_FINE.index(scheme.per) else scheme.per
-    return Scheme(scheme.format, scheme.element, finer, *scheme[3:]), checked.detach()
+    return Scheme(scheme.format, scheme.element, finer, *tuple(scheme)[3:]), checked.detach()
 
 
 def checked_state(
