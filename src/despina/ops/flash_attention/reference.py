@@ -137,9 +137,15 @@ def check_values(problem: Problem) -> None:
             _pages_of(problem, block)
 
 
+def _select(tensor: torch.Tensor, at: tuple[slice | torch.Tensor, ...]) -> torch.Tensor:
+    """PyTorch 2.7 cannot gather FP8 on the CPU, so this gathers its bytes."""
+    is_gather = isinstance(at[0], torch.Tensor)
+    return tensor.view(torch.uint8)[at].view(tensor.dtype) if is_gather and tensor.itemsize == 1 else tensor[at]
+
+
 def _keys_and_values(problem: Problem, block: _Block) -> list[torch.Tensor]:
     at = block.keys if problem.table is None else _pages_of(problem, block)
-    return [_by_head(problem.k[at], problem.k_scale), _by_head(problem.v[at], problem.v_scale)]
+    return [_by_head(_select(problem.k, at), problem.k_scale), _by_head(_select(problem.v, at), problem.v_scale)]
 
 
 def _grouped(rows: torch.Tensor, kv_heads: int) -> torch.Tensor:

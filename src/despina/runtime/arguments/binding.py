@@ -6,6 +6,7 @@ are not constants are the kernel's parameters, in order.
 
 from __future__ import annotations
 
+import enum
 import functools
 import numbers
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -111,6 +112,8 @@ def constant_key(value: Any) -> Hashable:
     """Equal for constants that compile alike. Unlike the values themselves, it tells 1 from True and 0.0 from -0.0."""
     if type(value) in PLAIN_CONSTANTS:
         return type(value).__name__, value
+    if isinstance(value, enum.Enum):
+        return type(value), value.name, constant_key(value.value)
     return value.cache_key if isinstance(value, SourceFunction) else describe_constant(value)
 
 

@@ -52,7 +52,7 @@ class GpuBackend(PtxBackend):
 
         def widened(sources: Sequence[Any]) -> Launch | None:
             other = kernel.widened(sources)
-            return other and other.launcher(gpu.index)
+            return None if other is None else other.launcher(gpu.index)
 
         launcher = Launcher(
             gpu,
