@@ -121,7 +121,7 @@ class GlobalRaces:
         return [record for record in old if record.bounds[0] < high and low < record.bounds[1]] + new
 
     def _check_records(self, records: list[_Record]) -> None:
-        if all(record.strong for record in records):
+        if all(record.strong for record in records) or _all_apart(records):
             return
         granules = _shared_granules(records)
         if granules is None:
@@ -160,6 +160,12 @@ class GlobalRaces:
         problem = f"Race: two threads access {place} in global memory, one writes it, and nothing orders them."
         remedy = "put a barrier between them (bar.sync; bar.warp.sync within a warp), or give each its own address"
         return self._site.report(RaceError, problem, remedy, parties)
+
+
+def _all_apart(records: list[_Record]) -> bool:
+    """A quick test for the usual case, in which nothing is touched twice."""
+    starts = np.sort(np.concatenate([record.addresses for record in records]))
+    return bool((starts[1:] - starts[:-1] >= max(record.rows.itemsize for record in records)).all())
 
 
 def _shared_granules(records: list[_Record]) -> _Granules | None:

@@ -101,6 +101,38 @@ def test_a_device_assertion_fails_the_next_launch(x):
         check[(1,)](x)
 
 
+class Interface:
+    """An array that tells nothing of its storage."""
+
+    def __init__(self, tensor):
+        data = tensor.data_ptr(), False
+        self.__cuda_array_interface__ = {"shape": tuple(tensor.shape), "typestr": "<f4", "data": data, "version": 3}
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, Interface], ids=["tensors", "interfaces"])
+def test_views_of_one_allocation_run_the_variant_that_orders_them(on_gpu, wrap):
+    @despina.jit
+    def mirror(source, target, steps):
+        at = tl.arange(0, 128)
+        for step in range(steps):
+            tl.store(target + step * 128 + at, tl.load(source + step * 128 + 127 - at) + 1)
+
+    first, second = on_gpu(np.zeros(512, np.float32)), on_gpu(np.zeros(512, np.float32))
+    for _ in range(3):
+        compiled = mirror[(1,)](wrap(first[:128]), wrap(second[:128]), 3)
+    assert not compiled.fallbacks
+    views = wrap(first[:128]), wrap(first[128:256])
+    mirror[(1,)](*views, 3)
+    assert list(compiled.fallbacks) == [((0, 1, False),)]
+    assert first[::128].tolist() == [0, 1, 2, 3]
+    # A worker may compile a kernel whose Python function this process lacks, and leave its variants for later.
+    compiled.fallbacks.clear()
+    mirror.fn = mirror.__globals__ = mirror.used_global_vals = None
+    first.zero_()
+    pickle.loads(pickle.dumps(compiled))[(1,)](*views, 3)
+    assert first[::128].tolist() == [0, 1, 2, 3]
+
+
 def test_a_pickled_kernel_launches_without_its_python_function(tuned, on_gpu):
     kernel = tuned[1].fn
     source = despina.ASTSource(kernel, {"x": "*fp32", "count": "i32"}, {"BLOCK": 256})
