@@ -51,13 +51,13 @@ def test_case_on_a_further_target(load, path, further_target):
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case_assembles_and_fits_on_every_target(load, path, ptxas, monkeypatch):
     variants = {}
-    execute = despina.CompiledKernel.execute
+    program = despina.CompiledKernel.program
 
-    def record(compiled, *launch):
+    def record(compiled, device):
         variants[compiled.hash] = compiled.variant
-        execute(compiled, *launch)
+        return program(compiled, device)
 
-    monkeypatch.setattr(despina.CompiledKernel, "execute", record)
+    monkeypatch.setattr(despina.CompiledKernel, "program", record)
     load(path)["run"]("cpu")
     assert variants
     for variant, target in itertools.product(variants.values(), TARGETS.values()):

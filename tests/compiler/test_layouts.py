@@ -52,7 +52,7 @@ def test_common_exchanges_are_wide_and_free_of_bank_conflicts(kind, element_byte
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("depth", [16, 32, 64, 128])
 def test_ring_tiles_are_read_by_ldmatrix_without_conflicts(axis, depth):
-    accumulator = fragments.mma_accumulator((64, 64), 4, whole_rows=False)
+    accumulator = fragments.mma_accumulator((64, 64), 4)
     for shape, fragment in (((64, depth), fragments.a_fragment), ((depth, 64), fragments.b_fragment)):
         shared = panelled(shape, axis, 2)
         access = plan_access(shared, fragment(accumulator, (64, 64), shape, 2), True)

@@ -93,7 +93,7 @@ def square(data, out, depth):
 )
 def test_a_matmul_loads_on_the_oldest_driver_that_has_its_instructions(check, name, dtype, version):
     with despina.configure(target=name):
-        compiled = square.warmup(dtype, torch.float32, 8, grid=(1,))
+        compiled = square.warmup(torch.empty(1, dtype=dtype), torch.empty(1), 8, grid=(1,))
     assert check(compiled.asm["ptx"], TARGETS[name]) == version
 
 
@@ -106,4 +106,7 @@ def wide_store(out):
 
 def test_a_kernel_is_raised_to_the_version_of_its_inline_ptx(check):
     with despina.configure(target="sm_120"):
-        assert check(wide_store.warmup(torch.int32, grid=(1,)).asm["ptx"], TARGETS["sm_120"]) == "8.8"
+        assert (
+            check(wide_store.warmup(torch.empty(1, dtype=torch.int32), grid=(1,)).asm["ptx"], TARGETS["sm_120"])
+            == "8.8"
+        )

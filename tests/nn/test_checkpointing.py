@@ -147,11 +147,11 @@ OPERATORS = {
     "linear": lambda x, w: ops.linear(x, w, w[0], activation="gelu"),
     "vector": lambda x, w: ops.linear(x[0], w),
     "quantised weight": lambda x, w: ops.linear(x, ops.quantize(w, "int4")) * w[0],
-    "ragged": lambda x, w: ops.matmul(x, w.view(2, 16, 8), ragged_m=torch.tensor([0, 3, 8]).int()),
+    "ragged": lambda x, w: ops.matmul(x, w.view(2, 16, 8), ragged_m=x.new_tensor([0, 3, 8]).int()),
     "attention": lambda x, w: ops.attention(x.view(1, 8, 1, 16), *[w.view(1, 16, 1, 16)] * 2, dropout=0.2),
     "norms": lambda x, w: ops.layer_norm(ops.rms_norm(x, w[0]), w[1], w[2]),
     "activate": lambda x, w: ops.activate(x, "swiglu", bias=w[0]),
-    "rope": lambda x, w: ops.rope(x.view(1, 8, 1, 16) * w[0], None, *[torch.full((8, 8), 0.7)] * 2, rotary_dim=16),
+    "rope": lambda x, w: ops.rope(x.view(1, 8, 1, 16) * w[0], None, *[x.new_full((8, 8), 0.7)] * 2, rotary_dim=16),
     "moe": lambda x, w: ops.moe(x, x[:, :2], w.view(2, 8, 16), w.view(2, 16, 8)[..., :4], 2),
 }
 

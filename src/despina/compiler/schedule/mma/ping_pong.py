@@ -20,7 +20,8 @@ def add_ping_pong(consumer: Block, notes: Notes) -> bool:
     for loop in [op for op in consumer.walk() if op.name == "for"]:
         ops = loop.regions[0].ops
         dots = [at for at, op in enumerate(ops) if op.name == "async_dot"]
-        if len(dots) != 2:
+        # A first dot that only accumulates leaves no work for the other warpgroup to hide.
+        if len(dots) != 2 or ops[dots[0]].result in loop.regions[0].yields:
             continue
         first, last = dots
         if reason := _obstacle(ops, first, last):
