@@ -96,7 +96,7 @@ def time_first_calls(profile: bool) -> dict[str, float]:
     import torch
 
     despina.install()
-    from yardstick import kernels
+    from despina.bench.suite import kernels
 
     device, size = "cuda" if torch.cuda.is_available() else "cpu", 256
     a, b, c, out = (torch.randn(size, size, device=device).bfloat16() for _ in range(4))

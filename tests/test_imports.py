@@ -51,7 +51,9 @@ def test_imports_point_one_way(package):
         for name in imported_names(path):
             top, second, *_ = *name.split("."), None
             source = second if second in PACKAGES else "despina"
-            if top == "triton" or (top == "despina" and source not in {package, *MAY_IMPORT[package]}):
+            # The benchmark suite is a program for either compiler.
+            imports_triton = top == "triton" and path.parent != ROOT / "bench" / "suite"
+            if imports_triton or (top == "despina" and source not in {package, *MAY_IMPORT[package]}):
                 wrong.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not wrong
 

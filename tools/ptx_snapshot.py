@@ -5,7 +5,7 @@
     ptx_snapshot.py write after
     ptx_snapshot.py compare before after [--diff]                  exits 1 if a kernel differs
 
-The cases are the kernels of `benchmarks/yardstick` and a set of operator calls. Names, comments and line numbers are
+The cases are the kernels of `despina bench` and a set of operator calls. Names, comments and line numbers are
 taken out of the PTX. Only public names are used, so `PYTHONPATH=other/src` snapshots another checkout.
 """
 
@@ -23,7 +23,7 @@ from typing import Any
 import despina
 
 ONE_OF_EACH_FAMILY = ("sm_80", "sm_90", "sm_100", "sm_120")
-YARDSTICK_KERNELS = Path(__file__).parents[1] / "benchmarks" / "yardstick" / "kernels.py"
+SUITE_KERNELS = Path(__file__).parents[1] / "src/despina/bench/suite/kernels.py"
 
 Case = tuple[str, Callable[[], object]]
 
@@ -49,12 +49,12 @@ def differentiate(function: Callable[..., Any], *inputs: Any, **options: Any) ->
     out.backward(out.detach())
 
 
-def yardstick_cases() -> Iterator[Case]:
+def suite_cases() -> Iterator[Case]:
     despina.install()
-    kernels = runpy.run_path(str(YARDSTICK_KERNELS))
+    kernels = runpy.run_path(str(SUITE_KERNELS))
 
     def case(name: str, kernel: str, *arguments: Any, **options: Any) -> Case:
-        return f"yardstick_{name}", lambda: kernels[kernel][(1024,)](*arguments, **options)
+        return f"suite_{name}", lambda: kernels[kernel][(1024,)](*arguments, **options)
 
     n = 4096
     x, y, out, wide = empty(n, n), empty(n, n), empty(n, n), empty(2, n, dtype="float32")
@@ -175,7 +175,7 @@ def write(folder: Path, targets: list[str], patterns: list[str]) -> int:
             compiled.append(ptx)
 
     despina.JITFunction.run = compile_only
-    families = yardstick_cases, gemm_cases, moe_cases, attention_cases, rowwise_cases
+    families = suite_cases, gemm_cases, moe_cases, attention_cases, rowwise_cases
     cases = [case for family in families for case in family() if any(pattern in case[0] for pattern in patterns)]
     for target in targets:
         (folder / target).mkdir(parents=True, exist_ok=True)

@@ -6,20 +6,9 @@ import sys
 import pytest
 
 from despina.bench import comparison
-from despina.bench.process import WorkerProcess, environment_for
+from despina.bench.process import Subject, variables_for
 from despina.bench.results import BenchError, Results, select
 from despina.compat import SITE
-
-STUBBORN_WORKER = """
-import json, sys, time
-print("a greeting from sitecustomize", flush=True)
-for line in sys.stdin:
-    action = json.loads(line)["action"]
-    if action == "crash":
-        sys.exit("out of luck")
-    time.sleep(60 * (action == "hang"))
-    print(json.dumps({"did": action}), flush=True)
-"""
 
 
 def test_without_a_gpu_it_says_what_to_do(python):
@@ -36,23 +25,18 @@ def test_without_pytorch_it_says_what_to_install(monkeypatch):
 
 def test_the_peer_does_not_inherit_the_alias(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([SITE, "relative"]))
-    paths = environment_for(tmp_path)["PYTHONPATH"].split(os.pathsep)
+    paths = variables_for(tmp_path)["PYTHONPATH"].split(os.pathsep)
     assert SITE not in paths and os.path.abspath("relative") in paths
 
 
-def test_a_worker_that_crashes_or_hangs_is_replaced(tmp_path):
-    worker = WorkerProcess("despina", tmp_path)
-    worker.command = [sys.executable, "-c", STUBBORN_WORKER]
-    try:
-        assert worker.ask("crash") == {"problem": "the process ended: out of luck"}
-        worker.send("hang")
-        assert worker.receive(timeout=0.2) == {"problem": "no answer in 0.2 s"}
-        assert worker.ask("work") == {"did": "work"}
-    finally:
-        worker.stop()
+def test_a_crash_is_a_problem_with_the_last_words_of_the_process(monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text("import os; print('out of luck'); os._exit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    reply = Subject("despina", tmp_path).ask("describe")
+    assert reply == {"problem": "its process exited with status 3: out of luck"}
 
 
-def test_the_yardstick_runs_without_triton(monkeypatch, tmp_path):
+def test_the_suite_runs_without_triton(monkeypatch, tmp_path):
     (tmp_path / "triton.py").write_text("raise ModuleNotFoundError(\"No module named 'triton'\")")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     steps, warnings = [], []

@@ -37,7 +37,7 @@ def assert_waits(ptx):
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize("case", CASES)
-def test_the_yardstick(case, target):
+def test_the_suite(case, target):
     assert_waits(lower(*front_end(case, TARGETS[target])).ptx)
 
 

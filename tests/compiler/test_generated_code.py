@@ -1,4 +1,4 @@
-"""What the assembler makes of the yardstick, and that the emitter covers the IR."""
+"""What the assembler makes of the suite, and that the emitter covers the IR."""
 
 import importlib.util
 import re
@@ -23,8 +23,8 @@ from despina.language.arguments import ConstantArgument, DescriptorArgument, Sca
 
 
 def load_kernels():
-    path = Path(__file__).parents[2] / "benchmarks" / "yardstick" / "kernels.py"
-    spec = importlib.util.spec_from_file_location("yardstick_kernels", path)
+    path = Path(__file__).parents[2] / "src/despina/bench/suite/kernels.py"
+    spec = importlib.util.spec_from_file_location("suite_kernels", path)
     module = importlib.util.module_from_spec(spec)
     with mock.patch.dict(sys.modules, {"triton": despina, "triton.language": despina.language}):
         spec.loader.exec_module(module)

@@ -1,4 +1,4 @@
-"""Triton's PTX for more of the language than the yardstick uses: a second witness to layouts and conventions."""
+"""Triton's PTX for more of the language than the suite uses: a second witness to layouts and conventions."""
 
 import math
 

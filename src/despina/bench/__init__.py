@@ -1,1 +1,1 @@
-"""The yardstick on the user's own card: Despina beside Triton and the libraries that PyTorch calls."""
+"""Benchmarks on the user's own card: Despina beside Triton and the libraries that PyTorch calls."""

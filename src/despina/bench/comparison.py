@@ -6,10 +6,11 @@ import datetime
 import importlib.util
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from despina.bench.process import WorkerProcess
+from despina.bench.process import Subject
 from despina.bench.results import BenchError, Kernel, Measurement, Operator, Results, select
 from despina.core.errors import TargetError
 from despina.runtime.gpu import cuda
@@ -36,12 +37,14 @@ def check_machine() -> None:
 def compare(prefixes: Sequence[str], progress: Progress, warn: Callable[[str], None], small: bool = False) -> Results:
     """Measure the kernels whose names begin with one of `prefixes`, or all of them."""
     with tempfile.TemporaryDirectory(prefix="despina-bench-", ignore_cleanup_errors=True) as scratch:
-        workers = {compiler: WorkerProcess(compiler, Path(scratch), small) for compiler in ("despina", "triton")}
-        operators = WorkerProcess("operators", Path(scratch), small)
+        workers = {compiler: Subject(compiler, Path(scratch), small) for compiler in ("despina", "triton")}
+        operators = Subject("operators", Path(scratch), small)
+        subjects = (*workers.values(), operators)
+        starter = ThreadPoolExecutor(len(subjects))
         try:
-            operators.send("describe")
-            results, kernels, usable = _introduce(workers, warn)
-            if "problem" in (cases := operators.receive()):
+            ours, theirs, cases = starter.map(lambda subject: subject.ask("describe"), subjects)
+            results, kernels, usable = _introduce(workers, ours, theirs, warn)
+            if "problem" in cases:
                 raise BenchError(cases["problem"])
             chosen = select([*kernels, *cases["names"]], prefixes)
             if any(name in kernels for name in chosen):
@@ -51,12 +54,13 @@ def compare(prefixes: Sequence[str], progress: Progress, warn: Callable[[str], N
             _measure_operators(operators, [name for name in chosen if name not in kernels], results, progress, warn)
             return results
         finally:
-            for worker in (*workers.values(), operators):
+            for worker in subjects:
                 worker.stop()
+            starter.shutdown()
 
 
 def _measure_operators(
-    worker: WorkerProcess, names: Sequence[str], results: Results, progress: Progress, warn: Callable[[str], None]
+    worker: Subject, names: Sequence[str], results: Results, progress: Progress, warn: Callable[[str], None]
 ) -> None:
     for done, name in enumerate(names):
         progress(name, done, len(names))
@@ -70,12 +74,9 @@ def _measure_operators(
 
 
 def _introduce(
-    workers: dict[str, WorkerProcess], warn: Callable[[str], None]
-) -> tuple[Results, list[str], dict[str, WorkerProcess]]:
+    workers: dict[str, Subject], ours: dict[str, Any], theirs: dict[str, Any], warn: Callable[[str], None]
+) -> tuple[Results, list[str], dict[str, Subject]]:
     """Empty results, the kernels' names, and the workers that could start."""
-    for worker in workers.values():
-        worker.send("describe")
-    ours, theirs = workers["despina"].receive(), workers["triton"].receive()
     if "problem" in ours:
         raise BenchError(ours["problem"])
     if "problem" in theirs:
@@ -87,7 +88,7 @@ def _introduce(
 
 
 def _measure(
-    workers: dict[str, WorkerProcess],
+    workers: dict[str, Subject],
     names: Sequence[str],
     results: Results,
     progress: Progress,

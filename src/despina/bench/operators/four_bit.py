@@ -20,7 +20,7 @@ def _case(format: str, tokens: int, small: bool) -> Case:
     turns = turns_for(dense.numel() // 2, small)
     weights = [ops.quantize(dense, format) for _ in range(turns)]
     case = Case(lambda turn: ops.linear(x, weights[turn]), lambda: x @ weights[0].dequantize().T, 4e-3, turns=turns)
-    # FP8 is a yardstick of speed here, and rounds both operands again.
+    # FP8 is only a measure of speed here, and rounds both operands again.
     copies = [ops.quantize(weights[0].dequantize(), "fp8") for _ in range(turns)]
     case.peers |= cublas_fp8(ops.quantize(x, "fp8"), copies, "cuBLAS FP8")
     if format == "mxfp4" and triton_peer.is_at_hand(small):

@@ -51,10 +51,6 @@ class Operators:
         times = time_in_turns({"": case.ours, **peers}, case.turns, case.graphed)
         return {"us": times.pop(""), "peers": times, "error": error, "left_out": left_out}
 
-    def synchronize(self) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-
 
 def _problem_of(case: Case, peer: Contender) -> str:
     try:

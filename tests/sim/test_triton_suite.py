@@ -1,4 +1,4 @@
-"""The PTX that Triton emits for the yardstick gives right answers, and is refused once it lacks what it needs."""
+"""The PTX that Triton emits for the suite gives right answers, and is refused once it lacks what it needs."""
 
 import importlib.util
 from pathlib import Path
@@ -14,7 +14,7 @@ from .harness import aligned, noise, relative_error, without
 pytest.importorskip("triton")
 
 _SPEC = importlib.util.spec_from_file_location(
-    "yardstick", Path(__file__).parents[2] / "benchmarks/yardstick/kernels.py"
+    "suite", Path(__file__).parents[2] / "src/despina/bench/suite/kernels.py"
 )
 kernels = importlib.util.module_from_spec(_SPEC)
 _SPEC.loader.exec_module(kernels)

@@ -1,30 +1,30 @@
-"""The small yardstick, unmodified, under `despina run`."""
+"""The small benchmark suite under `despina run`."""
 
 import json
 import pathlib
 
 import pytest
 
-YARDSTICK = pathlib.Path(__file__).parents[1] / "benchmarks" / "yardstick" / "run.py"
+SUITE = pathlib.Path(__file__).with_name("small_suite.py")
 
 
 def check(python, target, **variables):
-    output = python("-m", "despina", "run", YARDSTICK, "--small", DESPINA_TARGET=target or "", **variables).stdout
-    assert "compiler: despina" in output and "11 of 11 right" in output
+    output = python("-m", "despina", "run", SUITE, DESPINA_TARGET=target or "", **variables).stdout
+    assert "compiler: Despina" in output and "11 of 11 right" in output
     return output
 
 
-def test_small_yardstick(python, backend):
+def test_small_suite(python, backend):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if backend.device == "cpu" else {}
     assert f"on {backend.device}" in check(python, backend.target, **hidden)
 
 
-def test_small_yardstick_on_a_further_target(python, further_target):
+def test_small_suite_on_a_further_target(python, further_target):
     assert "on cpu" in check(python, further_target, CUDA_VISIBLE_DEVICES="")
 
 
-def test_small_yardstick_assembles_and_fits(python, every_target, ptxas):
-    output = python("-m", "despina", "explain", YARDSTICK, "--small", "--target", every_target, "--json").stdout
+def test_small_suite_assembles_and_fits(python, every_target, ptxas):
+    output = python("-m", "despina", "explain", SUITE, "--target", every_target, "--json").stdout
     (found,) = json.loads(output)["targets"]
     assert len(found["kernels"]) == 11
     for kernel in found["kernels"]:
@@ -35,5 +35,5 @@ def test_small_yardstick_assembles_and_fits(python, every_target, ptxas):
 
 
 @pytest.mark.gpu
-def test_small_yardstick_with_ampere_code_on_the_card(python):
+def test_small_suite_with_ampere_code_on_the_card(python):
     assert "on cuda" in check(python, "sm_80")
