@@ -34,6 +34,11 @@ def read(out, x, table, stride, size, WAY: tl.constexpr):
     row, columns = tl.program_id(0), tl.arange(0, 64)
     if WAY == "helper":
         tile = tl.load(x + start_of(row, stride) + columns)
+    elif WAY == "constants":
+        at, tile = 0, columns * 0
+        for known in tl.static_range(5):
+            tile += tl.load(x + at + columns, row == known, 0)
+            at += 600_000_000
     elif WAY == "block pointer":
         block = tl.make_block_ptr(x, (5 * stride,), (1,), (0,), (64,), (0,))
         for _ in range(row):
@@ -51,7 +56,8 @@ def read(out, x, table, stride, size, WAY: tl.constexpr):
 
 
 @pytest.mark.parametrize(
-    "way", ["helper", "block pointer", "descriptor", "long descriptor", "pointer table", "narrower elements"]
+    "way",
+    ["helper", "constants", "block pointer", "descriptor", "long descriptor", "pointer table", "narrower elements"],
 )
 def test_every_row_is_reached(backend, way):
     x, out = marked_rows(backend), integers(backend, *[0] * ROWS)

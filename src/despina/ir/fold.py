@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from despina.core import dtypes
 from despina.ir.nodes import Type, Value, constant_of
 from despina.ir.schema import Attrs
 from despina.ir.specs import ELEMENTWISE, REARRANGEMENTS
@@ -91,7 +92,10 @@ def _evaluate(name: str, numbers: list, attrs: Attrs, source: Type, result: Type
     if name == "bitcast" and source.dtype.integral and result.dtype.integral:
         return numbers[0]
     if name in _INTEGER_OPERATIONS and result.dtype.kind != "float":
-        return _INTEGER_OPERATIONS[name](*numbers)
+        number = _INTEGER_OPERATIONS[name](*numbers)
+        # An int32 that overflows may be an offset into a large tensor, which is widened later.
+        overflows = number is not None and result.dtype is dtypes.int32 and result.dtype.wrap(number) != number
+        return None if overflows else number
     return None
 
 

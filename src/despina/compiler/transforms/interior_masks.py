@@ -1,7 +1,9 @@
 """Skips `tl.where(mask, scores, ...)` in the iterations of a dot loop whose tile lies wholly inside the mask.
 
+    where(top + rows >= k + columns, scores, -inf)    becomes    scores if top >= k + 63 else where(...)
+
 A causal or ragged mask cuts few of a loop's tiles, but costs two or three instructions for every element of each. A
-test on scalars chooses between the masked form and the plain one. It declines where the mask is not linear in iotas.
+tile predicate chooses between the masked form and the plain one. It declines where the mask is not linear in iotas.
 """
 
 from __future__ import annotations
