@@ -22,7 +22,7 @@ class LoopBounds:
     With `normalized`, the step is known to be a constant or positive, as it is once `normalize_loops` has run.
     """
 
-    def __init__(self, builder: Builder, start: Value, stop: Value, step: Value, normalized: bool = False) -> None:
+    def __init__(self, builder: Builder, start: Value, stop: Value, step: Value, *, normalized: bool = False) -> None:
         self.builder, self.start, self.stop, self.step = builder, start, stop, step
         self._unsigned = dtypes.integer_type(step.dtype.bits, signed=False)
         if normalized or step.dtype.kind == "uint":

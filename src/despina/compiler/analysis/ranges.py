@@ -122,7 +122,7 @@ class RangeAnalysis:
         op = value.op
         if op is None:
             loop = self._loops.get(value)
-            return loop and self._of_loop_argument(value, loop)
+            return self._of_loop_argument(value, loop) if loop else None
         if op.name in ("hint", *REARRANGEMENTS):
             return self[op.operands[0]]
         if not value.dtype.integral:
