@@ -16,6 +16,8 @@ ROOT = pathlib.Path(__file__).parents[2]
     [
         ("docs/formats.md", "out", (40, 200)),
         ("docs/operators.md", "out", (16, 512)),
+        ("docs/attention.md", "last", (2, 1, 8, 64)),
+        ("docs/rowwise.md", "by_columns", (256, 4)),
         ("README.md", "hidden", (16, 512)),
     ],
 )

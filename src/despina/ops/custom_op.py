@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-# Most arguments are one of these, which a look-up tells from a tensor faster than `isinstance` can.
-_CONSTANTS = frozenset({type(None), bool, int, float, str, torch.dtype})
+# A look-up tells these from a tensor faster than `isinstance` can.
+_CONSTANTS = frozenset({bool, int, float, str, torch.dtype})
 
 
 class CustomOp:
@@ -58,6 +58,8 @@ def runs_directly(*arguments: Any) -> bool:
 
 def _are_plain(arguments: Iterable[Any], grad_enabled: bool) -> bool:
     for argument in arguments:
+        if argument is None:
+            continue
         kind = type(argument)
         if kind in _CONSTANTS:
             continue

@@ -72,6 +72,18 @@ def test_quantised_activations(device, format, error):
     assert error / 20 < (got.cpu() - wanted).norm() / wanted.norm() < error
 
 
+def test_gradients_pass_straight_through_quantised_activations(fast_device):
+    (x, *others), options = layer("dense", "swiglu", fast_device)
+    quantised, dense = (
+        ops.moe(x.requires_grad_(), *others, activation_format=each, **options) for each in ("fp8", None)
+    )
+    with torch.no_grad():
+        assert torch.equal(quantised, ops.moe(x, *others, activation_format="fp8", **options))
+    assert_near(
+        *torch.autograd.grad(quantised.sum(), x), torch.autograd.grad(dense.sum(), x)[0].cpu().double(), ROUNDED
+    )
+
+
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (5, 5), (128, 4), (300, 7)])
 def test_routing(device, experts, top_k):
     logits = (4 * torch.randn(experts, 9)).round().T

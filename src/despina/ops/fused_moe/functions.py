@@ -70,7 +70,8 @@ def experts(
     the number of experts, which is how expert parallelism marks another rank's. A larger index is an error.
 
     `gate_up` is [experts, inner, hidden], with twice the rows for a gated activation, and `down` is
-    [experts, out, inner]. With `activation_format`, the inputs of both products are quantised, and get no gradient.
+    [experts, out, inner]. With `activation_format`, the inputs of both products are quantised, and the gradients are
+    those of the layer without it.
     """
     activation = as_activation(activation)
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
@@ -86,7 +87,12 @@ def experts(
     differentiates = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
     is_empty = indices.numel() == 0 or math.prod(down.shape) == 0
     if differentiates or is_empty or activation_format is not None or not has_kernels(x.device):
-        out = _composed(rows, *choices, gate_up, down, activation, gate_up_bias, down_bias, activation_format)
+        layer = rows, *choices, gate_up, down, activation, gate_up_bias, down_bias
+        out = _composed(*layer, activation_format)
+        if differentiates and activation_format is not None:
+            # The straight-through estimator: the quantised layer's values, with the gradients of the other.
+            unquantized = _composed(*layer, None)
+            out = out.detach() + (unquantized - unquantized.detach())
         out = (out if residual is None else out + residual).to(x.dtype)
     else:
         operands = first, first_text, second, second_text

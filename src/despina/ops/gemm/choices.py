@@ -38,8 +38,8 @@ def tilings(problem: Problem, fixed: Mapping[str, int]) -> Iterator[Choice]:
     return (choice for choice, obstacle in zip(every, obstacles) if not obstacle)
 
 
-def _is_power_of_two(value: int, least: int, most: int = _MAX_EXTENT) -> bool:
-    return least <= value <= most and value & (value - 1) == 0
+def _is_power_of_two(value: int, minimum: int, maximum: int = _MAX_EXTENT) -> bool:
+    return minimum <= value <= maximum and value & (value - 1) == 0
 
 
 def _obstacle(problem: Problem, choice: Choice) -> str:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from despina.ops.gemm.kernels.gemm import splits_in_registers
 from despina.ops.gemm.kernels.params import Storage
 from despina.ops.gemm.plans import Choice, Problem
 
@@ -20,28 +21,28 @@ class Costs(NamedTuple):
     """In cycles of one SM, unless a name says otherwise."""
 
     # For each GB/s of the memory's peak.
-    memory_bytes_per_cycle: float = 0.524
-    cache_bytes_per_cycle: float = 110.0
+    memory_bytes_per_cycle: float = 0.45
+    cache_bytes_per_cycle: float = 107.0
     # For 1024 elements.
-    decode_fragments: float = 12.5
-    decode_plain: float = 50.0
-    promote: float = 9.0
-    store: float = 93.0
-    store_transposed: float = 178.0
+    decode_fragments: float = 15.9
+    decode_plain: float = 41.5
+    promote: float = 8.83
+    store: float = 90.1
+    store_transposed: float = 123.0
     # For one step of a tile.
-    issue_loads: float = 172.0
-    gather_row: float = 3.7
-    wait_for_dot: float = 256.0
+    issue_loads: float = 176.0
+    gather_row: float = 3.6
+    wait_for_dot: float = 219.0
     # For one tile, and for the kernel that adds the splits of K.
-    tile: float = 133.0
-    second_kernel: float = 3600.0
-    partial_bytes_per_cycle: float = 8.9
+    tile: float = 142.0
+    second_kernel: float = 3330.0
+    partial_bytes_per_cycle: float = 13.5
     # The latency of a load, which the stages of the pipeline divide among them.
-    load_latency: float = 2030.0
-    # A factor for tiles whose narrow instructions spend more power.
-    three_parts: float = 1.03
+    load_latency: float = 1890.0
+    # A factor for tiles of three parts, whose instructions are narrow.
+    three_parts: float = 0.993
     # How fully a longer time hides a shorter one that overlaps it.
-    sharpness: float = 3.0
+    sharpness: float = 3.17
 
 
 COSTS = Costs()
@@ -55,9 +56,13 @@ def accumulator_shape(choice: Choice) -> tuple[int, int]:
 
 def is_decoded(storage: Storage, problem: Problem) -> bool:
     """Whether an operand passes through registers."""
-    if problem.mma.masks_k or problem.mma.method == "split":
-        return True
-    return storage.format != "dense" and not problem.mma.dtype.is_fp8()
+    return problem.mma.masks_k or (storage.format != "dense" and not problem.mma.dtype.is_fp8())
+
+
+def splits_decoded_tiles(problem: Problem) -> bool:
+    return problem.mma.method == "split" and any(
+        splits_in_registers(each, problem.mma) for each in (problem.a, problem.b)
+    )
 
 
 def operand_bytes(problem: Problem) -> int:
@@ -92,6 +97,8 @@ def _tensor_cycles(problem: Problem, choice: Choice) -> float:
     """For one step. An instruction takes 64 rows and 32 bytes of K, and reads shared memory at 128 bytes a cycle."""
     target, (left, right) = problem.gpu.target, accumulator_shape(choice)
     instructions = choice.parts * max(1, left / 64) * choice.block_k * operand_bytes(problem) / 32
+    if problem.mma.method == "split":
+        instructions *= 3 if splits_decoded_tiles(problem) else 2
     if not target.has("wgmma"):
         return instructions * max(right / (4 if target.has("tcgen05") else 1), 16)
     in_registers = is_decoded(problem.b if choice.swapped else problem.a, problem)

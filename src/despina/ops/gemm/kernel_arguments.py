@@ -87,7 +87,7 @@ def operand_args(matrix: Matrix, batch: tuple[int, ...], aligned: bool) -> Opera
         width = _WHOLE_ROW
     arrays = [None if part is None else stacked(part, batch) for part in (data, block_scales, zero_points, scale)]
     storage = Storage(matrix.format, matrix.layout, (height, width), k_major, by_row, aligned)
-    return OperandArgs(Operand._make([*arrays, rows]), storage)
+    return OperandArgs(Operand._make([*arrays, rows, None]), storage)
 
 
 def describe(request: Request) -> GemmArgs:
@@ -184,6 +184,19 @@ def mma_config(request: Request, a: OperandArgs, b: OperandArgs, target: Target)
     if dtype == tl.float16 and (_exceeds_fp16(a) or _exceeds_fp16(b)):
         return MmaConfig("split", tl.bfloat16, masks_k)
     return MmaConfig("decoded", dtype, masks_k)
+
+
+def split_in_two(args: OperandArgs) -> OperandArgs:
+    """`high = bf16(x)` and `low = bf16(x - high)` have 16 bits between them, so they hold an FP16 operand exactly.
+
+    Splitting it here, once, lets its tiles go from memory to the tensor cores without passing through registers.
+    """
+    if args.storage.format != "dense":
+        return args
+    values = args.operand.data.at.detach()
+    high = values.to(torch.bfloat16)
+    low = torch.sub(values, high, out=torch.empty_like(high))
+    return args._replace(operand=args.operand._replace(data=stacked(high, ()), low=stacked(low, ())))
 
 
 def _exceeds_fp16(args: OperandArgs) -> bool:

@@ -149,6 +149,9 @@ class Launch:
         pairs_halves = halves and kernel_arguments.can_pair_halves(self.b.storage, self.shape.n)
         self.needs_second_pass = halves and not pairs_halves
         ragged = _ragged_axis(request)
+        mma = kernel_arguments.mma_config(request, self.a, self.b, gpu.target)
+        if mma.method == "split":
+            self.a, self.b = kernel_arguments.split_in_two(self.a), kernel_arguments.split_in_two(self.b)
         self.problem = Problem(
             gpu,
             *self.shape[:4],
@@ -156,10 +159,10 @@ class Launch:
             request.b.shape[0] if ragged == "m" else self.shape.matrices,
             self.a.storage,
             self.b.storage,
-            _bits(request.a),
-            _bits(request.b),
+            _bits(request.a) if self.a.operand.low is None else 32,
+            _bits(request.b) if self.b.operand.low is None else 32,
             _bits(out) * out.shape[-1] / max(1, self.shape.n),
-            kernel_arguments.mma_config(request, self.a, self.b, gpu.target),
+            mma,
             pairs_halves,
             request.gather is not None,
             kernel_arguments.min_part_n(request),

@@ -20,6 +20,7 @@ from despina.ops.gemm.cost_model import (
     expected_tiles,
     is_decoded,
     operand_bytes,
+    splits_decoded_tiles,
     stage_bytes,
 )
 from despina.ops.gemm.plans import Choice, Problem
@@ -49,7 +50,7 @@ def ranked(problem: Problem, fixed: Mapping[str, int], costs: Costs = COSTS) -> 
 def _decoded_registers(problem: Problem, choice: Choice) -> float:
     sides = (problem.a, choice.block_m), (problem.b, choice.block_n)
     rows = sum(rows for storage, rows in sides if is_decoded(storage, problem))
-    copies = 2 if problem.mma.method == "split" else 1
+    copies = 2 if splits_decoded_tiles(problem) else 1
     return copies * rows * choice.block_k * operand_bytes(problem) / (4 * 32 * choice.warps)
 
 

@@ -56,9 +56,9 @@ def norm(
     if whole and not few_rows:
         # While one block sums its row, others must be loading theirs.
         form["maxnreg"] = tuning.registers_for(max(24, 2 * tile.warps))
-    for sink in output.launches(whole):
+    for output_args in output.launches(whole):
         norm_kernel[(cdiv(rows, tile.rows),)](
-            operands, _strided(weight), _strided(bias), *statistics, rows, width, float(eps), **sink, **form
+            operands, _strided(weight), _strided(bias), *statistics, rows, width, float(eps), **output_args, **form
         )
         if residual is not None:
             operands = _strided(total), None, None
@@ -97,7 +97,7 @@ def norm_backward(
 def _activation_constants(activation: str, tile: tuning.Tile, output: Output) -> dict[str, Any]:
     """A thread that holds 8 by 8 neighbours transposes them in its registers."""
     form = {"ACTIVATION": as_activation(activation), "TILE": tile[:2], "PATCH": (1, 8), "num_warps": tile.warps}
-    return form if output.turned is None else {**form, "PATCH": (8, 8)}
+    return form if output.columnwise is None else {**form, "PATCH": (8, 8)}
 
 
 def activate(gpu: DeviceInfo, output: Output, x: Tensor, bias: Tensor | None, activation: str) -> None:
@@ -106,8 +106,8 @@ def activate(gpu: DeviceInfo, output: Output, x: Tensor, bias: Tensor | None, ac
     tile = tuning.activation_tile(gpu, output, rows, width, whole_rows, sums=False)
     grid = (cdiv(rows, tile.rows) * cdiv(width, tile.columns),)
     operands = _strided(x), _strided(bias), rows, width
-    for sink in output.launches(whole_rows):
-        bias_activation_kernel[grid](*operands, **sink, **_activation_constants(activation, tile, output))
+    for output_args in output.launches(whole_rows):
+        bias_activation_kernel[grid](*operands, **output_args, **_activation_constants(activation, tile, output))
 
 
 def activate_backward(
@@ -125,8 +125,10 @@ def activate_backward(
     sums = None if grad_bias is None else x.new_empty(bands, x.shape[-1], dtype=torch.float32)
     grid = (bands * cdiv(width, tile.columns),)
     operands = _strided(gradient), _strided(x), _strided(bias), sums, rows, width
-    for sink in output.launches(whole_rows=False, pieces=2 if seam_of(x, activation) else 1):
-        bias_activation_backward_kernel[grid](*operands, **sink, **_activation_constants(activation, tile, output))
+    for output_args in output.launches(whole_rows=False, pieces=2 if seam_of(x, activation) else 1):
+        bias_activation_backward_kernel[grid](
+            *operands, **output_args, **_activation_constants(activation, tile, output)
+        )
     if sums is not None:
         add_rows(sums, grad_bias)
 

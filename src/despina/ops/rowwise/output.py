@@ -19,7 +19,7 @@ from despina.ops.quantization import custom_ops, functions
 from despina.ops.quantization.formats import Scheme, as_scheme, scheme_of
 from despina.ops.quantization.kernels.tiles import Plain
 from despina.ops.quantization.tensor import QuantizedTensor
-from despina.ops.rowwise.kernels.output import Form, Sink
+from despina.ops.rowwise.kernels.output import OutputArgs, OutputConfig
 
 # The shape and dtype of a dense result.
 Blank = tuple[tuple[int, ...], torch.dtype]
@@ -48,7 +48,7 @@ class Output:
             self.block_scales = self.scale = None
         else:
             self.data, self.block_scales, self.scale, _ = custom_ops.empty_parts(self.scheme, *blank, device)
-        self.turned = self.data.new_empty(self.shape[::-1]) if with_transpose else None
+        self.columnwise = self.data.new_empty(self.shape[::-1]) if with_transpose else None
 
     @property
     def needs_rows(self) -> bool:
@@ -64,26 +64,26 @@ class Output:
             return
         parts = custom_ops.quantize(values.to(self.dtype), self.scheme.text, self.given_scale, None, self.amax)
         self.data, self.block_scales, self.scale, _ = parts
-        if self.turned is not None:
-            self.turned.view(torch.uint8).copy_(self.data.view(torch.uint8).T)
+        if self.columnwise is not None:
+            self.columnwise.view(torch.uint8).copy_(self.data.view(torch.uint8).T)
 
     def launches(self, whole_rows: bool, pieces: int = 1) -> Iterator[dict[str, Any]]:
-        """The `sink` and `FORM` of each launch of a kernel, which may see each row as two `pieces`.
+        """The `output_args` and `OUTPUT` of each launch of a kernel, which may see each row as two `pieces`.
 
         A scale that depends on other tiles takes a first launch that only measures. Computing the result twice moves
         no more bytes than storing it and reading it back.
         """
         whole = Plain.of((self.data, self.block_scales, self.scale, None), self.shape[-1])
         out = Plain(*whole[:4], *(length // pieces for length in whole[4:]))
-        turned = None if self.turned is None else Plain.of((self.turned, None, None, None), self.shape[0])
-        given = peaks = None
+        columnwise = None if self.columnwise is None else Plain.of((self.columnwise, None, None, None), self.shape[0])
+        given = measured = None
         if self.scale is not None and self.given_scale is not None:
             given = self.given_scale.expand(self.scale.shape).contiguous()
         elif self.scale is not None and not (self.needs_rows and whole_rows):
-            peaks = torch.zeros_like(self.scale)
-        sink = Sink(out, turned, given, peaks, self.amax)
-        for measures in (False,) if peaks is None else (True, False):
-            yield {"sink": sink, "FORM": Form(KERNEL_DTYPES[self.dtype], self.scheme, measures)}
+            measured = torch.zeros_like(self.scale)
+        output_args = OutputArgs(out, columnwise, given, measured, self.amax)
+        for measures in (False,) if measured is None else (True, False):
+            yield {"output_args": output_args, "OUTPUT": OutputConfig(KERNEL_DTYPES[self.dtype], self.scheme, measures)}
 
 
 class FusingOperator:
@@ -126,7 +126,7 @@ class FusingOperator:
 
     def _fused(self, *arguments: Any, fake: bool = False) -> tuple[Tensor, ...]:
         output, others = self._run(arguments[:4], arguments[4:], fake)
-        return *custom_ops.returned((output.data, output.block_scales, output.scale, output.turned)), *others
+        return *custom_ops.returned((output.data, output.block_scales, output.scale, output.columnwise)), *others
 
     def __call__(
         self, operands: tuple[Any, ...], blank: Blank, out_format: str | None, options: dict[str, Any], seam: int = 0
@@ -164,12 +164,12 @@ class FusingOperator:
             if both:
                 return functions.quantize_both(dense, format, **options), *others
             return functions.quantize(dense, format, layout="plain", **options), *others
-        data, block_scales, scale, turned, *others = self.fused(
+        data, block_scales, scale, columnwise, *others = self.fused(
             scheme.text, scale, options.get("amax"), both, *operands
         )
         result = QuantizedTensor.from_parts((data, block_scales, scale, None), scheme, *blank)
         if both:
-            transpose = QuantizedTensor.from_parts((turned, None, scale, None), scheme, turned.shape, blank[1])
+            transpose = QuantizedTensor.from_parts((columnwise, None, scale, None), scheme, columnwise.shape, blank[1])
             return (result, transpose), *others
         return result, *others
 

@@ -85,7 +85,7 @@ def norm_backward_programs(gpu: DeviceInfo, tile: Tile, row_tiles: int, strips: 
 
 def activation_tile(gpu: DeviceInfo, output: Output, rows: int, width: int, whole_rows: bool, sums: bool) -> Tile:
     columns = max(_MIN_STRIP, _power_of_two(width))
-    if output.turned is not None:
+    if output.columnwise is not None:
         return Tile.of(4096, max(rows, 32), 64, per_thread=64)
     if sums:
         # Each band of tiles writes a row of FP32 sums, so they are tall.

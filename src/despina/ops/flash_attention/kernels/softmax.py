@@ -1,4 +1,4 @@
-"""Online softmax (Milakov and Gimelshein, 2018), in base 2. Each tile of scores S updates a row's state:
+"""Online softmax, in base 2. Each tile of scores S updates a row's state:
 
     new_max   = max(row_max, max(S))
     row_scale = exp2(row_max - new_max)

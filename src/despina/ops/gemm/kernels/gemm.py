@@ -8,6 +8,8 @@ For each tile that the tile scheduler gives it, a program runs the main loop and
 Scales that change along K are applied in the main loop, in the way that `MmaConfig` names. The others wait for the end.
 """
 
+from typing import NamedTuple
+
 import despina
 import despina.language as tl
 from despina.ops.gemm.kernels import epilogue, fragments, operands, tile_scheduler
@@ -27,13 +29,17 @@ def _stays_in_fragment_order(storage: Storage, tiling: Tiling) -> bool:
 
 
 @despina.constexpr_function
-def _decoded_dtype(storage: Storage, mma: MmaConfig) -> tl.dtype:
-    is_exact_in_bf16 = storage.format in ("mxfp4", "mxfp8")
-    return tl.float32 if mma.method == "split" and not is_exact_in_bf16 else mma.dtype
+def splits_in_registers(storage: Storage, mma: MmaConfig) -> bool:
+    """MX values are exact in BF16, and the host has split a dense operand."""
+    return mma.method == "split" and storage.format not in ("dense", "mxfp4", "mxfp8")
 
 
-# One step's values of an operand, and the scales that are not in them yet.
-OperandTile = tuple[tl.tensor, tl.tensor | None]
+class OperandTile(NamedTuple):
+    """One step's values of an operand, the scales that are not in them yet, and the low part of a split one."""
+
+    values: tl.tensor
+    scales: tl.tensor | None
+    low: tl.tensor | None
 
 
 @despina.jit
@@ -47,7 +53,8 @@ def _load_operand(
     TILING: tl.constexpr,
     MMA: tl.constexpr,
 ) -> OperandTile:
-    scales = None
+    scales, low = None, None
+    DTYPE: tl.constexpr = tl.float32 if splits_in_registers(STORAGE, MMA) else MMA.dtype
     if MMA.method == "scaled" or (MMA.method == "promoted" and STORAGE.format == "fp8_block"):
         values = operands.codes(operand, matrix, rows, k_span, STORAGE)
         scales = operands.per_block(operand.block_scales, matrix, rows, k_span, STORAGE)
@@ -56,38 +63,36 @@ def _load_operand(
     elif MMA.dtype.is_fp8():
         values = operands.codes(operand, matrix, rows, k_span, STORAGE)
     elif _stays_in_fragment_order(STORAGE, TILING):
-        values = fragments.decoded(operand, matrix, rows, k_span, STORAGE, _decoded_dtype(STORAGE, MMA))
+        values = fragments.decoded(operand, matrix, rows, k_span, STORAGE, DTYPE)
     else:
-        values = operands.decoded(operand, matrix, rows, k_span, STORAGE, _decoded_dtype(STORAGE, MMA))
+        values = operands.decoded(operand, matrix, rows, k_span, STORAGE, DTYPE)
     if MMA.masks_k:
         values = tl.where(in_group[None, :], values, tl.zeros_like(values))
-    return values, scales
-
-
-@despina.jit
-def _split_dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """`high = bf16(x)` and `low = bf16(x - high)` have 16 bits between them, so they hold an FP16 number exactly.
-
-    The product of the two low parts, 2**-16 of the whole, is left out.
-    """
-    left_high, right_high = left.to(tl.bfloat16), right.to(tl.bfloat16)
-    acc = tl.dot(left_high, right_high.T, acc)
-    if left.dtype != tl.bfloat16:
-        acc = tl.dot((left - left_high.to(tl.float32)).to(tl.bfloat16), right_high.T, acc)
-    if right.dtype != tl.bfloat16:
-        acc = tl.dot(left_high, (right - right_high.to(tl.float32)).to(tl.bfloat16).T, acc)
-    return acc
+    if splits_in_registers(STORAGE, MMA):
+        high = values.to(tl.bfloat16)
+        values, low = high, (values - high.to(tl.float32)).to(tl.bfloat16)
+    elif operand.low is not None:
+        low = operands.load(operand.low, matrix, rows, k_span)
+        if MMA.masks_k:
+            low = tl.where(in_group[None, :], low, tl.zeros_like(low))
+    return OperandTile(values, scales, low)
 
 
 @despina.jit
 def _mma(acc: tl.tensor, left_tile: OperandTile, right_tile: OperandTile, MMA: tl.constexpr) -> tl.tensor:
-    (left, left_scales), (right, right_scales) = left_tile, right_tile
+    left, left_scales, left_low = left_tile
+    right, right_scales, right_low = right_tile
     if MMA.method == "scaled":
         left_name: tl.constexpr = _element_name(left.dtype)
         right_name: tl.constexpr = _element_name(right.dtype)
         return tl.dot_scaled(left, left_scales, left_name, right.T, right_scales, right_name, acc)
     elif MMA.method == "split":
-        return _split_dot(left, right, acc)
+        # The product of the two low parts, 2**-16 of the whole, is left out.
+        if left_low is not None:
+            acc = tl.dot(left_low, right.T, acc)
+        if right_low is not None:
+            acc = tl.dot(left, right_low.T, acc)
+        return tl.dot(left, right.T, acc)
     elif MMA.method == "decoded":
         return tl.dot(left, right.T, acc, input_precision="tf32x3")
     else:

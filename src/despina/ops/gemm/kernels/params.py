@@ -25,13 +25,17 @@ class Array(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """The arrays of a `QuantizedTensor`, or `data` alone. `rows` is how many there are to gather from."""
+    """The arrays of a `QuantizedTensor`, or `data` alone. `rows` is how many there are to gather from.
+
+    For the "split" method, an FP16 operand comes as two BF16 arrays, `data` and `low`, whose sum it is.
+    """
 
     data: Array
     block_scales: Array | None
     zero_points: Array | None
     scale: Array | None
     rows: int
+    low: Array | None = None
 
 
 class Storage(NamedTuple):

@@ -4,7 +4,7 @@ import despina
 import despina.language as tl
 from despina.ops.quantization.kernels import tiles
 from despina.ops.rowwise.kernels import activations
-from despina.ops.rowwise.kernels.output import Sink, emit
+from despina.ops.rowwise.kernels.output import OutputArgs, emit
 from despina.ops.rowwise.kernels.rows import Strided, load_vector, tile_columns
 
 
@@ -59,8 +59,8 @@ def bias_activation_kernel(
     bias: Strided | None,
     rows: tl.tensor,
     width: tl.tensor,
-    sink: Sink,
-    FORM: tl.constexpr,
+    output_args: OutputArgs,
+    OUTPUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILE: tl.constexpr,
     PATCH: tl.constexpr,
@@ -71,23 +71,25 @@ def bias_activation_kernel(
         values = activations.gated(gate, up, ACTIVATION)
     else:
         values = activations.plain(_biased(x, bias, corner, (rows, width), TILE, PATCH), ACTIVATION)
-    emit(sink, values, corner, rows, FORM)
+    emit(output_args, values, corner, rows, OUTPUT)
 
 
 @despina.jit
 def _epilogue(
-    sink: Sink,
+    output_args: OutputArgs,
     sums: tl.tensor | None,
     values: tl.tensor,
     corner: tuple[tl.tensor, tl.tensor],
     rows: tl.tensor,
-    FORM: tl.constexpr,
+    OUTPUT: tl.constexpr,
     HALF: tl.constexpr,
 ) -> None:
-    emit(sink, values, corner, rows, FORM, HALF)
-    if sums is not None and not FORM.measures:
+    emit(output_args, values, corner, rows, OUTPUT, HALF)
+    if sums is not None and not OUTPUT.measures:
         band = corner[0] // values.shape[0]
-        tiles.store_column_sums(sums, values, band if HALF is None else 2 * band + HALF, corner[1], sink.out.columns)
+        tiles.store_column_sums(
+            sums, values, band if HALF is None else 2 * band + HALF, corner[1], output_args.out.columns
+        )
 
 
 @despina.jit(do_not_specialize=["rows"])
@@ -98,8 +100,8 @@ def bias_activation_backward_kernel(
     bias_sums: tl.tensor | None,
     rows: tl.tensor,
     width: tl.tensor,
-    sink: Sink,
-    FORM: tl.constexpr,
+    output_args: OutputArgs,
+    OUTPUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILE: tl.constexpr,
     PATCH: tl.constexpr,
@@ -111,10 +113,18 @@ def bias_activation_backward_kernel(
         gate, up = _gate_and_up(x, bias, corner, (rows, width), ACTIVATION.interleaved, TILE, PATCH)
         grad_gate, grad_up = activations.gated_gradients(gradient, gate, up, ACTIVATION)
         if ACTIVATION.interleaved:
-            _epilogue(sink, bias_sums, tl.interleave(grad_gate, grad_up), (corner[0], 2 * corner[1]), rows, FORM, None)
+            _epilogue(
+                output_args,
+                bias_sums,
+                tl.interleave(grad_gate, grad_up),
+                (corner[0], 2 * corner[1]),
+                rows,
+                OUTPUT,
+                None,
+            )
         else:
-            _epilogue(sink, bias_sums, grad_gate, corner, rows, FORM, 0)
-            _epilogue(sink, bias_sums, grad_up, corner, rows, FORM, 1)
+            _epilogue(output_args, bias_sums, grad_gate, corner, rows, OUTPUT, 0)
+            _epilogue(output_args, bias_sums, grad_up, corner, rows, OUTPUT, 1)
     else:
         values = activations.plain_gradient(gradient, _biased(x, bias, corner, (rows, width), TILE, PATCH), ACTIVATION)
-        _epilogue(sink, bias_sums, values, corner, rows, FORM, None)
+        _epilogue(output_args, bias_sums, values, corner, rows, OUTPUT, None)

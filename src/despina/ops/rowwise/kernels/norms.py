@@ -8,7 +8,7 @@ RMSNorm has neither `mean` nor `mean(g)`.
 
 import despina
 import despina.language as tl
-from despina.ops.rowwise.kernels.output import Sink, emit
+from despina.ops.rowwise.kernels.output import OutputArgs, emit
 from despina.ops.rowwise.kernels.rows import Strided, load_rows, load_vector, tile_columns, tile_rows
 
 # x, the residual, and where their sum goes.
@@ -65,8 +65,8 @@ def norm_kernel(
     rows: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
-    sink: Sink,
-    FORM: tl.constexpr,
+    output_args: OutputArgs,
+    OUTPUT: tl.constexpr,
     ZERO_CENTERED: tl.constexpr,
     WHOLE: tl.constexpr,
     FEW_ROWS: tl.constexpr,
@@ -88,7 +88,7 @@ def norm_kernel(
         rstd = tl.rsqrt(_row_sums(values * values) / width + eps)
         if not FEW_ROWS:
             gain, shift = _gain_and_shift(weight, bias, column, width, ZERO_CENTERED)
-        emit(sink, values * rstd * gain + shift, (first_row, 0), rows, FORM)
+        emit(output_args, values * rstd * gain + shift, (first_row, 0), rows, OUTPUT)
     else:
         if means is not None:
             sums = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -105,7 +105,7 @@ def norm_kernel(
             column = tile_columns(first, COLUMNS)
             gain, shift = _gain_and_shift(weight, bias, column, width, ZERO_CENTERED)
             values = _summed(terms, row, column, rows, width, True) - mean
-            emit(sink, values * rstd * gain + shift, (first_row, first), rows, FORM)
+            emit(output_args, values * rstd * gain + shift, (first_row, first), rows, OUTPUT)
     if means is not None:
         tl.store(means + row, mean, mask=row < rows)
     tl.store(rstds + row, rstd, mask=row < rows)
