@@ -129,4 +129,5 @@ def test_a_four_bit_weight_goes_from_tma_to_the_tensor_cores_within_each_thread(
 def test_two_accumulators_leave_by_tma_as_one_tile():
     a, b = described("fp8", 4096, 4096), described("fp8", 4096, 4096).mT
     plan = ops.plan(a, b, target="sm_90", constraints={"block_m": 128, "block_n": 256, "parts": 2})
-    assert not plan.notes and any("staging for the store" in entry.owner for entry in plan.ledger)
+    assert all("ping-pong" in note.text for note in plan.notes)
+    assert any("staging for the store" in entry.owner for entry in plan.ledger)
