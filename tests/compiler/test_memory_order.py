@@ -50,6 +50,19 @@ def test_a_store_is_ordered_only_if_it_may_meet_its_last_iteration(backend, adva
 
 
 @despina.jit
+def append_wrapping(out, advance):
+    for step in range(3):
+        tl.store(out + (step * advance * 4 + tl.arange(0, 128)), step)
+
+
+@pytest.mark.parametrize("backend", ["sm_90"], indirect=True)
+def test_a_step_that_wraps_round_is_no_long_step(backend):
+    out = torch.zeros(256).int()
+    assert barriers(append_wrapping[(1,)](out, 2**30 + 10))
+    assert out[[39, 40, 79, 80]].tolist() == [0, 1, 1, 2]
+
+
+@despina.jit
 def ordinary_loop(x, out, table, rows, width, pitch, FORM: tl.constexpr):
     at, down = tl.arange(0, 128), tl.arange(0, 8)[:, None]
     if FORM == "columns":

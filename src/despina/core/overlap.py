@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 # The count of a digit that may take any value.
 UNBOUNDED = 1 << 64
+# A longer step could wrap an int32 offset round to where it has been.
+_MAX_STRIDE = 1 << 30
 
 
 class Separation(NamedTuple):
@@ -35,7 +37,7 @@ def is_mixed_radix(*strides_and_counts: int) -> bool:
     reach = 0
     for stride, count in sorted(zip(map(abs, strides_and_counts[::2]), strides_and_counts[1::2])):
         if count > 1:
-            if stride <= reach:
+            if not reach < stride < _MAX_STRIDE:
                 return False
             reach += stride * (count - 1)
     return True

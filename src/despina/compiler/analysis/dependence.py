@@ -3,7 +3,7 @@
 Accesses through different parameters are independent if the launcher finds their storages apart. Through one pointer,
 an address is read as a number in a mixed radix, with a *digit* for each axis of the tile and each scalar that changes:
 
-    for row in range(rows):                            digit    stride   count
+    for row in range(rows):                            digit    stride   radix
         store(out + row * pitch + iota(128),           iota     1        min(128, width)
               mask=iota(128) < width)                  row      pitch    rows
 
@@ -42,10 +42,10 @@ def writes_among(ops: Iterable[Op]) -> list[Op]:
 
 
 class _Digit(NamedTuple):
-    """The launcher knows every scalar in `stride`, and `count` where `conditions` hold."""
+    """It takes at most `radix` values, where `conditions` hold. The launcher knows every scalar in `stride`."""
 
     stride: Polynomial
-    count: _Quantity
+    radix: _Quantity
     # The bits of the element's index that it determines.
     bits: Bits = ()
     # Whether it is sure to differ between the two accesses.
@@ -99,16 +99,21 @@ class Dependences:
             return by_storage
         # A thread that is alone in its element is alone in its address too, if the digits are told apart.
         proved = _is_conclusive(digits, owner_bits) and _is_constant_radix(digits)
-        indices = self._parameters.get(first.base), self._parameters.get(second.base)
-        pair = None if indices[0] is None or indices[1] is None else tuple(sorted((indices[0], indices[1])))
+        pair = self._parameter_pair(first.base, second.base)
         if by_storage is not None:
             test = _distance_test(pair, digits, first.element_bytes, proved) if pair else ""
             return frozenset(separation._replace(test=test) for separation in by_storage)
-        if first.base is not second.base and not self._same_address.get(pair or (-1, -1)):
+        if first.base is not second.base and not (pair and self._same_address.get(pair)):
             return None
         if proved or self._has_distant_tiles(digits, owner_bits):
             return frozenset()
         return self._by_launch_test(first, second, loop, owner_bits, earlier)
+
+    def _parameter_pair(self, *pointers: Value) -> tuple[int, int] | None:
+        if any(pointer not in self._parameters for pointer in pointers):
+            return None
+        first, second = sorted(self._parameters[pointer] for pointer in pointers)
+        return first, second
 
     def _unordered_in(self, loop: Op) -> set[Op]:
         """The operations of a loop whose iterations, like separate programs, promise each other no order."""
@@ -132,7 +137,7 @@ class Dependences:
         if not origins or (origins[0], origins[0]) in self._same_address:
             return None
         conditions = set[str]().union(*(digit.conditions for digit in digits))
-        numbers = sorted(f"{self._evaluated(digit.stride, conditions)}, {digit.count}" for digit in digits)
+        numbers = sorted(f"{self._evaluated(digit.stride, conditions)}, {digit.radix}" for digit in digits)
         test = " and ".join([*sorted(conditions), f"is_mixed_radix({', '.join(numbers)})"])
         return frozenset({Separation(origins[0], origins[0], test)})
 
@@ -214,11 +219,11 @@ class Dependences:
         if steps and whole_tiles:
             merged = [moving.pop(unknown) for unknown in steps]
             differs = len(merged) == 1 and merged[0].differs
-            return digit._replace(count=count, differs=differs, conditions=frozenset(conditions))
+            return digit._replace(radix=count, differs=differs, conditions=frozenset(conditions))
         if steps and limit.extent is not None:
             return None
-        count = min(count, 1 << len(digit.bits)) if isinstance(count, int) else f"min({count}, {digit.count})"
-        return digit._replace(count=count, conditions=frozenset(conditions))
+        count = min(count, 1 << len(digit.bits)) if isinstance(count, int) else f"min({count}, {digit.radix})"
+        return digit._replace(radix=count, conditions=frozenset(conditions))
 
     def _at_most(self, polynomial: Polynomial) -> tuple[Polynomial, Conditions] | None:
         """The part that the launcher knows, and conditions under which the rest only subtracts from it."""
@@ -286,23 +291,23 @@ def _is_constant_radix(digits: list[_Digit]) -> bool:
     for digit in digits:
         if (stride := _constant(digit.stride)) is None:
             return False
-        numbers += [stride, digit.count if isinstance(digit.count, int) and not digit.conditions else UNBOUNDED]
+        numbers += [stride, digit.radix if isinstance(digit.radix, int) and not digit.conditions else UNBOUNDED]
     return is_mixed_radix(*numbers)
 
 
 def _with_one_unbounded(digits: list[_Digit]) -> list[_Digit]:
     """Only the highest digit can be unbounded. Several whose strides differ by constant factors are taken as one."""
-    unbounded = [digit.stride for digit in digits if digit.count == UNBOUNDED]
+    unbounded = [digit.stride for digit in digits if digit.radix == UNBOUNDED]
     products = {scalars for stride in unbounded for scalars in stride}
     if len(unbounded) < 2 or len(products) != 1:
         return digits
     common = dict.fromkeys(products, math.gcd(*(factor for stride in unbounded for factor in stride.values())))
-    return [*(digit for digit in digits if digit.count != UNBOUNDED), _Digit(common, UNBOUNDED)]
+    return [*(digit for digit in digits if digit.radix != UNBOUNDED), _Digit(common, UNBOUNDED)]
 
 
 def _may_be_radix(digits: list[_Digit]) -> bool:
-    unbounded = [digit for digit in digits if digit.count == UNBOUNDED]
-    fixed = [digit for digit in digits if _constant(digit.stride) is not None and isinstance(digit.count, int)]
+    unbounded = [digit for digit in digits if digit.radix == UNBOUNDED]
+    fixed = [digit for digit in digits if _constant(digit.stride) is not None and isinstance(digit.radix, int)]
     if len(unbounded) > 1 or not _is_constant_radix([digit._replace(conditions=frozenset()) for digit in fixed]):
         return False
     # A stride that is an argument is usually a row's, which columns without end would run into.
@@ -310,13 +315,13 @@ def _may_be_radix(digits: list[_Digit]) -> bool:
     return not (has_pitch and unbounded and _constant(unbounded[0].stride) is not None)
 
 
-def _distance_test(pair: tuple[int, ...], digits: list[_Digit], element_bytes: int, in_place: bool) -> str:
+def _distance_test(pair: tuple[int, int], digits: list[_Digit], element_bytes: int, in_place: bool) -> str:
     """For two parameters that are accessed at the same offsets, a test that is much quicker than that of storages."""
     reach = 1
     for digit in digits:
         stride = _constant(digit.stride)
-        if stride is None or not isinstance(digit.count, int) or digit.count == UNBOUNDED or digit.conditions:
+        if stride is None or not isinstance(digit.radix, int) or digit.radix == UNBOUNDED or digit.conditions:
             return ""
-        reach += abs(stride) * (digit.count - 1)
+        reach += abs(stride) * (digit.radix - 1)
     first, second, nbytes = f"p{pair[0]}", f"p{pair[1]}", reach * element_bytes
     return f"not -{nbytes} < {first} - {second} < {nbytes}" + (f" or {first} == {second}" if in_place else "")
