@@ -41,6 +41,7 @@ from types import (
 from typing import Any
 
 from despina.core.dtypes import DType
+from despina.core.errors import CompilationError
 from despina.language.constants import constexpr
 from despina.language.free_names import KernelNames, Path, names_in, nested_code
 from despina.language.source import MISSING, KernelFunction, SourceFunction, UsedGlobals
@@ -193,9 +194,16 @@ class Dependencies:
             return function.cache_key
         # Despina's own kernels are never changed, so their launches test nothing.
         watching, self._watching = self._watching, self._watching and not _is_own(function.__module__)
-        text = self._kernel(function) if isinstance(function, KernelFunction) else self._describe(function.fn)
+        text = self._kernel(function) if isinstance(function, KernelFunction) else self._constexpr_function(function)
         self._watching = watching
         return name + text
+
+    def _constexpr_function(self, function: SourceFunction) -> str:
+        """Python runs its code and not its text, but Triton's callers expect a new key for a new text."""
+        text = self._describe(function.fn)
+        with contextlib.suppress(CompilationError):
+            text += function.src
+        return text
 
     def _kernel(self, function: KernelFunction) -> str:
         definition = function.parse().body[0]
