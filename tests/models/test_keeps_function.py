@@ -3,6 +3,7 @@
 import copy
 import weakref
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -156,6 +157,14 @@ def test_a_hook_is_reported_and_can_be_removed_or_added_later(small, assert_same
         decoder.feed([1])
 
 
+def test_a_model_from_files_and_with_a_device_map_is_still_fused(small, tokens, tmp_path):
+    (reference := small()).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+    assert set(models.optimize(model).left) == {"model.embed_tokens"}
+    torch.testing.assert_close(models.Decoder(model, 19).feed(tokens[0]), reference(tokens).logits[0, -1], **CLOSE)
+
+
 def test_a_patched_class_or_function_is_left(small, assert_same_logits, monkeypatch):
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
@@ -218,7 +227,7 @@ def test_a_step_of_training_changes_the_model_as_it_did(small, tokens, assert_sa
     model, reference = (small(family, attn_pdrop=0.0).requires_grad_() for _ in range(2))
     for each in (model, reference) if prepare else ():
         prepare(each)
-    with torch.no_grad():
+    with torch.inference_mode():
         models.optimize(model)
     for each in (model, reference):
         each(tokens, labels=tokens, use_cache=False).loss.backward()

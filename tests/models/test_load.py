@@ -277,6 +277,7 @@ def smear(tensors):
         ("modelopt nvfp4", one_scale("weight_scale_2", 0), "zero where the codes are not"),
         ("modelopt nvfp4", {"quant_algo": "NVFP4_SVD"}, "quant_algo = 'NVFP4_SVD'"),
         ("gptq", {"rotation": "hadamard"}, "rotation = 'hadamard'"),
+        ("gptq", {"meta": {"rotation": "random"}}, "meta.rotation = 'random'"),
         ("gptq", {"a_future_setting": 3}, "a_future_setting = 3"),
         ("gptq", {"dynamic": {"+:.*up_proj": {"bits": 8}}}, "up_proj.bits = 8"),
         ("gptq", {"sym": True}, "zero point other than 8"),

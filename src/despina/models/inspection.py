@@ -15,6 +15,8 @@ ANY_LAYER = "*"
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 # A quantised tensor has these too.
 _METADATA = ("dtype", "device", "shape", "ndim")
+# transformers has `kernels` wrap its blocks, so that a kernel from the Hub can stand for a function.
+_STOCK = ("transformers.", "torch.", "kernels.")
 
 
 def reached_from_forward(kind: type) -> list[FunctionType]:
@@ -51,7 +53,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 def is_stock(kind: type) -> bool:
     """Whether a class runs only code of transformers and PyTorch, so is neither a user's own nor patched by one."""
     homes = [str(function.__globals__.get("__name__")) for function in reached_from_forward(kind)]
-    return all(home.startswith(("transformers.", "torch.")) for home in (kind.__module__, *homes))
+    return all(home.startswith(_STOCK) for home in (kind.__module__, *homes))
 
 
 def weights_read_by(kind: type) -> set[str]:

@@ -42,7 +42,9 @@ def succeed(originals: Sequence[Weight], value: Weight | None) -> Weight | None:
         return value
     for original in originals:
         original.__class__ = _Retired
-    return nn.Parameter(value.detach())
+    # What is made under `torch.inference_mode` could never get a gradient.
+    with torch.inference_mode(False):
+        return nn.Parameter(value.clone() if value.is_inference() else value.detach())
 
 
 def _autocast(*operands: Any) -> Sequence[Any]:

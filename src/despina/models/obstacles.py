@@ -27,7 +27,10 @@ def why_customised(module: nn.Module) -> str | None:
     # accelerate wraps `forward` to move the inputs of a model that is spread over several devices.
     if type(getattr(module, "_hf_hook", None)) is AlignDevicesHook:
         forward = module._old_forward
-    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+    function = getattr(forward, "__func__", None)
+    # transformers may itself put a kernel from the Hub in a layer's place, which computes what the class does.
+    is_from_hub = "_kernel_repo" in vars(module) and getattr(function, "__qualname__", "").endswith(".forward")
+    if forward is not None and function is not type(module).forward and not is_from_hub:
         return "its `forward` has been replaced"
     return None
 

@@ -118,8 +118,8 @@ def settings_of(files: Files) -> Settings:
         return Settings()
     if config["quant_method"] in ("gptq", "awq"):
         return _int4_settings(config)
-    groups = config.get("config_groups", {}).values()
-    weights = [group["weights"] for group in groups if group and group.get("weights")]
+    groups = (config.get("config_groups") or {}).values()
+    weights = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
     integers = [each for each in weights if each.get("type") == "int"]
     blocks = [_block_of(each) for each in weights if each.get("type") == "float" and each.get("num_bits") == 8]
     blocks += [tuple(config["weight_block_size"])] if "weight_block_size" in config else []
@@ -172,12 +172,18 @@ def _checked(path: Path, account: Any) -> dict[str, Any]:
         layer = {key: values for key, values in _METHODS[method].items() if "format" not in key}
         _check(path, f"dynamic.{pattern}.", changes, layer)
     for name, group in _object(path, "config_groups", account.get("config_groups")).items():
+        if isinstance(group, list):
+            # The targets of a preset scheme, whose format the tensors show.
+            continue
         _check(path, f"{name}.", group, _GROUP)
         weights = _object(path, f"{name}.weights", _object(path, name, group).get("weights"))
         bits = [4] if weights.get("type") == "int" else [4, 8]
         _check(path, f"{name}.weights.", weights, {**_WEIGHTS, "num_bits": bits})
     for name, layer in _object(path, "quantized_layers", account.get("quantized_layers")).items():
         _check(path, f"{name}.", layer, _METHODS[method])
+    # The rest of `meta` only tells how the codes were found.
+    if isinstance(meta := account.get("meta"), dict):
+        _check(path, "meta.", {"rotation": meta.get("rotation")}, {})
     sparsity = _object(path, "sparsity_config", account.get("sparsity_config"))
     _check(path, "sparsity_config.", {"format": sparsity.get("format")}, {"format": ["dense"]})
 
