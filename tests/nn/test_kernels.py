@@ -67,6 +67,12 @@ def test_fused_activations(backend, agree, name, is_backward):
     check(backend, agree, Source(x, activation, gradient), 5e-3, **options)
 
 
+@PLACES
+def test_an_aligned_gated_gradient(backend, agree):
+    source = Source(torch.randn(32, 64).bfloat16(), ops.Activation("swiglu"), torch.randn(32, 32).bfloat16())
+    check(backend, agree, source, 5e-3, element="e5m2", given_scale=1e-9)
+
+
 @pytest.mark.gpu
 def test_a_second_cast_covers_more_tiles_than_it_has_programs():
     x = torch.randn(4100, 4100, device="cuda", dtype=torch.bfloat16)
