@@ -131,3 +131,26 @@ def test_a_recurrence_loads_ahead_but_never_past_its_end_or_its_own_stores(backe
     kernel = recurrence[(1,)](x, order.to(backend.device), out, steps)
     assert torch.equal(out.cpu(), wanted)
     assert in_place or kernel.asm["ttgir"].count("prefetched=True") >= 4
+
+
+@despina.jit
+def times_identity(packed, scales, out, FORMAT: tl.constexpr):
+    rows, k = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None], tl.arange(0, 32)
+    identity = (k[:, None] == k[None, :]).to(tl.float16 if FORMAT == "fp16" else tl.bfloat16)
+    weights = tl.load(packed + rows * 16 + tl.arange(0, 16)[None, :])
+    product = tl.dot_scaled(weights, tl.load(scales + rows), "e2m1", identity, None, FORMAT)
+    tl.store(out + rows * 32 + k[None, :], product)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_fp4_is_rounded_once_under_every_scale(backend, format, dtype):
+    """Each row has one code, in one place, so that an infinity spoils only zeros."""
+    codes, exponents = torch.cartesian_prod(torch.tensor([1, 3, 7, 13]), torch.arange(256)).T
+    rows, places = torch.arange(len(codes)), torch.arange(len(codes)) % 32
+    packed = torch.zeros(len(codes), 16, dtype=torch.uint8)
+    packed[rows, places // 2] = (codes << places % 2 * 4).to(torch.uint8)
+    out = torch.empty(len(codes), 32, device=backend.device)
+    times_identity[(len(codes) // 64,)](packed.to(out.device), exponents.to(out.device, torch.uint8), out, format)
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)[codes & 7] * (1 - (codes >> 3) * 2)
+    wanted = torch.where(exponents == 255, torch.nan, values * 2.0 ** (exponents - 127).double()).to(dtype).float()
+    torch.testing.assert_close(out.cpu()[rows, places], wanted, rtol=0, atol=0, equal_nan=True)

@@ -13,12 +13,11 @@ from despina.compiler.ptx.module import emit
 from despina.compiler.schedule import placement
 from despina.compiler.schedule.context import Context
 from despina.compiler.schedule.layouts.interior_accesses import widen_interior_accesses
-from despina.compiler.schedule.mma.dots import has_fp8_instruction
 from despina.compiler.schedule.mma.overlap import overlap_dots
 from despina.compiler.schedule.mma.rotation import rotate_loops
 from despina.compiler.schedule.mma.shared_operands import bind_shared_operands
 from despina.compiler.schedule.mma.sink_scalars import sink_scalars
-from despina.compiler.schedule.mma.swap_operands import swap_operands
+from despina.compiler.schedule.mma.swap_operands import has_fp8_instruction, swap_operands
 from despina.compiler.schedule.pipelining.multistage import prefetch_loads
 from despina.compiler.schedule.pipelining.register_prefetch import prefetch_into_registers
 from despina.compiler.schedule.pipelining.slots import hold_slots_briefly
@@ -76,7 +75,7 @@ SCHEDULING: tuple[Pass, ...] = (
     ("shared-operands", bind_shared_operands),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("hold-slots", lambda function, context: hold_slots_briefly(function.body)),
-    ("rotate-loops", rotate_loops),
+    ("rotate-loops", lambda function, context: rotate_loops(function, context.notes)),
     ("sink-scalars", lambda function, context: sink_scalars(function.body)),
     ("overlap-dots", lambda function, context: overlap_dots(function)),
 )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from despina.core import dtypes
+from despina.core.floats import float_value
 from despina.ir.nodes import Type, Value, constant_of
 from despina.ir.schema import Attrs
 from despina.ir.specs import ELEMENTWISE, REARRANGEMENTS
@@ -37,6 +39,7 @@ _INTEGER_OPERATIONS: dict[str, Callable[..., int | None]] = {
     "shr": lambda a, b: a >> b if 0 <= b < 128 else None,
 }
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor"})
+_FOLDED_FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32)
 # Every integer up to here is exact in a Python float, so converting it rounds only once.
 _EXACT_INTEGER = 2**53
 
@@ -91,6 +94,10 @@ def _evaluate(name: str, numbers: list, attrs: Attrs, source: Type, result: Type
         return whole if whole is not None and result.dtype.wrap(whole) == whole else None
     if name == "bitcast" and source.dtype.integral and result.dtype.integral:
         return numbers[0]
+    if name == "bitcast" and source.dtype.integral and result.dtype in _FOLDED_FLOATS:
+        number = float_value(numbers[0] & (1 << source.dtype.bits) - 1, result.dtype)
+        # A constant does not keep a NaN's payload.
+        return None if math.isnan(number) else number
     if name in _INTEGER_OPERATIONS and result.dtype.kind != "float":
         number = _INTEGER_OPERATIONS[name](*numbers)
         # An int32 that overflows may be an offset into a large tensor, which is widened later.

@@ -10,7 +10,7 @@ from despina.core.dtypes import DType
 from despina.core.errors import CompilationError
 from despina.ir.mma import fastest_mma
 from despina.ir.table import DOT_ACCUMULATORS
-from despina.language.arithmetic import maximum, where
+from despina.language.arithmetic import PropagateNan, clamp, maximum, where
 from despina.language.context import current, primitive, require
 from despina.language.conversions import SOFTWARE_FLOATS, as_bits, as_dtype, as_tensor, constant, convert, reinterpret
 from despina.language.shapes import interleave, reshaped, stretched, trans
@@ -121,14 +121,14 @@ def dot(
 
 def _unpack_e2m1(packed: tensor, dtype: DType) -> tensor:
     """Two values from each byte along the last axis, the low half first."""
-    code = convert(as_bits(packed), dtypes.uint16)
-
-    def decode(nibble: tensor) -> tensor:
-        # Placed at the bottom of the exponent, the value is right but for the difference of the biases.
-        bits = ((nibble & 7) << (dtype.fp_mantissa_width - 1)) | ((nibble & 8) << 12)
-        return reinterpret(bits, dtype) * 2.0 ** (dtype.exponent_bias - 1)
-
-    return interleave(decode(code), decode(code >> 4))
+    byte, lowest = convert(as_bits(packed), dtypes.uint32), dtype.fp_mantissa_width - 1
+    # Each product is two copies of the byte, shifted so that each half of the word gets one nibble's bits in place.
+    magnitudes = byte * (1 << lowest | 1 << lowest + 12) & (7 << lowest) * 0x10001
+    signs = byte * (1 << 12 | 1 << 24) & 0x80008000
+    pair = magnitudes | signs
+    bits = interleave(convert(pair, dtypes.uint16), convert(pair >> 16, dtypes.uint16))
+    # Placed at the bottom of the exponent, the value is right but for the difference of the biases.
+    return reinterpret(bits, dtype) * 2.0 ** (dtype.exponent_bias - 1)
 
 
 def _scale_values(scale: tensor, fast_math: bool) -> tensor:
@@ -166,12 +166,23 @@ def _dequantise(rows: tensor, scale: Any, format: str, along_k: bool, dtype: DTy
         f"the scales of this operand must have the shape {[*outer, groups[0]]}, and have {list(scale.shape)}",
         "an E8M0 scale covers 32 elements along K, and an E4M3 one 16; K is the last axis of both operands' scales",
     )
+    values = _scale_values(scale, fast_math)
+
+    def repeated(factors: tensor, working: DType) -> tensor:
+        factors = reshaped(convert(factors, working), (*scale.shape, 1))
+        return reshaped(stretched(factors, (*scale.shape, depth // scale.shape[-1])), rows.shape)
+
     # BF16 holds every such scale and value exactly, and multiplies two at a time. FP16 lacks the range.
-    exact = dtype is dtypes.bfloat16 and scale.dtype.bits == 8
-    working = dtype if exact else dtypes.float32
-    factors = reshaped(convert(_scale_values(scale, fast_math), working), (*scale.shape, 1))
-    factors = reshaped(stretched(factors, (*scale.shape, depth // scale.shape[-1])), rows.shape)
-    return convert(convert(rows, working) * factors, dtype)
+    if dtype is dtypes.bfloat16 and scale.dtype.bits == 8:
+        return convert(rows, dtype) * repeated(values, dtype)
+    if format == "e2m1" and not scale.dtype.is_floating():
+        # So a power of two is applied in two steps. The first is exact, and the second rounds, overflows or vanishes.
+        first = clamp(values, 2.0**-13, 2.0**13)
+        # Dividing by a power of two negates its exponent.
+        inverse = reinterpret((254 << 23) - as_bits(first), dtypes.float32)
+        second = clamp(values * inverse, 2.0**-24, 2.0**15, propagate_nan=PropagateNan.ALL)
+        return rows * repeated(first, dtype) * repeated(second, dtype)
+    return convert(convert(rows, dtypes.float32) * repeated(values, dtypes.float32), dtype)
 
 
 def _reason_to_expand(

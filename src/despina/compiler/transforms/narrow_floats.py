@@ -62,6 +62,8 @@ class _Narrower(Rewriter):
         if arithmetic is None or not _rounds_arithmetic(cast) or self.users[arithmetic.result] != [cast]:
             return None
         left, right = (self._exactly_in(side, cast.result.dtype) for side in arithmetic.operands)
+        if arithmetic.name == "mul" and left and right and constant_of(right) == 1:
+            return left
         return left and right and self.builder.emit(arithmetic.name, left, right)
 
     def _through_fp32(self, cast: Op) -> Value | None:

@@ -24,8 +24,6 @@ def rematerialized_values(body: Block, threads: int) -> tuple[set[Value], set[Va
     repeatable: set[Value] = set()
     # The deferred values that do not depend on any tile in registers.
     indices: set[Value] = set()
-    # What a loop carries holds registers anyway, and must be computed where it stands to overlap a running dot.
-    carried = {value for op in body.walk() if op.name == "for" for value in op.regions[0].yields}
     for op in body.walk():
         tiles = [operand for operand in op.operands if operand.shape]
         if op.name in THREAD_LOCAL and op.results[0].shape:
@@ -36,8 +34,6 @@ def rematerialized_values(body: Block, threads: int) -> tuple[set[Value], set[Va
                 rematerialized.update(op.results)
             if indices.issuperset(tiles):
                 indices.update(op.results)
-            elif op.results[0] in carried and op.results[0].dtype.kind != "pointer":
-                rematerialized.difference_update(op.results)
         elif op.name == "load" and tiles and own_effects(op) == Effect.READS:
             is_vector = max(op.result.shape) == op.result.type.size <= threads
             repeatable.update(op.results if is_vector and indices.issuperset(tiles) else ())

@@ -33,10 +33,6 @@ def is_asynchronous(op: Op, context: Context) -> bool:
     return op.name == "dot" and mma_kind(op, context).asynchronous
 
 
-def has_fp8_instruction(dot: Op, context: Context) -> bool:
-    return context.target.has("fp8") and (context.target.has("fp8_mma") or is_asynchronous(dot, context))
-
-
 def factors_of(dot: Op) -> tuple[Value, Value]:
     return operand(dot, "a"), operand(dot, "b")
 

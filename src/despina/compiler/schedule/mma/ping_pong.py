@@ -20,12 +20,13 @@ def add_ping_pong(consumer: Block, notes: Notes) -> bool:
     for loop in [op for op in consumer.walk() if op.name == "for"]:
         ops = loop.regions[0].ops
         dots = [at for at, op in enumerate(ops) if op.name == "async_dot"]
-        # A first dot that only accumulates leaves no work for the other warpgroup to hide.
-        if len(dots) != 2 or ops[dots[0]].result in loop.regions[0].yields:
+        if len(dots) != 2:
             continue
         first, last = dots
         if reason := _obstacle(ops, first, last):
-            notes.add("declined", f"the warpgroups do not ping-pong on the tensor cores, because {reason}", loop)
+            # Without a softmax or its like, there would be little for the other warpgroup's dots to hide.
+            if any(op.name == "reduce" for op in ops):
+                notes.add("declined", f"the warpgroups do not ping-pong on the tensor cores, because {reason}", loop)
             continue
         ops.insert(last + 1, Op("ping_pong_arrive", (), {}, (), (), ops[last].location))
         ops.insert(first, Op("ping_pong_wait", (), {}, (), (), ops[first].location))

@@ -8,10 +8,6 @@ becomes, between a peeled first iteration and a last dot,
 
     for i: s = dot(q, k[i]); out = dot(p, v[i - 1], acc); p = softmax(s); acc = out * row_scale
 
-A loop's only dot is delayed likewise if its A is decoded, and then runs while the next A is:
-
-    for i: acc = dot(decode(w[i]), x[i], acc)      becomes      for i: acc = dot(a, x[i - 1], acc); a = decode(w[i])
-
 It needs a producer, whose pipelines let the consumers wait for a slot late. It declines unless the second dot's A comes
 from the first, its result is only carried on, and some elementwise work, but nothing else, depends on that value.
 """
@@ -22,16 +18,12 @@ from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from despina.compiler.schedule.context import Context
-from despina.compiler.schedule.mma.carried_dots import Users
-from despina.compiler.schedule.mma.dots import is_decoded
-from despina.ir import DOTS, ELEMENTWISE, LOOPS, REARRANGEMENTS, THREAD_LOCAL, Block, Function, Op, Value, operand
+from despina.compiler.notes import Notes
+from despina.ir import LOOPS, THREAD_LOCAL, Block, Function, Op, Value, operand
 from despina.ir.loops import LoopBounds
 from despina.ir.rewrite import Rewriter, inputs_of, produced_by, users_of
 
 _SLOT_HANDLING = ("consumer_wait", "fence_cp_async", "consumer_release")
-# Of one decoded operand, in each thread.
-_MAX_DECODED_BYTES = 128
 
 
 class _Rotation(NamedTuple):
@@ -45,19 +37,15 @@ class _Rotation(NamedTuple):
     handed: list[Value]
 
 
-def rotate_loops(function: Function, context: Context) -> Function:
+def rotate_loops(function: Function, notes: Notes) -> Function:
     rotations = {}
     for loop in (op for op in function.body.walk() if op.name == "for"):
         body = loop.regions[0]
         dots = [op for op in body.ops if op.name == "async_dot"]
-        if len(dots) == 2 and dots[1] in _dependents(body.ops, dots[0].result):
-            found = _plan_attention(body, *dots)
-        elif len(dots) == 1 and is_decoded(operand(dots[0], "a")):
-            found = _plan_decoding(body, dots[0], context.threads)
-        else:
+        if len(dots) != 2 or dots[1] not in _dependents(body.ops, dots[0].result):
             continue
-        if isinstance(found, str):
-            context.notes.add("declined", f"this dot does not overlap the work before it, because {found}", dots[-1])
+        if isinstance(found := _plan(body, *dots), str):
+            notes.add("declined", f"this dot does not overlap the work before it, because {found}", dots[1])
         else:
             rotations[loop] = found
     return _Rotator(function, rotations).run(function) if rotations else function
@@ -72,40 +60,26 @@ def _dependents(ops: Iterable[Op], source: Value) -> list[Op]:
     return found
 
 
-def _delayed_with(body: Block, dot: Op, users: Users) -> list[Op] | str:
-    """The dot and what goes with it into the next iteration, or why it cannot be delayed."""
+def _plan(body: Block, first: Op, second: Op) -> _Rotation | str:
     nested = (inner for op in body.ops for region in op.regions for inner in region.walk())
-    if any(op.name == "shared_store" or op.name in LOOPS for op in body.walk()) or any(
-        op.name in DOTS for op in nested
-    ):
-        return "its loop stores an operand in shared memory, or holds a loop or a conditional dot"
-    slot = operand(dot, "b")
+    if any(op.name == "shared_store" or op.name in LOOPS for op in body.walk()):
+        return "its loop stores an operand in shared memory, or holds a loop"
+    if any(op.name == "async_dot" for op in nested):
+        return "its loop holds a conditional dot"
+    users, a, slot = users_of(body), operand(second, "a"), operand(second, "b")
     wait = produced_by(slot, "consumer_wait")
     delayed = [op for op in body.ops if op is wait or op in users[slot]]
-    # A slot that also holds what the work before the dot reads, such as a bias, is waited for on time and held.
-    reads = [op for op in delayed[: delayed.index(dot)] if op.name == "shared_load"]
-    is_alone = all(op is dot or op in reads or op.name in _SLOT_HANDLING for op in delayed)
+    # A slot that also holds what the work between the dots reads, such as a bias, is waited for on time and held.
+    reads = [op for op in delayed[: delayed.index(second)] if op.name == "shared_load"]
+    is_alone = all(op is second or op in reads or op.name in _SLOT_HANDLING for op in delayed)
     if wait is None or wait not in body.ops or not is_alone:
         return "its B does not come from a producer, or another dot reads the same slot"
+    delayed = delayed[delayed.index(second) :] if reads else delayed
     if wait.attrs["pipeline"].slots == 1:
-        # The producer may have to refill the slot before it gets to the next iteration's operands.
+        # The producer may have to refill the slot before it gets to the first dot's operands.
         return "its loop is not pipelined"
-    if users[dot.result] != [body]:
-        return "its result is used within the iteration"
-    return delayed[delayed.index(dot) :] if reads else delayed
-
-
-def _handed_over(body: Block, delayed: list[Op]) -> list[Value]:
-    own = {*body.args, *(result for op in body.ops if op not in delayed for result in op.results)}
-    return list(dict.fromkeys(value for op in delayed for value in op.operands if value in own))
-
-
-def _plan_attention(body: Block, first: Op, second: Op) -> _Rotation | str:
-    users, a = users_of(body), operand(second, "a")
-    if isinstance(delayed := _delayed_with(body, second, users), str):
-        return delayed
-    if a.op not in _dependents(body.ops, first.result):
-        return "its A does not come from the other dot"
+    if users[second.result] != [body] or a.op not in _dependents(body.ops, first.result):
+        return "its A does not come from the other dot, or its result is used within the iteration"
     position, rest = body.yields.index(second.result), [op for op in body.ops if op not in delayed]
     late = _dependents(rest, body.args[1 + position])
     if not all(op.name in THREAD_LOCAL for op in late):
@@ -116,45 +90,9 @@ def _plan_attention(body: Block, first: Op, second: Op) -> _Rotation | str:
     # The last dot may still be reading A's registers, so they are rewritten only after the wait for it.
     if a.op and a.op.name == "cast" and a.op not in late and users[a] == [second]:
         late.append(a.op)
-    rest = [op for op in rest if op not in late]
-    after_first = rest.index(first) + 1
-    return _Rotation(position, rest[:after_first], rest[after_first:], late, delayed, _handed_over(body, delayed))
-
-
-def _plan_decoding(body: Block, dot: Op, threads: int) -> _Rotation | str:
-    users, a = users_of(body), operand(dot, "a")
-    if isinstance(delayed := _delayed_with(body, dot, users), str):
-        return delayed
-    position = body.yields.index(dot.result)
-    if operand(dot, "acc") is not body.args[1 + position] or users[body.args[1 + position]] != [dot]:
-        return "the loop does something else with its accumulator"
-    if a.type.size * a.dtype.bytes > _MAX_DECODED_BYTES * threads:
-        return "two decoded operands would take too many registers"
-    # The last step of decoding goes with the dot. Were A itself carried, ptxas would have it written in place while
-    # the dot before still reads it, and would serialise every wgmma for that (C7513).
-    last_step = _last_step(a, body, users)
-    if not last_step:
-        return "the last step of decoding its A is not elementwise, or has other uses"
-    delayed = [op for op in body.ops if op in last_step] + delayed
-    rest = [op for op in body.ops if op not in delayed]
-    return _Rotation(position, [], rest, [], delayed, _handed_over(body, delayed))
-
-
-def _last_step(value: Value, body: Block, users: Users) -> set[Op]:
-    """The elementwise operation that gives a value, with the rearrangements on either side of it."""
-
-    def rearrangements(value: Value) -> tuple[Value, set[Op]]:
-        found = set()
-        while (op := produced_by(value, *REARRANGEMENTS)) and op in body.ops and len(users[value]) == 1:
-            found.add(op)
-            (value,) = op.operands
-        return value, found
-
-    value, found = rearrangements(value)
-    step = produced_by(value, *ELEMENTWISE)
-    if step is None or step.name == "bitcast" or step not in body.ops or len(users[value]) > 1:
-        return set()
-    return found.union([step], *(rearrangements(source)[1] for source in step.operands))
+    rest, own = [op for op in rest if op not in late], {*body.args, *(r for op in rest for r in op.results)}
+    handed = list(dict.fromkeys(value for op in delayed for value in op.operands if value in own))
+    return _Rotation(position, rest[: rest.index(first) + 1], rest[rest.index(first) + 1 :], late, delayed, handed)
 
 
 class _Rotator(Rewriter):

@@ -1,10 +1,10 @@
-"""Transposes a dot whose B is decoded and whose A is not, since wgmma takes only its A from registers.
+"""Transposes a dot where that suits wgmma, which takes only its A from registers, and wants 64 rows.
 
     for k, carrying acc:                              for k, carrying acc.T:
       acc = dot(x, decode(w), acc)        becomes       acc.T = dot(decode(w).T, x.T, acc.T)
 
-The decoded weights then never pass through shared memory, and `x` is read there as it lies. A tile of 16 tokens, too
-short for wgmma's 64 rows, becomes 16 of its columns.
+Decoded weights then never pass through shared memory, and `x` is read there as it lies. An FP8 tile of 16 tokens is
+transposed too: they become 16 columns, where `mma.sync` would have to widen both operands.
 """
 
 from __future__ import annotations
@@ -12,32 +12,53 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from despina.compiler.schedule.context import Context
-from despina.compiler.schedule.mma.dots import factors_of, is_decoded, is_loaded
-from despina.ir import Function, Op, Value, operand, variadic
+from despina.compiler.schedule.mma.dots import factors_of, is_asynchronous, is_decoded, is_loaded
+from despina.compiler.transforms.combine import is_fp8
+from despina.ir import Function, Op, Value, constant_of, operand
 from despina.ir.mma import suits_tensor_cores
 from despina.ir.rewrite import Rewriter, carried_of, produced_by
 
+# Of a thread's registers, what its accumulator and a decoded operand may take together.
+_MAX_HELD_BYTES = 192 * 4
+
 
 def swap_operands(function: Function, context: Context) -> Function:
-    if context.mma.register_operands != "a":
-        return function
     swapped = {op for op in function.body.walk() if op.name == "dot" and _gains(op, context)}
     for dot in swapped:
-        context.notes.add("chosen", "the dot is transposed, so that its decoded operand stays in registers", dot)
-    return _Swapper(function, swapped).run(function) if swapped else function
+        context.notes.add("chosen", "the dot is transposed, so that wgmma can take its operands as they are", dot)
+    return _Swapper(function, swapped, context).run(function) if swapped else function
+
+
+def has_fp8_instruction(dot: Op, context: Context) -> bool:
+    """Whether an FP8 dot will get one, as it stands or transposed."""
+    on_wgmma = is_asynchronous(dot, context) or _gains(dot, context)
+    return context.target.has("fp8") and (context.target.has("fp8_mma") or on_wgmma)
 
 
 def _gains(dot: Op, context: Context) -> bool:
     (a, b), acc = factors_of(dot), dot.result
-    if variadic(dot, "scales") or not suits_tensor_cores(a.dtype, a.shape[-1], dot.attrs.get("precision")):
+    if context.mma.register_operands != "a" or not context.choices.asynchronous_mma or not is_loaded(a):
         return False
-    return is_decoded(b) and is_loaded(a) and context.mma.takes(acc.shape[::-1], acc.dtype, context.warps)
+    if not suits_tensor_cores(a.dtype, a.shape[-1], dot.attrs.get("precision")):
+        return False
+    if not context.mma.takes(acc.shape[::-1], acc.dtype, context.warps):
+        return False
+    if not is_loaded(b):
+        # The whole of A must be in registers when the instruction starts.
+        held = b.type.size * b.dtype.bytes + acc.type.size * acc.dtype.bytes
+        if held > _MAX_HELD_BYTES * context.threads:
+            return False
+    return is_decoded(b) or _is_short_fp8(dot, context)
+
+
+def _is_short_fp8(dot: Op, context: Context) -> bool:
+    return is_fp8(operand(dot, "a")) and not is_asynchronous(dot, context)
 
 
 class _Swapper(Rewriter):
-    def __init__(self, function: Function, swapped: set[Op]) -> None:
+    def __init__(self, function: Function, swapped: set[Op], context: Context) -> None:
         super().__init__(self.builder_like(function))
-        self.swapped = swapped
+        self.swapped, self.context = swapped, context
 
     def _transposed(self, value: Value) -> Value:
         return self.builder.emit("permute", value, order=(1, 0))
@@ -45,6 +66,10 @@ class _Swapper(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op in self.swapped:
             a, b, acc = (self._transposed(self.new(operand(op, name))) for name in ("a", "b", "acc"))
+            if _is_short_fp8(op, self.context) and constant_of(acc) != 0:
+                # wgmma sums FP8 products at reduced precision, which `mma.sync` would not have done.
+                product = self.builder.emit("dot", b, a, self.builder.const(0, *acc.type))
+                return [self._transposed(self.builder.emit("add", acc, product))]
             return [self._transposed(self.builder.emit("dot", b, a, acc, **op.attrs))]
         if op.name == "for":
             ends = [produced_by(following, "dot") in self.swapped for _, _, following, _ in carried_of(op)]
