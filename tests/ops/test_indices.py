@@ -68,7 +68,6 @@ WRONG = {
     "gather": (lambda: multiply(gather=[0, 3]), "`gather` holds 3", "`gather`"),
     "scatter": (lambda: multiply(scatter=[0, 1, 3]), "`scatter` holds 3", "past the last"),
     "scatter twice": (lambda: multiply(scatter=[1, 0, 1]), "row 1 more than once", "more than once"),
-    "expert": (lambda: experts(3), "holds 3, and there are 2 experts", "expert"),
     "logits of NaN": (lambda: ops.sample(math.nan * ones(1, 40)), "holds NaN", "holds NaN"),
 }
 
@@ -108,6 +107,7 @@ def test_padding_is_no_error(device):
         assert paged([[-1, 1, 99]], 8, window=(3, 0)).eq(1).all() and not paged([[-1, -1]], 0).any()
         rows = multiply(ragged_m=[0, 1, 2], gather=[2, -1, 99], scatter=[1, -1, 1])
         assert rows[:, 0].tolist() == [0, 16, 0]
+        assert all(torch.equal(2 * experts(index), experts(1)) for index in (-1, 2, 3))
 
 
 @pytest.mark.gpu

@@ -66,8 +66,8 @@ def experts(
 ) -> Tensor:
     """For each token, the sum over its choices of `weight * down(activation(gate_up(x)))`, plus `residual`.
 
-    `x` is [..., hidden], and `indices` and `weights` are [..., top_k]. A choice is skipped if its index is negative or
-    the number of experts, which is how expert parallelism marks another rank's. A larger index is an error.
+    `x` is [..., hidden], and `indices` and `weights` are [..., top_k]. An index that names no expert is skipped, which
+    is how expert parallelism leaves a choice to another rank.
 
     `gate_up` is [experts, inner, hidden], with twice the rows for a gated activation, and `down` is
     [experts, out, inner]. With `activation_format`, the inputs of both products are quantised, and the gradients are

@@ -5,8 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from despina.ops.checks import OperandError
-
 
 def route(logits: Tensor, indices: Tensor, weights: Tensor, renormalize: bool) -> None:
     top_k = indices.shape[-1]
@@ -27,8 +25,6 @@ def route_backward(
 
 def sort_by_expert(indices: Tensor, experts: int, tokens: Tensor, order: Tensor, offsets: Tensor) -> None:
     flat = indices.flatten()
-    if flat.numel() and (largest := int(flat.max())) > experts:
-        raise OperandError(f"`indices` holds {largest}, and there are {experts} experts; use -1 to skip a choice")
     real = ((flat >= 0) & (flat < experts)).nonzero()[:, 0]
     chosen = real[flat[real].argsort(stable=True)]
     tokens[: len(chosen)] = chosen // max(1, indices.shape[-1])

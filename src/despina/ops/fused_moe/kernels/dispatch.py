@@ -13,11 +13,10 @@ from despina.ops.gemm.kernels.tile_scheduler import write_tile_table
 def _experts_of(indices: tl.tensor, assignments: tl.tensor, count: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """-1 for an assignment that is skipped."""
     found = tl.load(indices + assignments, assignments < count, -1)
-    tl.device_assert(found <= experts, "`indices` names an expert past the last; use -1 to skip a choice")
     return tl.where((found >= 0) & (found < experts), found, -1).to(tl.int32)
 
 
-@despina.jit(debug=True)
+@despina.jit
 def sort_kernel(
     indices: tl.tensor,
     tokens: tl.tensor,
