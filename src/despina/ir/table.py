@@ -394,8 +394,14 @@ OPS: dict[str, OpSpec] = {
     ),
     # The region combines two sets of scalars, (*left, *right), into one. A reduction may combine in any order.
     # One that `fuses` is a sum, into which the product that it sums may be fused.
+    # `extreme` says what the region does, so that a back end need not follow it: of 32-bit numbers and their positions
+    # along the axis, it picks the first that is least or greatest. A NaN loses to any number.
     "reduce": OpSpec(
-        "*tiles", _combine(keeps_axis=False), SCRATCH | {"axis": _AXIS, "fuses": FLAG}, regions=1, buffers=USES_SCRATCH
+        "*tiles",
+        _combine(keeps_axis=False),
+        SCRATCH | {"axis": _AXIS, "fuses": FLAG, "extreme": optional(one_of("min", "max"))},
+        regions=1,
+        buffers=USES_SCRATCH,
     ),
     # Inclusive. `left` is the accumulated part, which in a reverse scan has the higher indices.
     "scan": OpSpec(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +16,6 @@ from despina.language.shapes import positions, ravel, reshaped, stretched
 from despina.language.values import as_tuple, method, operation, static_axis, static_shape, tensor
 
 Combiner = Callable[..., Any]
-# Above the index of any element of a tile.
-_NAN_MARK = 1 << 30
 
 
 def _combine(name: str, tiles: tuple[tensor, ...], combiner: Combiner, **attrs: Any) -> tuple[tensor, ...]:
@@ -35,15 +32,17 @@ def _combine(name: str, tiles: tuple[tensor, ...], combiner: Combiner, **attrs: 
     return tuple(map(tensor, builder().create(name, [tile.handle for tile in tiles], attrs, [region])))
 
 
-def _reduce(tiles: tuple[tensor, ...], axis: int | None, combiner: Combiner, keep_dims: bool) -> tuple[tensor, ...]:
+def _reduce(
+    tiles: tuple[tensor, ...], axis: int | None, combiner: Combiner, keep_dims: bool, **attrs: Any
+) -> tuple[tensor, ...]:
     shape = tiles[0].shape
     if axis is None:
         if not shape:
             return tiles
-        results, kept = _combine("reduce", tuple(map(ravel, tiles)), combiner, axis=0), (1,) * len(shape)
+        results, kept = _combine("reduce", tuple(map(ravel, tiles)), combiner, axis=0, **attrs), (1,) * len(shape)
     else:
         axis = static_axis(axis, len(shape))
-        results, kept = _combine("reduce", tiles, combiner, axis=axis), (*shape[:axis], 1, *shape[axis + 1 :])
+        results, kept = _combine("reduce", tiles, combiner, axis=axis, **attrs), (*shape[:axis], 1, *shape[axis + 1 :])
     return tuple(reshaped(result, kept) for result in results) if keep_dims else results
 
 
@@ -129,13 +128,18 @@ def reduce_or(input: Any, axis: int | None = None, keep_dims: bool = False) -> t
 
 def _extreme(name: str, input: Any, axis: int | None, with_indices: bool, keep_dims: bool) -> Any:
     input = without_bfloat16(_numbers(input, name))
+    numbers = input
+    if input.dtype.bits < 32:
+        numbers = convert(input, dtypes.float32 if input.dtype.is_floating() else dtypes.int32)
     if not with_indices:
-        if input.dtype.bits < 32:
-            input = convert(input, dtypes.float32 if input.dtype.is_floating() else dtypes.int32)
-        return _reduce((input,), axis, _by(name), keep_dims)[0]
+        return _reduce((numbers,), axis, _by(name), keep_dims)[0]
 
     def better(left: tensor, left_at: tensor, right: tensor, right_at: tensor) -> tuple[tensor, tensor]:
-        wins = (left > right if name == "max" else left < right) | ((left == right) & (left_at < right_at))
+        wins, ties = left > right if name == "max" else left < right, left == right
+        if left.dtype.is_floating():
+            left_is_nan, right_is_nan = left != left, right != right
+            wins, ties = wins | (right_is_nan & ~left_is_nan), ties | (left_is_nan & right_is_nan)
+        wins = wins | (ties & (left_at < right_at))
         return where(wins, left, right), where(wins, left_at, right_at)
 
     shape = input.shape
@@ -144,14 +148,9 @@ def _extreme(name: str, input: Any, axis: int | None, with_indices: bool, keep_d
     else:
         along = static_axis(axis, len(shape))
         indices = stretched(positions(shape[along], along, len(shape)), shape)
-    if not input.dtype.is_floating():
-        return _reduce((input, indices), axis, better, keep_dims)
-    # A NaN takes part as the worst number, with an index that loses every tie, so it wins only among other NaNs.
-    numbers = convert(input, dtypes.float32) if input.dtype.is_fp8() else input
-    is_nan, worst = numbers != numbers, -math.inf if name == "max" else math.inf
-    contenders = where(is_nan, worst, numbers), where(is_nan, indices | _NAN_MARK, indices)
-    best, index = _reduce(contenders, axis, better, keep_dims)
-    return where(index >= _NAN_MARK, math.nan, best), index & (_NAN_MARK - 1)
+    extreme = name if numbers.dtype.bits == 32 else None
+    best, index = _reduce((numbers, indices), axis, better, keep_dims, extreme=extreme)
+    return best if input.dtype.is_fp8() else convert(best, input.dtype), index
 
 
 @method

@@ -10,9 +10,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from despina.language.arithmetic import where
+from despina.core import dtypes
+from despina.language.arithmetic import elementwise, where
 from despina.language.context import primitive, require
-from despina.language.conversions import as_bits, reinterpret
+from despina.language.conversions import as_bits, convert, reinterpret
 from despina.language.reductions import xor_sum
 from despina.language.shapes import moved, positions, reshaped, split
 from despina.language.values import known, method, static_axis, static_shape, tensor
@@ -32,8 +33,7 @@ def _merge(rows: tensor, length: int, descending: bool) -> tensor:
         others = _partners(rows, distance)
         wants_larger = ((index & distance) != 0) ^ ((index & length) != 0)
         wants_larger = ~wants_larger if descending else wants_larger
-        # Both elements of a pair make the same comparison, so that equal values and NaN are never duplicated.
-        rows = where(where(wants_larger, others > rows, others < rows), others, rows)
+        rows = where(wants_larger, elementwise("max", rows, others), elementwise("min", rows, others))
         distance //= 2
     return rows
 
@@ -46,18 +46,38 @@ def _best(rows: tensor, count: int, descending: bool) -> tensor:
         # Of two runs in opposite directions, the elementwise winners are the better half, and are bitonic.
         height, width = rows.shape
         left, right = split(moved(reshaped(rows, (height * width // (2 * count), 2, count)), 1, 2))
-        winners = where(right > left if descending else right < left, right, left)
+        winners = elementwise("max" if descending else "min", left, right)
         rows = _merge(reshaped(winners, (height, width // 2)), count, descending)
     return rows
 
 
+def _keys(x: tensor) -> tensor:
+    """Integers of at least 32 bits in the order of `x`, of which the least or the greatest takes one instruction.
+
+    Every float has its own: -0 comes before 0, and a NaN lies beyond the infinity of its sign.
+    """
+    if not x.dtype.is_floating():
+        return convert(x, dtypes.int32) if x.dtype.bits < 32 else x
+    return _flip_negatives(_keys(reinterpret(x, dtypes.integer_type(x.dtype.bits, True))), x.dtype.bits)
+
+
+def _from_keys(keys: tensor, dtype: dtypes.DType) -> tensor:
+    if not dtype.is_floating():
+        return convert(keys, dtype)
+    return reinterpret(convert(_flip_negatives(keys, dtype.bits), dtypes.integer_type(dtype.bits, True)), dtype)
+
+
+def _flip_negatives(words: tensor, bits: int) -> tensor:
+    return words ^ ((words >> (bits - 1)) & ((1 << bits - 1) - 1))
+
+
 def _along(x: tensor, dim: int | None, change: Callable[[tensor], tensor]) -> tensor:
-    """Apply a function of rows along one axis, by default the last."""
+    """Apply a function of rows of keys along one axis, by default the last."""
     require(x.dtype.kind != "pointer", f"only numbers can be sorted, and this is {x}", "load them first")
     last = len(x.shape) - 1
     axis = static_axis(-1 if dim is None else dim, len(x.shape))
     x = moved(x, axis, last)
-    rows = change(reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1])))
+    rows = _from_keys(change(_keys(reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1])))), x.dtype)
     return moved(reshaped(rows, (*x.shape[:-1], rows.shape[1])), last, axis)
 
 

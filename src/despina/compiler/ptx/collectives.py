@@ -1,4 +1,4 @@
-"""Reductions, scans, gathers and histograms: operations in which threads need each other's elements."""
+"""Scans, gathers and histograms: operations in which threads need each other's elements."""
 
 from __future__ import annotations
 
@@ -6,121 +6,26 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from despina.compiler.ptx import integers
-from despina.compiler.ptx.arithmetic import elementwise
-from despina.compiler.ptx.casts import type_name
-from despina.compiler.ptx.elements import Tile, both, extend, fresh_words, kind_of, select, shuffle, truncate, unpack
+from despina.compiler.ptx.combining import Combine, Tiles, crossings_of, parts_of, reordered
+from despina.compiler.ptx.elements import Tile, both, extend, fresh_words, select, truncate, unpack
 from despina.compiler.ptx.emitter import Emitter
-from despina.compiler.ptx.shared_memory import displaced, load_tile, store_tile, travel, vector_suffix
+from despina.compiler.ptx.shared_memory import displaced, load_tile, store_tile, vector_suffix
 from despina.compiler.schedule.memory.scratch import Run, scan_runs
 from despina.core import dtypes
-from despina.ir import ELEMENTWISE, Op
+from despina.ir import Op
 from despina.ir.buffers import SharedExchange
-from despina.ir.rewrite import produced_by
-from despina.layout.bits import Bits, all_bits, axis_bits, span
-from despina.layout.registers import LANE_BITS, Layout, register_numbers
+from despina.layout.bits import all_bits, axis_bits, span
+from despina.layout.registers import LANE_BITS, Layout
 from despina.layout.shared import packed
-
-# The operands of a reduction or a scan, which move together: one tile for each.
-Tiles = list[Tile]
-_WARP_REDUCIBLE = ("add", "min", "max", "and", "or", "xor")
-# A sum of products is made of chains of eight multiply-adds, which leaves enough of them independent.
-_CHAIN_BITS = 3
-
-
-class _Combiner:
-    def __init__(self, emitter: Emitter, op: Op) -> None:
-        self.emitter, self.op, self.region = emitter, op, op.regions[0]
-        self.dtypes = [operand.dtype for operand in op.operands]
-        only = self.region.ops[0] if len(self.region.ops) == 1 else None
-        plain = only and only.operands == self.region.args and only.results == self.region.yields
-        self.single = only if only and plain and only.name in ELEMENTWISE else None
-
-    def __call__(self, left: Tiles, right: Tiles) -> Tiles:
-        emitter, region = self.emitter, self.region
-        if self.single:
-            return [elementwise(emitter.writer, emitter.target, self.single, left + right)]
-        combined = []
-        for elements in zip(*left, *right):
-            emitter.tiles.update(zip(region.args, ([element] for element in elements)))
-            emitter.run(region)
-            combined.append([emitter.scalar(value) for value in region.yields])
-        return [list(tile) for tile in zip(*combined)]
-
-    def shuffled(self, mode: str, tiles: Tiles, lane: str | int) -> Tiles:
-        return [shuffle(self.emitter.writer, mode, tile, dtype, lane) for tile, dtype in zip(tiles, self.dtypes)]
-
-    def selected(self, condition: str, chosen: Tiles, other: Tiles) -> Tiles:
-        writer, sides = self.emitter.writer, zip(chosen, other, self.dtypes)
-        return [[select(writer, condition, a, b, dtype) for a, b in zip(left, right)] for left, right, dtype in sides]
-
-    def across_warps(self, crossing: SharedExchange, tiles: Tiles) -> Tiles:
-        return travel(self.emitter, crossing, self.op.attrs["scratch"], tiles, self.dtypes)
-
-
-def _crossings(op: Op) -> tuple[SharedExchange, ...]:
-    return op.attrs["scratch"].crossings if "scratch" in op.attrs else ()
-
-
-def _reordered(tiles: Tiles, held: Bits, wanted: Bits) -> Tiles:
-    return [[tile[number] for number in register_numbers(held, wanted)] for tile in tiles]
-
-
-def _parts(tiles: Tiles, count: int) -> list[Tiles]:
-    """Splits along the lowest register bits."""
-    return [[tile[start::count] for tile in tiles] for start in range(count)]
-
-
-def reduce(emitter: Emitter, op: Op) -> Tiles:
-    combine, layout = _Combiner(emitter, op), emitter.layouts.working(op)
-    bits = axis_bits(op.operands[0].shape, op.attrs["axis"])
-    in_registers = tuple(bit for bit in bits if bit in layout.registers)
-    order, product = in_registers + layout.drop(bits).registers, produced_by(op.operands[0], "mul")
-    tiles, chained = _reordered(emitter.operands(op), layout.registers, order), 0
-    if (
-        op.attrs.get("fuses")
-        and combine.single
-        and product
-        and emitter.layouts.of.get(product.result, layout) == layout
-    ):
-        factors = _reordered([emitter.tile(factor, layout) for factor in product.operands], layout.registers, order)
-        chained, dtype = min(len(in_registers), _CHAIN_BITS), product.result.dtype
-        tiles = _parts(tiles, 1 << chained)[0]
-        for a, b in _parts(factors, 1 << chained)[1:]:
-            tiles = [
-                [
-                    emitter.writer.pure(kind_of(dtype), f"fma.rn.{type_name(dtype)}", *terms)
-                    for terms in zip(a, b, *tiles)
-                ]
-            ]
-    for _ in in_registers[chained:]:
-        tiles = combine(*_parts(tiles, 2))
-    in_lanes, dtype = [bit for bit in bits if bit in layout.lanes], op.operands[0].dtype
-    name = combine.single.name if combine.single else ""
-    if len(in_lanes) == LANE_BITS and dtype.integral and dtype.bits == 32 and name in _WARP_REDUCIBLE:
-        opcode = f"redux.sync.{name}.{type_name(dtype) if name in ('add', 'min', 'max') else 'b32'}"
-        tiles, in_lanes = [[emitter.writer.compute("r", opcode, element, -1) for element in tiles[0]]], []
-    for bit in in_lanes:
-        position = layout.lanes.index(bit)
-        left, right = tiles, combine.shuffled("bfly", tiles, 1 << position)
-        if name not in _WARP_REDUCIBLE:
-            # Both lanes must reach the same result, even if the combiner does not commute.
-            upper = emitter.thread_bit(position)
-            left, right = combine.selected(upper, right, left), combine.selected(upper, left, right)
-        tiles = combine(left, right)
-    for crossing in _crossings(op):
-        tiles = combine.across_warps(crossing, tiles)
-        for _ in set(bits) & set(layout.warps):
-            tiles = combine(*_parts(tiles, 2))
-    return tiles
 
 
 class _Scan:
     """Scans each run of the axis's bits, lowest first, and passes each run's totals on to the next."""
 
     def __init__(self, emitter: Emitter, op: Op) -> None:
-        self.emitter, self.writer, self.combine = emitter, emitter.writer, _Combiner(emitter, op)
+        self.emitter, self.writer, self.combine = emitter, emitter.writer, Combine(emitter, op)
         self.reverse = bool(op.attrs.get("reverse"))
-        self.crossings: Iterator[SharedExchange] = iter(_crossings(op))
+        self.crossings: Iterator[SharedExchange] = iter(crossings_of(op))
 
     def inclusive(self, tiles: Tiles, layout: Layout, runs: Sequence[Run]) -> Tiles:
         if runs and runs[0].place == "registers":
@@ -130,12 +35,12 @@ class _Scan:
         return self._extended(*self._before(tiles, layout, runs), tiles)
 
     def _in_order(self, tiles: Tiles, run: Run) -> list[Tiles]:
-        return _parts(tiles, 1 << len(run.bits))[:: -1 if self.reverse else 1]
+        return parts_of(tiles, 1 << len(run.bits))[:: -1 if self.reverse else 1]
 
     def _merged(self, parts: list[Tiles], layout: Layout, run: Run) -> Tiles:
         parts = parts[:: -1 if self.reverse else 1]
         tiles = [[element for group in zip(*operand) for element in group] for operand in zip(*parts)]
-        return _reordered(tiles, layout.in_registers(run.bits).registers, layout.registers)
+        return reordered(tiles, layout.in_registers(run.bits).registers, layout.registers)
 
     def _extended(self, prefix: Tiles, present: Tile, tiles: Tiles) -> Tiles:
         """Puts `prefix` before `tiles`, in the registers and threads where there is one."""
@@ -172,7 +77,7 @@ class _Scan:
 
     def _along_registers(self, tiles: Tiles, layout: Layout, run: Run) -> list[Tiles]:
         """The inclusive scan within the run, one place at a time."""
-        parts = self._in_order(_reordered(tiles, layout.registers, layout.in_registers(run.bits).registers), run)
+        parts = self._in_order(reordered(tiles, layout.registers, layout.in_registers(run.bits).registers), run)
         return list(accumulate(parts, self.combine))
 
     def _along_lanes(self, totals: Tiles, layout: Layout, run: Run, place: str) -> tuple[Tiles, Tiles]:
@@ -247,4 +152,4 @@ def histogram(emitter: Emitter, op: Op) -> Tiles:
     return [load_tile(emitter, dtypes.int32, result, shared, base)]
 
 
-LOWERINGS = {"reduce": reduce, "scan": scan, "gather": gather, "histogram": histogram}
+LOWERINGS = {"scan": scan, "gather": gather, "histogram": histogram}

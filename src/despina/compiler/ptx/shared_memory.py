@@ -117,7 +117,7 @@ def convert_layout(emitter: Emitter, op: Op) -> list[Tile]:
     (tile,), dtype = emitter.operands(op), op.result.dtype
     source, result = emitter.layouts.working(op), emitter.layouts[op.result]
     if "scratch" not in op.attrs:
-        return [_shuffled(emitter, tile, dtype, source, result)]
+        return [shuffled_to(emitter, tile, dtype, source, result)]
     (crossing,) = op.attrs["scratch"].crossings
     (exchange,) = crossing.exchanges
     ordered = [
@@ -133,7 +133,9 @@ def convert_layout(emitter: Emitter, op: Op) -> list[Tile]:
     return [[arrived[n] for n in register_numbers(exchange.result.registers + exchange.rounds, result.registers)]]
 
 
-def _shuffled(emitter: Emitter, tile: Tile, dtype: DType, source: Layout, result: Layout) -> Tile:
+def shuffled_to(emitter: Emitter, tile: Tile, dtype: DType, source: Layout, result: Layout) -> Tile:
+    """Changes a layout within warps. Of lanes that hold copies, it reads the first."""
+
     def lane_of(bit: int) -> int:
         return 1 << source.lanes.index(bit) if bit else 0
 

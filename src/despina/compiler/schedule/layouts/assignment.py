@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from despina.compiler.analysis.addresses import Address, Addresses
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.schedule.context import Context
+from despina.compiler.schedule.layouts.reductions import ResultUses, reduced_layout
 from despina.compiler.schedule.layouts.rematerialization import operand_layout, rematerialized_values, result_layout
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import factors_of, is_decoded, k_width
@@ -26,12 +27,13 @@ from despina.ir import CARRYING_LOOPS, DOTS, POINTER_ACCESSES, THREAD_LOCAL, Blo
 from despina.ir.mma import FMA, MMA_SYNC
 from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
-from despina.layout.bits import all_bits, embedding_without
+from despina.layout.bits import all_bits
 from despina.layout.global_memory import Pattern
 from despina.layout.registers import VECTOR_BYTES, Layout, blocked, uniform
 from despina.layout.tensor_memory import tensor_scales
 
 _ONE_LAYOUT = names_with(Trait.ONE_LAYOUT)
+_SHORT_AXIS = 4
 Demand = tuple[Value, Layout]
 
 
@@ -108,7 +110,13 @@ class _Assigner:
         self.layouts, self.warps = layouts, layouts.warps
         self.ops = list(body.walk())
         self.users = users_of(body)
+        self.result_uses = ResultUses(self.ops, self.users, layouts.rematerialized | layouts.repeatable)
         self.queue: deque[Demand] = deque()
+        # Layouts for rematerialised values, which are offered to their users once nothing else is left to spread.
+        self.suggested: deque[Demand] = deque()
+        self.has_suggestion: set[Value] = set()
+        # The layouts of tiles that are reduced or broadcast, by their layout without that axis and their size with it.
+        self.unreduced: dict[tuple[Layout, int], Layout] = {}
         self.passed: set[Demand] = set()
         # Values that name the same registers: `tied` ones must agree, and `linked` ones had better.
         self.tied: dict[Value, tuple[Value, ...]] = {}
@@ -219,26 +227,58 @@ class _Assigner:
         self.layouts.at[op] = layout
         self.queue.extend(self.layouts.demands(op))
         if op.name == "reduce":
-            layout = layout.pull(embedding_without(op.operands[0].shape, op.attrs["axis"]))
+            reduced = reduced_layout(op, layout, self.result_uses.only_reach_memory(op))
+            self.unreduced[reduced, op.operands[0].type.size] = layout
+            layout = reduced
         for result in op.results if op.name != "histogram" else ():
             if result.shape:
                 self._assign(result, layout)
 
     def _spread(self) -> None:
         layouts = self.layouts
-        while self.queue:
+        while self.queue or self.suggested:
+            if not self.queue:
+                self._pass_on(*self.suggested.popleft())
+                continue
             demand = value, layout = self.queue.popleft()
             op = value.op
             if not value.shape or value in layouts.of or demand in self.passed:
                 continue
             if op is not None and value in layouts.rematerialized:
                 self.passed.add(demand)
+                if op.name == "broadcast" and _is_short(op):
+                    self.unreduced[operand_layout(op, layout), value.type.size] = layout
                 self.queue.extend((operand, operand_layout(op, layout)) for operand in op.operands)
             elif op is not None and op.name in (*POINTER_ACCESSES, *_ONE_LAYOUT):
                 if layouts.patterns[op].suits(layout) if op.name in POINTER_ACCESSES else _accepts(op, layout):
                     self._work_in(op, layout)
             elif op is None or op.name != "reduce":
                 self._assign(value, layout)
+            elif _is_short(op):
+                whole = self.unreduced.get((layout, op.operands[0].type.size))
+                if whole and reduced_layout(op, whole, spread=False) == layout:
+                    self._work_in(op, whole)
+
+    def _pass_on(self, value: Value, layout: Layout) -> None:
+        if value in self.has_suggestion:
+            return
+        self.has_suggestion.add(value)
+        for user in self.users[value]:
+            if isinstance(user, Op) and user.name in THREAD_LOCAL and user.name != "broadcast":
+                rematerialized = user.results[0] in self.layouts.rematerialized
+                (self.suggested if rematerialized else self.queue).append(
+                    (user.results[0], result_layout(user, layout))
+                )
+
+    def _undo_reduction(self, broadcast: Op, layout: Layout) -> None:
+        """A short axis that was reduced, as in a step of a sorting network, is stretched again where it lay.
+
+        The result is nearly as large as the tile then, so converting it at each step would cost more than converting
+        the tiles that it meets once.
+        """
+        whole = self.unreduced.get((layout, broadcast.result.type.size))
+        if whole and operand_layout(broadcast, whole) == layout:
+            self.suggested.append((broadcast.result, whole))
 
     def _assign(self, value: Value, layout: Layout) -> None:
         group = self.tied.get(value) or (value.op.results if value.op and value.op.name == "split" else (value,))
@@ -253,6 +293,8 @@ class _Assigner:
             self.queue.append((value.op.operands[1], layout))
 
     def _offer(self, user: Op | Block, value: Value, layout: Layout) -> None:
+        if isinstance(user, Op) and user.name == "broadcast" and _is_short(user):
+            self._undo_reduction(user, layout)
         if isinstance(user, Block) or not user.results or user.results[0] in self.layouts.rematerialized:
             return
         if user.name in THREAD_LOCAL:
@@ -269,6 +311,12 @@ def _split_of(dot: Op, chained: bool) -> fragments.Split | None:
     if chained or (decodes_a and not decodes_b):
         return "rows"
     return "columns" if decodes_b and not decodes_a else None
+
+
+def _is_short(op: Op) -> bool:
+    """Of the axis that an operation reduces or stretches."""
+    smaller, larger = sorted((op.operands[0].type.size, op.results[0].type.size))
+    return larger <= _SHORT_AXIS * smaller
 
 
 def _packed_bits(op: Op) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Plans the shared memory that an operation needs only while it runs, and attaches it as `scratch`.
 
 Most such needs are exchanges. A reduction or a scan across warps is one too: it moves the warp bits of its axis into
-registers, after which each thread can finish alone.
+registers or lanes, after which each warp can finish alone.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.layouts.assignment import Layouts
+from despina.compiler.schedule.layouts.reductions import plan_of
 from despina.ir import Block, Op, Value
 from despina.ir.buffers import Scratch, SharedExchange
 from despina.ir.rewrite import users_of
@@ -74,10 +75,9 @@ def _moves(op: Op, layouts: Layouts, used: set[Value]) -> Iterator[tuple[Sequenc
     if op.name == "convert_layout" and not can_shuffle(layout, layouts[op.result]):
         yield op.results, layout, layouts[op.result]
     elif op.name == "reduce":
-        bits = axis_bits(op.operands[0].shape, op.attrs["axis"])
-        if across := tuple(bit for bit in bits if bit in layout.warps):
-            partial = layout.drop(bit for bit in bits if bit not in across)
-            yield op.operands, partial, partial.in_registers(across)
+        plan = plan_of(op, layout, layouts[op.results[0]])
+        if plan.exchanged:
+            yield op.operands, plan.first.result, plan.exchanged
     elif op.name == "scan":
         for run in scan_runs(layout, axis_bits(op.operands[0].shape, op.attrs["axis"])):
             if run.place == "warps":
