@@ -127,6 +127,35 @@ def test_rows_that_a_bias_masks_whole_give_zeros(fast_device):
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out.sum(), leaves))
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (3, 600)], ids=["many queries", "split keys"])
+def test_rows_that_a_finite_bias_masks_whole_weigh_every_key(device, queries, keys):
+    given = inputs(1, queries, keys, 1, 1, 32, FP16)
+    bias = torch.zeros(queries, keys)
+    bias[0], bias[1], bias[2, 1:] = -1e9, -1e30, -1e9
+    leaves = [tensor.to(device).requires_grad_() for tensor in (*given.values(), bias)]
+    exact = [tensor.detach().double().requires_grad_() for tensor in (*given.values(), bias)]
+    q, k, v = (tensor[0, :, 0] for tensor in exact[:3])
+    scores = q @ k.T / math.sqrt(32) + exact[3]
+    # In FP32, as in PyTorch's own attention, such a bias leaves nothing of the products. Gradients pass all the same.
+    scores = scores - scores.detach() + scores.detach().float().double()
+    got, expected = ops.attention(*leaves[:3], bias=leaves[3]), (scores.softmax(-1) @ v)[None, :, None]
+    assert_near(got, expected, 1.5e-3)
+    upstream = noise(*got.shape, dtype=FP16)
+    gradients = torch.autograd.grad(got, leaves, upstream.to(device))
+    for name, gradient, right in zip("qkvb", gradients, torch.autograd.grad(expected, exact, upstream.double())):
+        assert_near(gradient, right, 3e-3, f"the gradient of {name}")
+
+
+def test_the_backward_pass_keeps_a_large_log_sum_exp_of_more_keys(device):
+    q, k, v = moved(inputs(1, 8, 32, 1, 1, 32, FP16), device).values()
+    bias = torch.full((8, 32), 900.0, device=device)
+    out, lse = ops.attention(q, k, v, bias=bias, return_lse=True)
+    upstream = torch.randn_like(out)
+    whole = ops.attention_backward(upstream, q, k, v, out, lse, bias=bias)
+    half = ops.attention_backward(upstream, q, k[:, :16], v[:, :16], out, lse, bias=bias[:, :16])
+    assert_near(half[2], whole[2][:, :16].cpu(), 3e-3)
+
+
 def test_large_scores_do_not_overflow(fast_device):
     given = inputs(1, 100, 200, 2, 2, 64, FP16)
     out = ops.attention(

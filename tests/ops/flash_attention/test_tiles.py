@@ -23,7 +23,8 @@ def compiled(monkeypatch):
 
             return compile
 
-    for name in ("flash_fwd_kernel", "flash_bwd_dq_kernel", "flash_bwd_dkdv_kernel", "flash_decode_kernel"):
+    for step in ("fwd", "bwd_lse", "bwd_dq", "bwd_dkdv", "decode"):
+        name = f"flash_{step}_kernel"
         monkeypatch.setattr(launch, name, Compiling(getattr(launch, name)))
     return kernels
 
@@ -39,7 +40,7 @@ def train(dim, dtype=torch.bfloat16, **options):
 def test_the_widest_heads_fit_beside_a_bias_and_a_mask(compiled, target, dim, dtype):
     with despina.configure(target=target, strict=True):
         train(dim, dtype, bias=torch.empty(256, 256), mask=torch.empty(256, 256, dtype=torch.bool))
-    assert len(compiled) == 3
+    assert len(compiled) == 4
     assert all(kernel.metadata.shared <= kernel.variant.target.shared_limit for kernel in compiled.values())
 
 
@@ -47,7 +48,8 @@ def test_the_widest_heads_fit_beside_a_bias_and_a_mask(compiled, target, dim, dt
 def test_hopper_gets_tma_and_overlapping_wgmma(compiled, ptxas, dim, biased):
     with despina.configure(target="sm_90", strict=True):
         train(dim, bias=torch.empty(256, 256, dtype=torch.bfloat16) if biased else None)
+        assert all(kernel.asm["cubin"] and "C75" not in kernel.assembly.log for kernel in compiled.values())
+        compiled.pop("flash_bwd_lse_kernel", None)
         for kernel in compiled.values():
-            assert kernel.asm["cubin"] and "C75" not in kernel.assembly.log
             assert "cp.async.bulk.tensor" in kernel.asm["ptx"] and "cp.async.c" not in kernel.asm["ptx"]
             assert "wgmma.wait_group.sync.aligned 1" in kernel.asm["ptx"]

@@ -10,7 +10,12 @@ import despina.language as tl
 from despina.ops.device import DeviceInfo
 from despina.ops.flash_attention import tuning
 from despina.ops.flash_attention.kernels.append import append_kv_kernel
-from despina.ops.flash_attention.kernels.backward import SoftmaxStats, flash_bwd_dkdv_kernel, flash_bwd_dq_kernel
+from despina.ops.flash_attention.kernels.backward import (
+    SoftmaxStats,
+    flash_bwd_dkdv_kernel,
+    flash_bwd_dq_kernel,
+    flash_bwd_lse_kernel,
+)
 from despina.ops.flash_attention.kernels.decode import DecodeGrid, PageTable, combine_kernel, flash_decode_kernel
 from despina.ops.flash_attention.kernels.forward import flash_fwd_kernel
 from despina.ops.flash_attention.kernels.scores import BiasAndMask, Params
@@ -98,15 +103,16 @@ def _decode(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceI
     slots = queries.slots(tokens_in_a_tile)
     busy_slots = slots if queries.cu_seqlens is None else max(problem.sequences, tokens // tokens_in_a_tile)
     min_splits, splits = tuning.kv_splits(problem, gpu, plan, batch * busy_slots * head_tiles)
-    parts, part_lse = out, lse
+    parts, part_max, part_sums = out, lse, None
     if splits > 1:
-        parts, part_lse = (x.new_empty((splits * batch, *x.shape[1:]), dtype=torch.float32) for x in (out, lse))
+        parts, part_max, part_sums = (lse.new_empty((splits * batch, *x.shape[1:])) for x in (out, lse, lse))
     flash_decode_kernel[(batch * slots * splits * head_tiles,)](
         Tokens.of(problem.q, like=problem.k),
         Tokens.of(problem.k),
         Tokens.of(problem.v),
         Tokens.of(parts, like=problem.v),
-        part_lse,
+        part_max,
+        part_sums,
         Params.of(problem),
         BiasAndMask.of(problem),
         queries,
@@ -120,7 +126,7 @@ def _decode(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceI
         padded_splits = max(4, next_power_of_2(splits))
         dims = min(padded_size(out), _TILE_ELEMENTS // padded_splits)
         combine_kernel[(lse.numel(), max(1, cdiv(size, dims)))](
-            parts, part_lse, out, lse, splits, tokens, heads, SIZE=size, SPLITS=padded_splits, DIMS=dims
+            parts, part_max, part_sums, out, lse, splits, tokens, heads, SIZE=size, SPLITS=padded_splits, DIMS=dims
         )
 
 
@@ -141,7 +147,11 @@ def backward(
     slots = queries.slots(by_query.queries)
     rows = slots * by_query.queries
     lse_log2, deltas = (lse.new_empty((batch, heads, rows)) for _ in range(2))
-    stats = SoftmaxStats(lse_log2, deltas, rows, tl.constexpr(by_query.queries))
+    shifts = None if problem.bias is None else torch.empty_like(deltas)
+    stats = SoftmaxStats(lse_log2, deltas, shifts, rows, tl.constexpr(by_query.queries))
+    lse, scheduler = lse.contiguous(), _scheduler(problem, slots, heads, keys.tokens, problem.group)
+    if shifts is not None:
+        flash_bwd_lse_kernel[(batch * heads * slots,)](q, k, lse, stats, *shared, scheduler, **by_query.keywords)
     dsink_parts = None if problem.sinks is None else lse.new_empty((batch, heads, slots))
     # Packed sequences share the tiles of a bias that straddle their ends.
     shared_bias = gradients.bias.shape != (*lse.shape, keys.tokens) or queries.cu_seqlens is not None
@@ -156,14 +166,14 @@ def backward(
         v,
         Tokens.of(out),
         dout,
-        lse.contiguous(),
+        lse,
         None if lse_gradient is None else lse_gradient.contiguous(),
         Tokens.of(gradients.q),
         Scores.of(dbias),
         dsink_parts,
         stats,
         *shared,
-        _scheduler(problem, slots, heads, keys.tokens, problem.group),
+        scheduler,
         SHARED_BIAS=shared_bias and dbias is not None,
         **by_query.keywords,
     )

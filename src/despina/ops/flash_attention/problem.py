@@ -11,6 +11,11 @@ LOG2_E = math.log2(math.e)
 # Scores are kept in units of log 2, and one below this counts as masked. A running maximum that starts here stays
 # finite, so a row with nothing to see needs no special case, and a bias of `finfo.min` masks as -inf does.
 MIN_SCORE = -1e38
+# A log-sum-exp beyond this has too few bits after the point to give a row's weights back. Under a bias of -1e9 on every
+# key, for instance, it is just -1e9, however many keys there are.
+MAX_PRECISE_LSE = 1024.0
+# The relative error of a log-sum-exp that was rounded to FP32 and converted between bases.
+LSE_ROUNDING = 2.0**-21
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 

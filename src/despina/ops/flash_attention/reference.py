@@ -14,7 +14,15 @@ import torch
 
 from despina.ops.checks import OperandError, check_indices, check_offsets
 from despina.ops.flash_attention import dropout
-from despina.ops.flash_attention.problem import FP8, LOG2_E, MIN_SCORE, Gradients, Problem
+from despina.ops.flash_attention.problem import (
+    FP8,
+    LOG2_E,
+    LSE_ROUNDING,
+    MAX_PRECISE_LSE,
+    MIN_SCORE,
+    Gradients,
+    Problem,
+)
 
 _SCORES_IN_A_BLOCK = 1 << 21
 _MIN_ROWS = 16
@@ -226,6 +234,23 @@ def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor) -> None:
         block.by_row(lse).copy_((row_max + row_sum.log2()) / LOG2_E)
 
 
+def _weights_again(scores: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    """The forward pass's weights. A row whose log-sum-exp is too large to give them is normalised anew."""
+    given = lse * LOG2_E
+    is_imprecise = (given.abs() > MAX_PRECISE_LSE) & given.isfinite()
+    if is_imprecise.any():
+        logits = scores
+        if sinks is not None:
+            logits = torch.cat([scores, (sinks.float()[:, None, None] * LOG2_E).expand_as(given)], -1)
+        row_max = logits.amax(-1, keepdim=True)
+        rest = (logits - row_max).exp2_().sum(-1, keepdim=True).log2_()
+        # A caller may give the log-sum-exp of more keys than these, as ring attention does. That one stands.
+        is_replaced = is_imprecise & ((row_max + rest - given).abs() <= given.abs() * LSE_ROUNDING)
+        scores -= torch.where(is_replaced, row_max, 0.0)
+        given = torch.where(is_replaced, rest, given)
+    return scores.sub_(given).exp2_()
+
+
 @torch.autocast("cpu", enabled=False)
 def backward(
     problem: Problem,
@@ -245,7 +270,7 @@ def backward(
         q, dout = _by_head(problem.q[block.queries]), _by_head(out_gradient[block.queries])
         k, v = _keys_and_values(problem, block)
         scores, tangents = _scores(problem, block, q, k)
-        weights = used = scores.sub_(block.by_row(lse) * LOG2_E).exp2_()
+        weights = used = _weights_again(scores, block.by_row(lse), problem.sinks)
         ds = _product(dout, v.mT)
         if (factors := _dropout_factors(problem, block)) is not None:
             used, ds = weights * factors, ds * factors
@@ -261,7 +286,8 @@ def backward(
     sums.k.mul_(problem.softmax_scale)
     if problem.sinks is not None:
         for of in _sequences(problem):
-            sums.sinks.sub_(((problem.sinks.float()[:, None] - lse[of.rows]).exp() * delta[of.rows]).sum((0, 2)))
+            weights = (problem.sinks.float()[:, None] - lse[of.rows]).clamp_(max=0).exp_()
+            sums.sinks.sub_((weights * delta[of.rows]).sum((0, 2)))
     for gradient, total in zip(gradients, sums):
         gradient.copy_(total)
 

@@ -9,6 +9,9 @@ by atomics, so they are the same in every run. The second kernel works on transp
 
 The first kernel leaves two numbers about each row for the second, in whole slots, so that tiles of them are aligned and
 need no mask: delta, and the log-sum-exp in units of log 2, which is +inf for a row without weights.
+
+A bias can make a row's log-sum-exp too large to give P back. So with one, `flash_bwd_lse_kernel` runs first. It splits
+such a row's into a `shift`, which is its largest score, and the rest, and then P = exp((S - shift) - rest).
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ from typing import NamedTuple
 import torch
 
 import despina.language as tl
+from despina.ops.flash_attention import problem
+from despina.ops.flash_attention.kernels import softmax
 from despina.ops.flash_attention.kernels.scores import (
     LOG2_E,
     NEG_INF,
@@ -34,18 +39,22 @@ from despina.ops.flash_attention.kernels.scores import (
     seed_of,
     seqlen_info,
 )
-from despina.ops.flash_attention.kernels.softmax import row_addresses
+from despina.ops.flash_attention.kernels.softmax import online_softmax, row_addresses
 from despina.ops.flash_attention.kernels.tensors import Scores, Tokens, dot, load_or, load_tokens, store_tokens
 from despina.ops.flash_attention.kernels.tile_scheduler import TileScheduler, scheduled_tile
 from despina.ops.flash_attention.kernels.varlen import Sequences, first_slot, locate, span_of, without_padding
 from despina.runtime.jit import jit
 
+MAX_PRECISE_LSE = tl.constexpr(problem.MAX_PRECISE_LSE)
+LSE_ROUNDING = tl.constexpr(problem.LSE_ROUNDING)
+
 
 class SoftmaxStats(NamedTuple):
-    """Two contiguous FP32 tensors of [batch, heads, rows], where `rows` are whole slots of `tile` queries."""
+    """Contiguous FP32 tensors of [batch, heads, rows], where `rows` are whole slots of `tile` queries."""
 
     lse_log2: torch.Tensor
     deltas: torch.Tensor
+    shifts: torch.Tensor | None
     rows: int
     tile: tl.constexpr
 
@@ -76,6 +85,58 @@ def _record_bias_gradient(
         tl.atomic_add(addresses, gradient, mask=inside, sem="relaxed")
     else:
         tl.store(addresses, gradient, mask=inside)
+
+
+@jit
+def _load_lse_log2(addresses: tl.tensor, present: tl.tensor) -> tl.tensor:
+    row_lse = tl.load(addresses, mask=present, other=NEG_INF)
+    return tl.where(row_lse == NEG_INF, -NEG_INF, row_lse * LOG2_E)
+
+
+@jit(do_not_specialize=["params", "queries", "keys", "scheduler", "lse"])
+def flash_bwd_lse_kernel(
+    q: Tokens,
+    k: Tokens,
+    lse: tl.tensor,
+    stats: SoftmaxStats,
+    params: Params,
+    bias_and_mask: BiasAndMask,
+    queries: Sequences,
+    keys: Sequences,
+    scheduler: TileScheduler,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Only a tile with an imprecise row reads any key."""
+    batch, head, slot = scheduled_tile(scheduler, tl.program_id(0), LAST_IS_LONGEST=True)
+    sequence, tile_start = locate(queries, batch, slot, BLOCK_M)
+    q_seq, kv_seq, kv_head = span_of(queries, sequence), span_of(keys, sequence), head // params.group
+    seqlen = seqlen_info(params, sequence, q_seq, kv_seq)
+    block = block_info(queries, q_seq, kv_seq, tile_start, BLOCK_M, seqlen.shift, params.left, params.right)
+    rows = tile_start + tl.arange(0, BLOCK_M)[:, None]
+    given = _load_lse_log2(row_addresses(lse, params, queries, batch, head, q_seq.start + rows), rows < q_seq.length)
+    is_imprecise = (tl.abs(given) > MAX_PRECISE_LSE) & (given < -NEG_INF)
+
+    shift, rest = tl.zeros_like(given), given
+    if tl.max(is_imprecise.to(tl.int32)) > 0:
+        q_tile = load_tokens(q, batch, head, q_seq.start + rows, rows < q_seq.length)
+        this_head = head_info(params, seqlen, head, kv_head)
+        _, row_max, row_sum = softmax.init(BLOCK_M, 1)
+        for first in range(block.start // BLOCK_N * BLOCK_N, block.stop, BLOCK_N):
+            tokens = tl.multiple_of(first, BLOCK_N) + tl.arange(0, BLOCK_N)
+            k_tile = load_tokens(k, batch, kv_head, kv_seq.start + tokens[:, None], tokens[:, None] < kv_seq.length)
+            qk, columns = dot(q_tile, k_tile.T), tokens[None, :]
+            scores, factor, _slope = compute_scores(params, bias_and_mask, seqlen, this_head, rows, columns, qk)
+            scores = apply_mask(params, seqlen, rows, columns, scores)
+            row_max, row_sum, _p, _scale = online_softmax(row_max, row_sum, scores, factor)
+        _, row_max, row_sum = softmax.finalize(row_max, row_sum, load_or(params.sinks, head, None))
+        # A caller may give the log-sum-exp of more keys than these, as ring attention does. That one stands.
+        is_own = tl.abs(row_max + tl.log2(row_sum) - given) <= tl.abs(given) * LSE_ROUNDING
+        shift = tl.where(is_imprecise & is_own, row_max, 0.0)
+        rest = tl.where(is_imprecise & is_own, tl.log2(row_sum), given)
+    recorded = _stats_offset(stats, params, batch, head) + slot * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    tl.store(stats.shifts + recorded, shift)
+    tl.store(stats.lse_log2 + recorded, rest)
 
 
 @jit(do_not_specialize=["params", "queries", "keys", "scheduler", "lse", "dlse", "dsink_parts"])
@@ -113,13 +174,19 @@ def flash_bwd_dq_kernel(
     by_row = row_addresses(0, params, queries, batch, head, q_seq.start + rows)
     if dlse is not None:
         delta -= tl.load(dlse + by_row, mask=rows < q_seq.length, other=0.0)
-    row_lse = tl.load(lse + by_row, mask=rows < q_seq.length, other=NEG_INF)
-    row_lse = tl.where(row_lse == NEG_INF, -NEG_INF, row_lse * LOG2_E)
     recorded = _stats_offset(stats, params, batch, head) + slot * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    tl.store(stats.lse_log2 + recorded, row_lse)
+    if stats.shifts is None:
+        row_lse = _load_lse_log2(lse + by_row, rows < q_seq.length)
+        tl.store(stats.lse_log2 + recorded, row_lse)
+    else:
+        shift, row_lse = tl.load(stats.shifts + recorded), tl.load(stats.lse_log2 + recorded)
     tl.store(stats.deltas + recorded, delta)
     if dsink_parts is not None:
-        part = tl.sum(tl.exp2(load_or(params.sinks, head, None) * LOG2_E - row_lse) * delta)
+        sink = load_or(params.sinks, head, None) * LOG2_E
+        if stats.shifts is not None:
+            sink -= shift
+        # No weight is above 1, however a large sink was rounded.
+        part = tl.sum(tl.exp2(tl.minimum(sink - row_lse, 0.0)) * delta)
         tl.store(dsink_parts + (batch * params.heads + head) * scheduler.slots + slot, -part)
 
     this_head, seed = head_info(params, seqlen, head, kv_head), seed_of(params)
@@ -133,6 +200,8 @@ def flash_bwd_dq_kernel(
         scores, factor, softcap_slope = compute_scores(params, bias_and_mask, seqlen, this_head, rows, columns, qk)
         if needs_mask(block, first, BLOCK_N):
             scores = apply_mask(params, seqlen, rows, columns, scores)
+        if stats.shifts is not None:
+            scores -= shift
         p = tl.exp2(scores * factor - row_lse)
         if seed is not None:
             keep = dropout_keep_mask(params, seed, seqlen, head, rows, columns)
@@ -194,6 +263,8 @@ def flash_bwd_dkdv_kernel(
         )
         if needs_mask(block, first, BLOCK_M):
             scores = apply_mask(params, seqlen, rows, columns, scores)
+        if stats.shifts is not None:
+            scores -= tl.load(stats.shifts + recorded)[None, :]
         p = tl.exp2(scores * factor - tl.load(stats.lse_log2 + recorded)[None, :])
         p_dropped = p
         if seed is not None:

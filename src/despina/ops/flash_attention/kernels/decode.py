@@ -4,7 +4,9 @@ A program's rows are some tokens times the heads of a group, so a key is read on
 programs may split a sequence's keys (split-KV). Each then writes a complete result for its part, which
 `combine_kernel` weighs:
 
-    lse = log(sum_s exp(lse_s))        out = sum_s exp(lse_s - lse) * out_s
+    w_s = row_sum_s * exp2(row_max_s - max_s(row_max_s))        out = sum_s(w_s * out_s) / sum_s(w_s)
+
+A split's log-sum-exp would not do, since a large `row_max` leaves it no bits for `row_sum`.
 """
 
 from __future__ import annotations
@@ -121,13 +123,14 @@ def _widened(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tile
 
 
-@jit(debug=True, do_not_specialize=["params", "queries", "keys", "pages", "grid", "lse"])
+@jit(debug=True, do_not_specialize=["params", "queries", "keys", "pages", "grid", "lse", "row_sums"])
 def flash_decode_kernel(
     q: Tokens,
     k: Tokens,
     v: Tokens,
     out: Tokens,
     lse: tl.tensor,
+    row_sums: tl.tensor | None,
     params: Params,
     bias_and_mask: BiasAndMask,
     queries: Sequences,
@@ -138,7 +141,7 @@ def flash_decode_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Split s writes the rows of the batch from `s * grid.batch` on, in `out` and `lse`."""
+    """Split s writes the rows of the batch from `s * grid.batch` on. With `row_sums`, `lse` gets each `row_max`."""
     HEADS: tl.constexpr = min(GROUP, BLOCK_M)
     TOKENS: tl.constexpr = BLOCK_M // HEADS
     TILES_IN_A_GROUP: tl.constexpr = (GROUP + HEADS - 1) // HEADS
@@ -188,9 +191,16 @@ def flash_decode_kernel(
         acc = dot(p.to(values.dtype), values, acc * row_scale)
 
     sink = load_or(params.sinks, head, None)
-    norm, row_lse = softmax.finalize(row_max, row_sum, None if sink is None else tl.where(split == 0, sink, NEG_INF))
+    if sink is not None:
+        sink = tl.where(split == 0, sink, NEG_INF)
+    norm, row_max, row_sum = softmax.finalize(row_max, row_sum, sink)
     acc = without_padding(queries, q_seq, rows, acc * (norm * load_or(params.v_scale, kv_head, 1.0)), 0.0)
     store_tokens(out, *results, written, acc)
+    if row_sums is None:
+        row_lse = softmax.log_sum_exp(row_max, row_sum)
+    else:
+        row_lse = row_max
+        tl.store(row_addresses(row_sums, params, queries, *results), row_sum, written)
     row_lse = without_padding(queries, q_seq, rows, row_lse, NEG_INF)
     tl.store(row_addresses(lse, params, queries, *results), row_lse, written)
 
@@ -198,7 +208,8 @@ def flash_decode_kernel(
 @jit(do_not_specialize=["splits", "tokens", "heads"])
 def combine_kernel(
     parts: tl.tensor,
-    part_lse: tl.tensor,
+    part_max: tl.tensor,
+    part_sums: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     splits: tl.tensor,
@@ -208,19 +219,20 @@ def combine_kernel(
     SPLITS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """All four are contiguous, and the parts have a leading axis of splits. A program takes `DIMS` of one row."""
+    """All five are contiguous, and the parts have a leading axis of splits. A program takes `DIMS` of one row."""
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     index = tl.program_id(0)
     by_head = (index // (tokens * heads) * heads + index % heads) * tokens + index // heads % tokens
     split, dims = tl.arange(0, SPLITS)[:, None], tl.program_id(1) * DIMS + tl.arange(0, DIMS)
-    split_lse = tl.load(part_lse + split * rows + by_head, mask=split < splits, other=NEG_INF)
+    split_max = tl.load(part_max + split * rows + by_head, mask=split < splits, other=NEG_INF)
+    split_sums = tl.load(part_sums + split * rows + by_head, mask=split < splits, other=0.0)
     at = parts + (split * rows + row) * SIZE + dims[None, :]
     results = tl.load(at, mask=(split < splits) & (dims[None, :] < SIZE), other=0.0)
-    max_lse = tl.maximum(tl.max(split_lse), MIN_SCORE)
-    weights = tl.exp(split_lse - max_lse)
-    total = tl.sum(weights)
     # An idle split writes nothing but its -inf.
-    merged = tl.sum(tl.where(split_lse == NEG_INF, 0.0, weights * results), axis=0)
+    is_idle, row_max = split_max == NEG_INF, tl.maximum(tl.max(split_max), MIN_SCORE)
+    weights = tl.where(is_idle, 0.0, tl.exp2(split_max - row_max) * split_sums)
+    total = tl.sum(weights)
+    merged = tl.sum(tl.where(is_idle, 0.0, weights * results), axis=0)
     merged *= tl.where(total == 0, 0.0, 1 / total)
     tl.store(out + row * SIZE + dims, merged, mask=dims < SIZE)
-    tl.store(lse + by_head, max_lse + tl.log(total), mask=tl.program_id(1) == 0)
+    tl.store(lse + by_head, softmax.log_sum_exp(row_max, total), mask=tl.program_id(1) == 0)

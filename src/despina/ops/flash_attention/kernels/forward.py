@@ -69,7 +69,8 @@ def flash_fwd_kernel(
             values = load_tokens(v, batch, kv_head, at, present)
             acc = dot(p.to(values.dtype), values, acc * row_scale)
 
-        norm, row_lse = softmax.finalize(row_max, row_sum, load_or(params.sinks, head, None))
+        norm, row_max, row_sum = softmax.finalize(row_max, row_sum, load_or(params.sinks, head, None))
+        row_lse = softmax.log_sum_exp(row_max, row_sum)
         acc *= norm * (params.dropout_scale * load_or(params.v_scale, kv_head, 1.0))
         out_rows, written = q_seq.start + rows, rows < q_seq.room
         store_tokens(out, batch, head, out_rows, written, without_padding(queries, q_seq, rows, acc, 0.0))

@@ -38,8 +38,8 @@ def online_softmax(
 
 
 @jit
-def finalize(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor | None) -> tuple[tl.tensor, tl.tensor]:
-    """The factor that normalises `acc`, and the log-sum-exp. A `sink` is one more score, which has no value."""
+def finalize(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor | None) -> tuple[tl.tensor, ...]:
+    """The factor that normalises `acc`, `row_max` and `row_sum`. A `sink` is one more score, which has no value."""
     # The largest weight is 2**e, where e is the rounding error of `row_max`. Past about 2**28, that error makes the
     # weights vanish or overflow. The row is then NaN, and never a wrong number.
     is_lost = (row_max > MIN_SCORE) & ((row_sum < 2.0**-10) | (row_sum > 2.0**100))
@@ -47,7 +47,12 @@ def finalize(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor | None) -> 
     row_scale = 1.0
     if sink is not None:
         row_max, row_sum, _, row_scale = online_softmax(row_max, row_sum, tl.zeros_like(row_max) + sink * LOG2_E, 1.0)
-    return tl.where(row_sum == 0, 0.0, row_scale / row_sum), (row_max + tl.log2(row_sum)) * (1 / LOG2_E)
+    return tl.where(row_sum == 0, 0.0, row_scale / row_sum), row_max, row_sum
+
+
+@jit
+def log_sum_exp(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    return (row_max + tl.log2(row_sum)) * (1 / LOG2_E)
 
 
 @jit
