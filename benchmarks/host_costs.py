@@ -26,7 +26,7 @@ from typing import Any
 import despina
 from despina.runtime.gpu import cuda
 
-MOST_IMPORT_MS, MOST_CACHED_MS, MOST_GROWTH = 150, 10, 15
+MAX_IMPORT_MS, MAX_CACHED_MS, MAX_GROWTH = 150, 10, 15
 IMPORT_RUNS, CACHED_RUNS, COMPILE_RUNS = 11, 3, 3
 PROFILED_FUNCTIONS = 30
 TIME_IMPORT = "import time; began = time.perf_counter(); import despina; print(time.perf_counter() - began)"
@@ -186,13 +186,13 @@ def measure(options: argparse.Namespace) -> tuple[dict[str, Any], list[bool]]:
     verdicts = []
     if "import" in chosen:
         taken = results["import_ms"] = import_milliseconds()
-        verdicts.append(show(f"{'import despina':44}{taken:8.1f} ms", taken, MOST_IMPORT_MS))
+        verdicts.append(show(f"{'import despina':44}{taken:8.1f} ms", taken, MAX_IMPORT_MS))
     if "cached" in chosen and not can_launch():
         print("cached launch: left out, because it needs a GPU and PyTorch")
     elif "cached" in chosen:
         results["cached_ms"] = cached_milliseconds(options.profile)
         for name, taken in results["cached_ms"].items():
-            verdicts.append(show(f"{f'cached {name}':44}{taken:8.1f} ms", taken, MOST_CACHED_MS))
+            verdicts.append(show(f"{f'cached {name}':44}{taken:8.1f} ms", taken, MAX_CACHED_MS))
     for kind in (name for name in chosen if name in STATEMENTS):
         try:
             row = results["compile"][kind] = compile_growth(kind, options.statements, options.profile)
@@ -203,7 +203,7 @@ def measure(options: argparse.Namespace) -> tuple[dict[str, Any], list[bool]]:
             continue
         label = f"compile {kind}, {row['statements']} statements"
         text = f"{label:44}{row['ms']:8.1f} ms; ten times as many {row['ten_times_ms']:7.0f} ms, {row['growth']:4.1f}x"
-        verdicts.append(show(text, row["growth"], MOST_GROWTH))
+        verdicts.append(show(text, row["growth"], MAX_GROWTH))
     return results, verdicts
 
 

@@ -15,7 +15,7 @@ from memory import operand
 
 _DEEPEST = 3
 # Beyond this a tile spills, and the assembler can take a minute.
-_MOST_PER_WARP = 4096
+_MAX_PER_WARP = 4096
 
 
 class Program(NamedTuple):
@@ -175,7 +175,7 @@ def generate(choices: Choices, kind: str) -> Program:
     draft.tuned = draft.tidy and multiplies and draft.chance("tuned", 0.6)
     draft.gathers = multiplies and draft.chance("gathers", 0.06)
     draft.pick("template", KINDS[kind])(draft)
-    fewest = math.prod(sorted(draft.blocks)[-2:]) // _MOST_PER_WARP
+    fewest = math.prod(sorted(draft.blocks)[-2:]) // _MAX_PER_WARP
     options = {
         "num_warps": max(fewest, draft.warps or draft.pick("warps", [4, 8, 4, 8] if draft.tidy else [4, 1, 2, 8]))
     }

@@ -15,7 +15,7 @@ _ROW_HEIGHT, _BAR_HEIGHT, _LINE_HEIGHT, _SECTION_GAP = 22, 14, 17, 30
 # Beside the longest bar in either direction there is room for its label.
 _LABEL_ROOM = 48
 _LIBRARY_ROOM = 62
-_LEAST_TICK_DISTANCE = 36
+_MIN_TICK_DISTANCE = 36
 # In order of preference. Of those that would crowd each other, the earlier is drawn.
 _TICKS = (1, 2, 0.5, 4, 0.25, 10, 0.1, 1.5, 0.75, 3, 1.25, 0.9, 1.1)
 # Blue and orange stay apart for readers who confuse red with green.
@@ -50,7 +50,7 @@ class _Scale:
         kept: list[float] = []
         for tick in _TICKS:
             distances = [abs(self.position(tick) - self.position(other)) for other in kept]
-            if self.low <= tick <= self.high and all(distance >= _LEAST_TICK_DISTANCE for distance in distances):
+            if self.low <= tick <= self.high and all(distance >= _MIN_TICK_DISTANCE for distance in distances):
                 kept.append(tick)
         return kept
 

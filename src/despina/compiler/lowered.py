@@ -25,7 +25,7 @@ class Note(NamedTuple):
 class LedgerEntry(NamedTuple):
     """One owner of "shared" memory, in bytes, or of "tensor" memory, in columns.
 
-    Entries overlap where their lifetimes do not. A ring of tiles grows with its `stages`.
+    Entries overlap where their lifetimes do not. A ring buffer grows with its `stages`.
     """
 
     owner: str

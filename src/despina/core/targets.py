@@ -19,7 +19,7 @@ RESERVED_SHARED = KIB
 
 CAPABILITIES = {
     "fp8": "FP8 conversions",
-    "fp8_mma": "FP8 mma.sync in hardware; where the assembler only emulates it, widening the operands once is faster",
+    "fp8_mma": "FP8 mma.sync in hardware; where ptxas only emulates it, widening the operands once is faster",
     "bf16": "BF16 add, multiply, compare and atomics",
     "stmatrix": "stmatrix",
     "vector_atomics": "atomic additions of 8 and 16 bytes",
@@ -54,7 +54,7 @@ class Typical(NamedTuple):
 
 
 class Target(NamedTuple):
-    """`arch` is the assembler's name for it; `shared_limit` is the opt-in shared memory of one block.
+    """`arch` is ptxas's name for it; `shared_limit` is the opt-in shared memory of one block.
 
     `ptx_version` is the lowest that its kernels declare: that of CUDA 12.0, or the first that has `arch`.
     """

@@ -43,7 +43,7 @@ class Bounds(NamedTuple):
         dtype = dtypes.int32 if dtype is dtypes.int1 else dtype
         mixes_signs = dtype.kind == "uint" and any(map(_may_be_negative, parts))
         if mixes_signs and dtype is dtypes.uint64:
-            return Bounds._counting_turns(parts)
+            return Bounds._counting_trips(parts)
         if mixes_signs and any(is_negative_constant(part.handle) for part in parts):
             dtype = dtypes.int64
         counter = dtypes.int64 if mixes_signs else wider_integer(dtype, dtypes.int32)
@@ -51,14 +51,14 @@ class Bounds(NamedTuple):
         return Bounds(start, stop, step, lambda index: convert(index, dtype))
 
     @staticmethod
-    def _counting_turns(parts: list[tensor]) -> Bounds:
+    def _counting_trips(parts: list[tensor]) -> Bounds:
         """No type holds both uint64 and negative numbers."""
         wide = [convert(part, dtypes.int64 if _may_be_negative(part) else dtypes.uint64) for part in parts]
         written = LoopBounds(builder(), *(part.handle for part in wide))
         written.assert_it_ends()
 
-        def variable(turn: tensor) -> tensor:
-            return convert(tensor(written.index_at(turn.handle)), dtypes.uint64)
+        def variable(trip: tensor) -> tensor:
+            return convert(tensor(written.index_at(trip.handle)), dtypes.uint64)
 
         return Bounds(constant(0, dtypes.uint64), tensor(written.trip_count()), constant(1, dtypes.uint64), variable)
 

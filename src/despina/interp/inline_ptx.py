@@ -12,6 +12,7 @@ import numpy as np
 
 from despina.core.dtypes import DType
 from despina.core.errors import DespinaError, KernelError
+from despina.core.integers import cdiv
 from despina.interp.formats import Array, bits_of, storage
 from despina.interp.frame import Frame
 from despina.ir import Op
@@ -68,7 +69,7 @@ class InlinePtx:
     def run(self, frame: Frame, operands: Sequence[Array]) -> list[Array]:
         operands = np.broadcast_arrays(*operands)
         shape, count = (operands[0].shape, operands[0].size) if operands else ((), 1)
-        blocks = -(-count // (self.pack * self.threads))
+        blocks = cdiv(count, self.pack * self.threads)
         columns = blocks * self.threads
         rows = [np.zeros(columns, np.uint64)] * self.outputs
         for value, values in zip(self.op.operands, operands):

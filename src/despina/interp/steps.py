@@ -20,7 +20,7 @@ from despina.ir.pointers import ACCESSES, PointerOrigins
 
 PURE = ELEMENTWISE | tiles.TILES
 # A loop that shows no sign of waiting may still be, so it lets other programs run this often.
-_TURNS_BETWEEN_PAUSES = 1024
+_ITERATIONS_BETWEEN_PAUSES = 1024
 
 
 def run(steps: Sequence[Step], frame: Frame) -> Iterator[Pause]:
@@ -122,7 +122,7 @@ class Translator:
 
         def step(frame: Frame) -> Iterator[Pause]:
             frame.copy(test.args, op.operands)
-            turns = 0
+            iterations = 0
             while True:
                 before, version = state(frame), frame.memory.version
                 yield from run(test_steps, frame)
@@ -131,10 +131,10 @@ class Translator:
                 frame.copy(body.args, test.args)
                 yield from run(body_steps, frame)
                 frame.copy(test.args, body.yields)
-                turns += 1
+                iterations += 1
                 idle = frame.memory.version == version
                 stuck = idle and state(frame) == before
-                if stuck or (idle and polls) or turns % _TURNS_BETWEEN_PAUSES == 0:
+                if stuck or (idle and polls) or iterations % _ITERATIONS_BETWEEN_PAUSES == 0:
                     yield Pause(op, stuck)
             frame.copy(op.results, test.args)
 

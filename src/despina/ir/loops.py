@@ -1,6 +1,6 @@
-"""The arithmetic of a counted loop, which makes the turns of Python's `range(start, stop, step)`.
+"""The arithmetic of a counted loop, which runs as often as Python's `range(start, stop, step)`.
 
-The bounds may lie anywhere in their type. `range(0, 2**31 - 1, 2**30)` has two turns, yet the index after the second
+The bounds may lie anywhere in their type. `range(0, 2**31 - 1, 2**30)` runs twice, yet its third index
 wraps to a negative int32, which is below `stop`. So nothing here compares a next index. It compares distances, which
 always fit the unsigned type of the same width.
 """
@@ -40,25 +40,25 @@ class LoopBounds:
         return builder.emit("and", before_stop, moves)
 
     def continues_after(self, index: Value) -> Value:
-        """Whether another turn follows the one at `index`."""
+        """Whether another iteration follows the one at `index`."""
         return self.builder.emit("cmp", self._distance_from(index), self._stride(), relation="gt")
 
     def trip_count(self) -> Value:
-        """It is unsigned, since a loop may make more turns than its own type can count."""
+        """It is unsigned, since a loop may run more often than its own type can count."""
         builder = self.builder
         count = builder.emit("add", self.last_turn(), builder.const(1, self._unsigned))
         return builder.emit("select", self.is_entered(), count, builder.const(0, self._unsigned))
 
     def last_turn(self) -> Value:
-        """The number of the last turn, counting from zero, in a loop that is entered."""
+        """The number of the last iteration, counting from zero, in a loop that is entered."""
         builder = self.builder
         covered = builder.emit("sub", self._distance_from(self.start), builder.const(1, self._unsigned))
         return builder.emit("div", covered, self._stride())
 
-    def index_at(self, turn: Value) -> Value:
+    def index_at(self, trip: Value) -> Value:
         """The product may wrap, but the index that it leads to is in range, and so comes out right."""
         builder, dtype = self.builder, self.start.dtype
-        moved = builder.emit("mul", self._as(turn, dtype), self._as(self.step, dtype))
+        moved = builder.emit("mul", self._as(trip, dtype), self._as(self.step, dtype))
         return builder.emit("add", self.start, moved)
 
     def assert_it_ends(self) -> None:

@@ -448,7 +448,7 @@ OPS: dict[str, OpSpec] = {
     "print": OpSpec("*values", _no_results, {"prefix": required(str), "hex": FLAG}, Effect.REPORTS),
     "assert": OpSpec("condition", _assert, {"message": required(str)}, Effect.REPORTS),
     "barrier": OpSpec("", _no_results, effects=_EVERYTHING),
-    # The region goes from (index, *carried) to the next carried values. It makes the turns of Python's `range`. Once
+    # The region goes from (index, *carried) to the next carried values. It runs as often as Python's `range`. Once
     # `normalize_loops` has run, a step that is no constant is positive.
     # With `independent`, no iteration writes global memory that another accesses.
     "for": OpSpec(

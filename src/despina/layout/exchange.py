@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
+from despina.core.integers import cdiv
 from despina.layout.bits import Bits, log2, without
 from despina.layout.registers import VECTOR_BYTES, Layout
 from despina.layout.shared import BANK_BYTES, BANK_ROW_BYTES, Access, SharedLayout, access_cost, packed, plan_access
@@ -78,7 +79,7 @@ def _regrouping(layout: Layout, access: Access, element_bytes: int) -> int:
     return (
         0
         if in_order or (access.kind != "vector" and element_bytes == BANK_BYTES)
-        else -(-layout.per_thread * element_bytes // BANK_BYTES)
+        else cdiv(layout.per_thread * element_bytes, BANK_BYTES)
     )
 
 

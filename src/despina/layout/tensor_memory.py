@@ -6,6 +6,7 @@ A warp reaches only the quarter of the lanes that its number modulo four names, 
 
 from __future__ import annotations
 
+from despina.core.integers import cdiv
 from despina.core.targets import WARP_SIZE
 from despina.layout.bits import Shape, axis_bits, log2, without
 from despina.layout.registers import LANE_BITS, Layout
@@ -37,7 +38,7 @@ def scale_block(rows: int, of_a: bool) -> tuple[int, int]:
 
 def scale_columns(shape: Shape, of_a: bool) -> int:
     block, columns = scale_block(shape[0], of_a)
-    return shape[0] // block * -(-shape[1] // SCALES_IN_WORD) * columns
+    return shape[0] // block * cdiv(shape[1], SCALES_IN_WORD) * columns
 
 
 def tensor_scales(shape: Shape, warps: int) -> Layout:

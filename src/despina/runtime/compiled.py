@@ -111,7 +111,7 @@ class CompiledKernel:
     def explain(self) -> str:
         """The compiler's decisions, register spills, and the owners of shared and tensor memory."""
         if self.lowered and not self.assembly:
-            # Only the assembler knows of spills. PTX that it refuses still deserves an explanation.
+            # Only ptxas knows of spills. PTX that it refuses still deserves an explanation.
             with contextlib.suppress(AssemblerError):
                 self.assemble()
         return explanation(self)
@@ -190,7 +190,7 @@ class CompiledKernel:
             )
             self.notes += (Note("spilled", text),)
         for message in assembly.performance_messages:
-            warn(f"the assembler reports lost performance in `{self.name}`: {message}")
+            warn(f"ptxas reports lost performance in `{self.name}`: {message}")
         if directory := settings.current().dump_dir:
             binary = {"cubin": assembly.cubin} if assembly.cubin else {}
             dump(directory, self.name, self.hash, {"log": assembly.log, **binary})

@@ -9,8 +9,8 @@ import numpy as np
 
 from despina.sim.scalars import Array
 
-_MOST_UNMERGED = 1 << 20
-_LEAST_TO_COMPACT = 1 << 14
+_MAX_UNMERGED = 1 << 20
+_MIN_TO_COMPACT = 1 << 14
 
 
 class Kind(IntEnum):
@@ -46,13 +46,13 @@ class AccessLog:
         self._merged = _EMPTY
         self._fresh: list[tuple[Array, Array, int, int, int]] = []
         self._unmerged = 0
-        self._compact_above = _LEAST_TO_COMPACT
+        self._compact_above = _MIN_TO_COMPACT
 
     def append(self, granules: Array, agents: Array, time: int, pc: int, kind: Kind) -> None:
         """`granules` has one row for each of `agents`."""
         self._fresh.append((granules, agents, time, pc, kind))
         self._unmerged += granules.size
-        if self._unmerged > _MOST_UNMERGED:
+        if self._unmerged > _MAX_UNMERGED:
             self.entries()
 
     def entries(self) -> Entries:
@@ -79,4 +79,4 @@ class AccessLog:
         keys = (entries.granules << 24) | (entries.agents << 4) | entries.kinds
         _, from_end = np.unique(keys[::-1], return_index=True)
         self.keep(np.sort(len(keys) - 1 - from_end))
-        self._compact_above = max(2 * len(from_end), _LEAST_TO_COMPACT)
+        self._compact_above = max(2 * len(from_end), _MIN_TO_COMPACT)

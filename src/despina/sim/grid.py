@@ -20,13 +20,13 @@ from despina.sim.site import Site
 from despina.sim.special_registers import MULTIPROCESSORS, SPECIAL_REGISTERS, Position
 from despina.sim.tensor_memory import TensorMemory
 
-_MOST_THREADS = 1024
-_MOST_SHARED_BYTES = 227 * 1024
+_MAX_THREADS = 1024
+_MAX_SHARED_BYTES = 227 * 1024
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _RESIDENT_BLOCKS = 8 * MULTIPROCESSORS
 _IDLE_ROUNDS = 8
 """Rounds with no change to global memory after which blocks are compared with their own past."""
-_MOST_IDLE_ROUNDS = 100_000
+_MAX_IDLE_ROUNDS = 100_000
 """Rounds with no change to global memory after which even loops that count their tries are called a deadlock."""
 
 
@@ -80,9 +80,9 @@ def launch(
 
 def _check_launch(program: Program, grid: tuple[int, int, int], threads: int, shared_bytes: int, params: bytes) -> None:
     directives, symbols = program.kernel.directives, program.symbols
-    most = min(math.prod(directives.get("maxntid", [_MOST_THREADS])), _MOST_THREADS)
+    most = min(math.prod(directives.get("maxntid", [_MAX_THREADS])), _MAX_THREADS)
     required = directives.get("reqntid", [threads])
-    shared_limit = _MOST_SHARED_BYTES - symbols.static_shared_bytes
+    shared_limit = _MAX_SHARED_BYTES - symbols.static_shared_bytes
     if len(grid) != 3 or not all(0 <= size <= limit for size, limit in zip(grid, _LARGEST_GRID)):
         problem = f"the grid {grid} must be three sizes of at most {_LARGEST_GRID}"
     elif not 1 <= threads <= most:
@@ -130,5 +130,5 @@ def _run(unstarted: Iterator[Scheduler], memory: GlobalMemory) -> Iterator[Block
         idle_rounds, resident = idle_rounds + 1 if idle else 0, unfinished
         if idle_rounds and idle_rounds % _IDLE_ROUNDS == 0:
             repeating = [scheduler.repeats_itself() for scheduler in resident]
-            if (all(repeating) and idle_rounds > _IDLE_ROUNDS) or idle_rounds > _MOST_IDLE_ROUNDS:
+            if (all(repeating) and idle_rounds > _IDLE_ROUNDS) or idle_rounds > _MAX_IDLE_ROUNDS:
                 raise resident[0].deadlock(f"every running block ({len(resident)}) loops without changing memory")

@@ -15,6 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
+from despina.core.integers import cdiv
 from despina.sim.scalars import WARP, WARPGROUP, Array
 from despina.sim.site import name_thread
 
@@ -32,7 +33,7 @@ class Ordering:
         """For a checker that judges accesses in batches."""
         self._threads = threads
         self._first_warpgroup = threads + threads // WARP
-        self._first_tensor_core = self._first_warpgroup + -(-threads // WARPGROUP)
+        self._first_tensor_core = self._first_warpgroup + cdiv(threads, WARPGROUP)
         self._first_mbarrier = self._first_tensor_core + threads // WARP
         self._agents = self._first_mbarrier + _MBARRIER_AGENTS
         self._fenced_floor = np.zeros(self._agents, np.int32)

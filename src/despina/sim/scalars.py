@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from despina.core.integers import cdiv
+
 Array = NDArray[Any]
 Mask = Array | None
 """Which threads of the block execute an instruction. None, the fast path, is all of them."""
@@ -65,4 +67,4 @@ def poison(bits: int) -> int:
 
 
 def align_up(value: int, alignment: int) -> int:
-    return -(-value // alignment) * alignment
+    return cdiv(value, alignment) * alignment

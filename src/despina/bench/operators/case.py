@@ -12,13 +12,15 @@ from dataclasses import dataclass, field
 
 import torch
 
+from despina.core.integers import cdiv
+
 # Takes the number of the turn, and returns the result.
 Contender = Callable[[int], torch.Tensor]
 
 # Operands that come round again only after this many bytes are never in the L2 cache.
 _PAST_THE_CACHE = 256 << 20
 _SAMPLE_MS = 4.0
-_MOST_CALLS = 200
+_MAX_CALLS = 200
 _ROUNDS = 7
 
 
@@ -48,7 +50,7 @@ def device_for(small: bool) -> str:
 
 def turns_for(operand_bytes: int, small: bool) -> int:
     """How many copies of an operand it takes for each use to come from memory, as it does in a model."""
-    return 1 if small else min(32, -(-_PAST_THE_CACHE // operand_bytes))
+    return 1 if small else min(32, cdiv(_PAST_THE_CACHE, operand_bytes))
 
 
 def time_in_turns(contenders: dict[str, Contender], turns: int = 1, graphed: bool = True) -> dict[str, float]:
@@ -74,7 +76,7 @@ def _sampler(contender: Contender, turns: int, graphed: bool) -> Callable[[], fl
 
     run(turns)
     replay = replayable(turns)
-    calls = turns * max(1, min(_MOST_CALLS // turns, round(_SAMPLE_MS / _elapsed_ms(replay))))
+    calls = turns * max(1, min(_MAX_CALLS // turns, round(_SAMPLE_MS / _elapsed_ms(replay))))
     if calls > turns:
         replay = replayable(calls)
     return lambda: 1e3 * _elapsed_ms(replay) / calls

@@ -164,7 +164,7 @@ class RangeAnalysis:
             return None
         self._fits[value] = conditions
         low, high = unlimited.given(conditions)
-        # The other limit of each end says nothing of a value that is never computed, as in a loop with no turns.
+        # The other limit of each end says nothing of a value that is never computed, as in a loop that never runs.
         low, high = low._replace(least=max(low.least, least)), high._replace(most=min(high.most, most))
         if unlimited.is_exact:
             return _exactly(low._replace(most=high.most))
@@ -198,10 +198,10 @@ class RangeAnalysis:
         counts = produced_by(following, "add")
         if rises is None or counts is None or counts.operands[0] is not argument or not argument.dtype.integral:
             return None
-        # A second counter is its first value, plus an increment for each turn so far.
+        # A second counter is its first value, plus an increment for each iteration so far.
         span = host.maximum(host.minus(host.minus(stop.high, start.low), _ONE), _ZERO)
-        turns = Range(_ZERO, host.quotient(span, step.low)).given(rises)
-        return self._fitted(argument, _sum(self[initial], _product(turns, self[counts.operands[1]])))
+        trips = Range(_ZERO, host.quotient(span, step.low)).given(rises)
+        return self._fitted(argument, _sum(self[initial], _product(trips, self[counts.operands[1]])))
 
 
 def _union(left: Range, right: Range) -> Range:

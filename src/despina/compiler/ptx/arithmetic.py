@@ -1,4 +1,4 @@
-"""Elementwise operations. Floating-point ones always name their rounding, so that the assembler cannot fuse them."""
+"""Elementwise operations. Floating-point ones always name their rounding, so that ptxas cannot fuse them."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ def _bitwise(writer: Writer, name: str, kind: str, first: str, second: str) -> s
     if first in writer.constants:
         first, second = second, first
     if name in _AFTER_MASK and first in writer.masked and second in writer.constants:
-        # An instruction has room for one immediate, so left to itself the assembler makes two of this.
+        # An instruction has room for one immediate, so left to itself ptxas makes two of this.
         return writer.pure("r", "lop3.b32", *writer.masked[first], second, _AFTER_MASK[name])
     if name == "and" and kind == "r" and second in writer.constants:
         return integers.mask(writer, first, writer.constants[second])

@@ -103,8 +103,8 @@ def _loop_test(emitter: Emitter, start: Value, stop: Value, step: Value) -> _Loo
         return _LoopTest("lt", compute("sub", end, compute("min", distance, stride)), of_current=True)
     # The index after the last may wrap, but equals no earlier one. ptxas unrolls only loops that test the next index.
     one, size = ([constant(emitter.writer, number, unsigned)] for number in (1, abs(constant_of(step))))
-    turns = compute("add", compute("div", compute("sub", distance, one), size), one)
-    return _LoopTest("ne", compute("add", first, compute("mul", turns, stride)))
+    trips = compute("add", compute("div", compute("sub", distance, one), size), one)
+    return _LoopTest("ne", compute("add", first, compute("mul", trips, stride)))
 
 
 def for_loop(emitter: Emitter, op: Op) -> list[Tile]:

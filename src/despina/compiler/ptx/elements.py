@@ -49,7 +49,7 @@ def _gather_bytes(writer: Writer, sources: Sequence[tuple[str, int]]) -> str:
     if selector == _IDENTITY & (1 << 4 * len(sources)) - 1:
         return words[0]
     if selector in _REPEATED_HALVES:
-        # The assembler folds this form, and not a `prmt`, into the operand of a packed instruction.
+        # ptxas folds this form, and not a `prmt`, into the operand of a packed instruction.
         repeated = half(writer, (words[0], _REPEATED_HALVES.index(selector)))
         return join_halves(writer, repeated, repeated)
     return writer.pure("r", "prmt.b32", words[0], words[-1], hex(selector))

@@ -160,7 +160,7 @@ class Emitter:
         return integers.spread_bits(self.writer, self.special("tid.x"), images)
 
     def warp(self) -> str:
-        """The warp's number. Reading it from lane 0 tells the assembler that it is the same in every lane."""
+        """The warp's number. Reading it from lane 0 tells ptxas that it is the same in every lane."""
         number = self.writer.pure("r", "shr.u32", self.special("tid.x"), LANE_BITS)
         return self.writer.pure("r", "shfl.sync.idx.b32", number, 0, 31, -1)
 

@@ -1,4 +1,4 @@
-"""Integer arithmetic on whole registers, with what the assembler does not do for us."""
+"""Integer arithmetic on whole registers, with what ptxas does not do for us."""
 
 from __future__ import annotations
 

@@ -80,7 +80,7 @@ def print_values(emitter: Emitter, op: Op) -> None:
 
 
 def check(emitter: Emitter, op: Op) -> None:
-    """A call would make the assembler serialise every wgmma, so a failure leaves a note for the host and traps."""
+    """A call would make ptxas serialise every wgmma, so a failure leaves a note for the host and traps."""
     writer, where = emitter.writer, f"\n{op.location.excerpt()}" if op.location else ""
     message = f"Assertion `{op.attrs['message']}` failed.{where}"
     if message not in emitter.assertions:

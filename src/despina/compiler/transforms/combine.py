@@ -3,7 +3,7 @@
     acc + dot(a, b)     becomes     dot(a, b, acc)
     x * y + z           becomes     fma(x, y, z)
 
-Fusing is decided here and not by the assembler, so that the simulator and the hardware round alike.
+Fusing is decided here and not by ptxas, so that the simulator and the hardware round alike.
 """
 
 from __future__ import annotations

@@ -1,11 +1,11 @@
 """Leaves every `for` with a step that is a constant or positive, so that later passes know which way it counts.
 
-Most run-time steps are positive by proof or by a launch guard. Any other loop comes to count its turns:
+Most run-time steps are positive by proof or by a launch guard. Any other loop comes to count its iterations:
 
     for i in range(start, stop, step): ...
 
     assert step != 0 or start >= stop
-    for turn in range(0, len(range(start, stop, step))): i = start + turn * step; ...
+    for trip in range(0, len(range(start, stop, step))): i = start + trip * step; ...
 """
 
 from __future__ import annotations
@@ -37,10 +37,10 @@ class _TurnCounter(Rewriter):
         builder, (start, stop, step, *initial) = self.builder, self.all_new(op.operands)
         bounds = LoopBounds(builder, start, stop, step)
         bounds.assert_it_ends()
-        turns = bounds.trip_count()
-        operands = (builder.const(0, turns.dtype), turns, builder.const(1, turns.dtype), *initial)
-        with builder.region([value.type for value in (turns, *initial)]) as body:
-            turn, *carried = body.args
-            body.yields = self.inline(op.regions[0], (bounds.index_at(turn), *carried))
+        trips = bounds.trip_count()
+        operands = (builder.const(0, trips.dtype), trips, builder.const(1, trips.dtype), *initial)
+        with builder.region([value.type for value in (trips, *initial)]) as body:
+            trip, *carried = body.args
+            body.yields = self.inline(op.regions[0], (bounds.index_at(trip), *carried))
         builder.location = op.location
         return builder.create("for", operands, op.attrs, [body])

@@ -2,7 +2,7 @@
 
     while load(flag) == 0: pass        becomes        while load(flag, volatile) == 0: pass
 
-Otherwise the load could be served from L1 for ever, or hoisted by the assembler, and later loads could start before
+Otherwise the load could be served from L1 for ever, or hoisted by ptxas, and later loads could start before
 the loop had ended. A load polls if the loop's exit depends on it and it asks to bypass the cache, or its address never
 changes. So a binary search keeps its plain loads. So does an iterative method, which is told from a wait for several
 flags by its tile feeding a value that also depends on itself.

@@ -60,7 +60,7 @@ def _product(
     described: bool = False,
     **options: int,
 ) -> Comparison:
-    # Enough steps for every ring of stages to wrap around, and on a GPU more blocks than it has SMs.
+    # Enough steps for every ring buffer to wrap around, and on a GPU more blocks than it has SMs.
     grid, steps = ((16, 12), 13) if on_gpu else ((1, 1), 5)
     m, n, k = (count * size - 8 * described for count, size in zip((*grid, steps), tile))
     a, b, out = _noise(dtype, m, k), _noise(dtype, n, k, seed=1), np.full((m, n), np.nan, out_dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from despina.estimate.formulas.memory import fits, largest_batch, largest_context
-from despina.estimate.formulas.outcome import MOST_GPUS, outcome, possible_tps, rungs, with_weights
+from despina.estimate.formulas.outcome import MAX_GPUS, outcome, possible_tps, rungs, with_weights
 from despina.estimate.formulas.units import counted, figure, rounded
 from despina.estimate.gpus import GPUS
 from despina.estimate.precisions import FP8
@@ -46,9 +46,9 @@ def _ways_to_fit(setup: Setup) -> list[str]:
         ways.append(f"A context of {counted(context, 'token')} fits, at this batch.")
     # A narrower format is worth naming if it needs no more GPUs, or at least fewer than the formats before it.
     narrower = [change for change in _other_formats(setup) if change.setup.precision.bits <= setup.precision.bits]
-    fewest = MOST_GPUS + 1
+    fewest = MAX_GPUS + 1
     for change in [Change(words="", setup=setup), *narrower]:
-        tps = [tp for tp in possible_tps(setup.model, MOST_GPUS) if setup.tp < tp < fewest]
+        tps = [tp for tp in possible_tps(setup.model, MAX_GPUS) if setup.tp < tp < fewest]
         enough = [tp for tp in [setup.tp, *tps] if fits(replace(change.setup, tp=tp))]
         if enough:
             fewest = enough[0]
@@ -56,9 +56,7 @@ def _ways_to_fit(setup: Setup) -> list[str]:
             rate = outcome(replace(change.setup, tp=fewest)).output_tokens_per_s
             who = " on ".join([words for words in [change.words, gpus] if words])
             ways.append(f"{who} would fit, and give {figure(rate)} tokens/s.")
-    return ways or [
-        f"No precision fits this on up to {MOST_GPUS} GPUs. Try a larger GPU, or fewer or shorter requests."
-    ]
+    return ways or [f"No precision fits this on up to {MAX_GPUS} GPUs. Try a larger GPU, or fewer or shorter requests."]
 
 
 def _regrouped(setup: Setup) -> list[Change]:
@@ -81,7 +79,7 @@ def _ways_to_speed_up(setup: Setup, verdict: Verdict, now: float) -> list[str]:
     batch = min(largest_batch(setup), max(8, 4 * setup.batch))
     if batch > setup.batch:
         changes.append(Change(words=f"A batch of {rounded(batch, 0)}", setup=replace(setup, batch=batch)))
-    larger = [tp for tp in possible_tps(setup.model, MOST_GPUS) if tp > setup.tp]
+    larger = [tp for tp in possible_tps(setup.model, MAX_GPUS) if tp > setup.tp]
     if larger:
         changes.append(Change(words=counted(larger[0], "GPU"), setup=replace(setup, tp=larger[0])))
     if verdict == "communication-bound":

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from despina.estimate.formulas.advice import advice
 from despina.estimate.formulas.memory import (
-    MOST_REQUESTS,
-    MOST_TOKENS,
+    MAX_REQUESTS,
+    MAX_TOKENS,
     fits,
     largest_batch,
     largest_context,
@@ -19,7 +19,7 @@ from despina.estimate.formulas.units import rounded
 from despina.estimate.formulas.words import notes, summary
 from despina.estimate.records import Estimate, Setup
 
-MOST_TP = 1024
+MAX_TP = 1024
 
 
 def _out_of_range(what: str, value: float, most: int) -> str:
@@ -32,15 +32,15 @@ def problem(setup: Setup) -> str:
     """Why the setup is impossible, or nothing."""
     model = setup.model
     wrong = (
-        _out_of_range("the batch", setup.batch, MOST_REQUESTS)
-        or _out_of_range("the input length", setup.input_len, MOST_TOKENS)
-        or _out_of_range("the output length", setup.output_len, MOST_TOKENS)
-        or _out_of_range("tp", setup.tp, MOST_TP)
+        _out_of_range("the batch", setup.batch, MAX_REQUESTS)
+        or _out_of_range("the input length", setup.input_len, MAX_TOKENS)
+        or _out_of_range("the output length", setup.output_len, MAX_TOKENS)
+        or _out_of_range("tp", setup.tp, MAX_TP)
     )
     if wrong or splits_over(model, setup.tp):
         return wrong
     heads = f"{model.heads} attention heads" if model.heads % setup.tp else f"{model.kv_heads} KV heads"
-    choices = ", ".join([f"{tp}" for tp in possible_tps(model, MOST_TP)])
+    choices = ", ".join([f"{tp}" for tp in possible_tps(model, MAX_TP)])
     return f"tp {setup.tp} does not divide the {heads} of {model.name}. Choose from {choices}."
 
 

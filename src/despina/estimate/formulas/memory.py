@@ -10,8 +10,8 @@ from despina.estimate.records import Matrix, Memory, Precision, Setup
 
 ACTIVATION_BYTES = 2
 LOGIT_BYTES = 4
-MOST_REQUESTS = 1_000_000
-MOST_TOKENS = 100_000_000
+MAX_REQUESTS = 1_000_000
+MAX_TOKENS = 100_000_000
 
 
 def precision_of(setup: Setup, matrix: Matrix) -> Precision:
@@ -89,12 +89,12 @@ def _largest(most: int, setup_for: Callable[[int], Setup]) -> int:
 
 
 def largest_batch(setup: Setup) -> int:
-    return _largest(MOST_REQUESTS, lambda batch: replace(setup, batch=batch))
+    return _largest(MAX_REQUESTS, lambda batch: replace(setup, batch=batch))
 
 
 def largest_context(setup: Setup) -> int:
     """Input and output together, up to the model's own limit."""
-    most = min(setup.model.max_context or MOST_TOKENS, MOST_TOKENS)
+    most = min(setup.model.max_context or MAX_TOKENS, MAX_TOKENS)
     return _largest(most, lambda length: replace(setup, input_len=length, output_len=0))
 
 

@@ -10,7 +10,7 @@ from despina.estimate.formulas.timing import timing
 from despina.estimate.precisions import LADDER, PRECISIONS
 from despina.estimate.records import Model, Outcome, Precision, Setup, Timing, Verdict
 
-MOST_GPUS = 64
+MAX_GPUS = 64
 
 
 def _verdict(times: Timing | None) -> Verdict:

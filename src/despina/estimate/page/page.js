@@ -1,6 +1,6 @@
 // The controls, and the answer to what they say.
 const AMOUNTS = ["batch", "input_len", "output_len"];
-const MOST_GPUS_OFFERED = 32;
+const MAX_GPUS_OFFERED = 32;
 const { opening } = choices;
 const models = [...choices.own_models, ...choices.models];
 const gpus = [...choices.own_gpus, ...choices.gpus];
@@ -20,7 +20,7 @@ const chosenTp = () => Number(byId("tp").querySelector(":checked").value);
 const sameRecord = (a, b) => JSON.stringify(a) === JSON.stringify(b);
 
 function offerTps(wanted) {
-  const tps = formulas.possible_tps(chosenModel(), Math.max(MOST_GPUS_OFFERED, opening.tp));
+  const tps = formulas.possible_tps(chosenModel(), Math.max(MAX_GPUS_OFFERED, opening.tp));
   const nearest = tps.findLast((tp) => tp <= wanted);
   const radio = (tp) => html("input", { type: "radio", name: "tp", value: tp, ...(tp === nearest && { checked: "" }) });
   show(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from despina.core.integers import cdiv
 from despina.models.checkpoints.files import Files
 from despina.models.checkpoints.scales import why_impossible
 from despina.models.checkpoints.settings import settings_of
@@ -177,7 +178,7 @@ class _Tensors:
 
 def _in_blocks(shape: tuple[int, ...], width: int, height: int = 1) -> tuple[int, ...]:
     """The shape of the scales. A block of size 0 takes a whole axis."""
-    return *shape[:-2], -(-shape[-2] // (height or shape[-2])), -(-shape[-1] // (width or shape[-1]))
+    return *shape[:-2], cdiv(shape[-2], height or shape[-2]), cdiv(shape[-1], width or shape[-1])
 
 
 def _gpt_oss(tensors: _Tensors) -> QuantizedTensor:
@@ -245,7 +246,7 @@ def _packed_int4(tensors: _Tensors) -> Stored:
     scales = scales.reshape(1, 1).expand(rows, 1) if scales.numel() == 1 else scales
     zeros = None
     if tensors.has("_zero_point"):
-        zeros = _nibbles(tensors.read("_zero_point", [torch.int32], (-(-rows // 8), scales.shape[-1])).T).T[:rows]
+        zeros = _nibbles(tensors.read("_zero_point", [torch.int32], (cdiv(rows, 8), scales.shape[-1])).T).T[:rows]
     elif tensors.reader.settings.symmetric == {False}:
         raise tensors.error("is asymmetric by its settings, and the checkpoint lacks its zero points")
     return _int4(tensors, _nibbles(words)[:, :columns], scales, zeros, "_g_idx")
@@ -287,11 +288,11 @@ def _int4(
     """From one code a byte, [out, in], and scales and zero points [out, groups]."""
     (rows, width), groups, settings = codes.shape, scales.shape[-1], tensors.reader.settings
     declared = [size if size > 0 else width for size in sorted(settings.int4_groups)]
-    fitting = [size for size in declared if -(-width // size) == groups]
+    fitting = [size for size in declared if cdiv(width, size) == groups]
     if declared and not fitting:
         raise tensors.error(f"has {groups} scales for {width} inputs, and its settings say one for each {declared[0]}")
     size = width // groups if not fitting or width // groups in fitting else fitting[0]
-    if scales.shape != (rows, groups) or not size or -(-width // size) != groups:
+    if scales.shape != (rows, groups) or not size or cdiv(width, size) != groups:
         raise tensors.error(f"is {[rows, width]}, which its {groups} groups of {len(scales)} scales do not divide")
     columns = None
     if tensors.has(order_field):

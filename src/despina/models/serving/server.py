@@ -32,7 +32,7 @@ from despina.models.weights import check_format
 # transformers has more, which would let a client load any other model, or unload this one.
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/health")
 # Below this, dividing the logits may overflow, and sampling is greedy anyway.
-_LEAST_TEMPERATURE = 1e-4
+_MIN_TEMPERATURE = 1e-4
 _UNBOUNDED_CONTEXT = 32768
 _LAST_EVENT = "data: [DONE]\n\n"
 
@@ -143,7 +143,7 @@ class _Gate:
             given = getattr(request, name), getattr(self.defaults, name), neutral
             return next(value for value in given if value is not None)
 
-        if (temperature := setting("temperature", 1)) < _LEAST_TEMPERATURE:
+        if (temperature := setting("temperature", 1)) < _MIN_TEMPERATURE:
             # `top_k` keeps all the tokens that tie, and `top_p` then keeps one.
             return {"temperature": 1.0, "top_k": 1, "top_p": 0.0}
         top_k = setting("top_k", 0)

@@ -32,7 +32,7 @@ class Assembly(NamedTuple):
 
     @property
     def performance_messages(self) -> list[str]:
-        """The assembler reports serialised wgmma and an ignored `setmaxnreg` as mere information."""
+        """ptxas reports serialised wgmma and an ignored `setmaxnreg` as mere information."""
         return [line.strip() for line in self.log.splitlines() if re.search(r"\bC75\d\d\b", line)]
 
     @property

@@ -1,7 +1,7 @@
 """Adds a conversion wherever a tile is needed in a layout that its threads cannot form alone.
 
 It goes in the block that defines the tile, just before the first operation that needs it, so it is never inside a
-loop that the tile is outside of. A tile that comes from a ring or a small load is simply read again.
+loop that the tile is outside of. A tile that comes from a ring buffer or a small load is simply read again.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from despina.layout.registers import Layout
 
 
 def insert_conversions(body: Block, layouts: Layouts, early: bool) -> None:
-    """With `early` each follows the definition at once, where its scratch cannot meet a ring that is filled later."""
+    """With `early` each follows the definition at once, where its scratch cannot meet a pipeline that fills later."""
     _Inserter(layouts, early).visit(body, ())
 
 

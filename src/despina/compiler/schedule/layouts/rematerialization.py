@@ -19,10 +19,10 @@ from despina.layout.registers import Layout
 
 
 def rematerialized_values(body: Block, threads: int) -> tuple[set[Value], set[Value]]:
-    """The deferred values, and the results of the loads that may be repeated."""
+    """The rematerialised values, and the results of the loads that may be repeated."""
     rematerialized: set[Value] = set()
     repeatable: set[Value] = set()
-    # The deferred values that do not depend on any tile in registers.
+    # The rematerialised values that do not depend on any tile in registers.
     indices: set[Value] = set()
     for op in body.walk():
         tiles = [operand for operand in op.operands if operand.shape]

@@ -111,7 +111,7 @@ class _Inserter:
     def _accesses(self, op: Op) -> tuple[list[_Access], list[_Access]]:
         """What must not conflict with earlier accesses, and what later ones must not conflict with.
 
-        An asynchronous access is checked where it starts and counts from where it is awaited. A ring's own slots need
+        An asynchronous access is checked where it starts and counts from where it is awaited. A pipeline's slots need
         no more: its schedule keeps them apart.
         """
         if _is_tcgen05_dot(op):

@@ -21,7 +21,7 @@ _GRANULE = 8
 _MAX_REGISTERS = 248
 # Addresses, counters and temporaries, beside the tiles.
 _OVERHEAD = 48
-# What the assembler wants beside one wgmma's accumulator.
+# What ptxas wants beside one wgmma's accumulator.
 _BESIDE_WGMMA = 30
 # What a producer would like, and what it can do with. With cp.async it holds an address for each of its rows.
 _TMA_PRODUCER = (40, 24)
@@ -83,7 +83,7 @@ def _held_operands(block: Block, decoding: set[Op]) -> dict[Op, list[Value]]:
 
 
 def _decoding(block: Block) -> set[Op]:
-    """The steps from a ring to a dot's operand. The assembler takes a few words at a time through all of them."""
+    """The steps from a ring buffer to a dot's operand. ptxas takes a few words at a time through all of them."""
     steps: set[Op] = set()
     for op in block.ops:
         sources = [operand.op for operand in op.operands if operand.shape]
@@ -99,7 +99,7 @@ def register_limit(threads: int, requested: int | None) -> int:
 
 
 def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
-    """The width of one instruction. The assembler holds each to the launch's register limit, despite `setmaxnreg`."""
+    """The width of one instruction. ptxas holds each to the launch's register limit, despite `setmaxnreg`."""
     own = 1 << len(without(axis_bits(shape, 1), accumulator.warps))
     return min(own, WGMMA_MAX_COLUMNS, 2 << log2(max(8, registers - _BESIDE_WGMMA)))
 

@@ -21,7 +21,7 @@ from despina.layout.exchange import can_shuffle, plan_exchange
 from despina.layout.registers import VECTOR_BYTES, Layout
 
 _UNLIMITED = 1 << 30
-# The shared memory that one change of layout should stay within, as a rule and when thrifty.
+# The shared memory that one change of layout should stay within, as a rule and with `minimize_smem`.
 _BUDGETS = (32 * 1024, 4096)
 _PURPOSES = {"convert_layout": "change of layout", "reduce": "reduction across warps", "scan": "scan across warps"}
 

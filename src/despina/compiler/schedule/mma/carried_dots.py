@@ -58,7 +58,7 @@ def _staying(body: Block, chains: list[Chain]) -> list[Op]:
     refills = any(op.name == "cp_async" for op in body.walk())
     carried = {link for chain in chains if chain.closed or not refills for link in chain.links}
     rewritten = {op.attrs["buffer"] for op in body.walk() if op.name == "shared_store"}
-    # The next iteration cannot receive from a ring of one slot until this one has released it.
+    # The next iteration cannot wait for a pipeline's only slot until this one has released it.
     pipelines = (op.attrs["pipeline"] for op in body.ops if op.name == "consumer_release")
     rewritten.update(buffer for pipeline in pipelines if pipeline.slots == 1 for buffer in pipeline.buffers)
     staying: list[Op] = []

@@ -25,7 +25,7 @@ _STORE_BOX_BYTES = 2048
 
 
 class Route(NamedTuple):
-    """How one access goes through shared memory. The loads of a `group` share a slot; a store has no ring.
+    """How one access goes through shared memory. The loads of a `group` share a slot; a store has no pipeline.
 
     A load uses its `copy` where it has no transfer, and for the tiles that its transfer does not apply to.
     """
@@ -89,7 +89,7 @@ class Router:
                     groups.setdefault(dot if in_loop else load, {})[load] = fetch
                 elif in_loop and load in direct:
                     raise Declined(f"a load cannot run ahead, because {fetch}", load)
-            # A ring's slots are taken in order, so only loops that lie side by side can share one.
+            # A pipeline's slots are taken in order, so only loops that lie side by side can share one.
             shares = in_loop and not any(op.name in CARRYING_LOOPS for op in block.walk())
             for number, group in enumerate(groups.values()):
                 self._route_group(group, stages.get(block, 1), (parent[block] if shares else block, shares, number))

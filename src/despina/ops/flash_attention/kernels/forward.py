@@ -58,7 +58,7 @@ def flash_fwd_kernel(
             at, present, columns = kv_seq.start + tokens[:, None], tokens[:, None] < kv_seq.length, tokens[None, :]
             qk = dot(q_tile, load_tokens(k, batch, kv_head, at, present).T)
             scores, factor, _ = compute_scores(params, bias_and_mask, seqlen, this_head, rows, columns, qk)
-            # With the softmax inside both branches, the assembler cannot lift the wait for the other dot above it.
+            # With the softmax inside both branches, ptxas cannot lift the wait for the other dot above it.
             if needs_mask(block, first, BLOCK_N):
                 masked = apply_mask(params, seqlen, rows, columns, scores)
                 row_max, row_sum, p, row_scale = online_softmax(row_max, row_sum, masked, factor)
