@@ -1,6 +1,7 @@
 """Dot loops of the kinds that real kernels have: right results, and the schedule that each should get."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import despina
 import despina.language as tl
 from despina.core.overlap import Separation
+from despina.runtime.compiled import CompiledKernel
 
 compiled_backends = pytest.mark.parametrize(
     "backend", ["sm_80", "sm_90", "sm_120", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -119,10 +121,33 @@ def test_masked_memory_is_never_multiplied(backend):
 
 
 @compiled_backends
-def test_a_stride_that_tma_cannot_take_runs_the_unguarded_variant(backend):
-    a, b = integers(1, 64, device=backend.device).expand(64, 64), integers(64, 64, device=backend.device)
-    out, _ = multiply(a, b)
-    assert torch.equal(out.double(), a.double() @ b.double())
+@pytest.mark.parametrize("stride", [0, -256])
+def test_tma_takes_a_stride_of_zero_and_a_negative_one_runs_the_unguarded_variant(backend, stride):
+    a, b = integers(64, 256, device=backend.device), integers(256, 64, device=backend.device)
+    out = torch.empty(64, 64, device=backend.device)
+    with mock.patch.object(CompiledKernel, "fallback", autospec=True, side_effect=CompiledKernel.fallback) as fallback:
+        kernel = matmul[1, 1](a[63], b, out, None, 64, 64, 256, stride, 1, 64, 1, "mask", 64, 64)
+    rows = a.flip(0) if stride else a[63].expand(64, 256)
+    assert torch.equal(out.double(), rows.double() @ b.double())
+    assert not has(kernel, "tma") or fallback.called == (stride < 0)
+
+
+@despina.jit
+def planes(X, OUT, width, row_stride, plane_stride, PLANES_FIRST: tl.constexpr):
+    pixels, numbers = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 32)
+    within, starts = pixels // width * row_stride + pixels % width, numbers * plane_stride
+    offsets = starts[:, None] + within[None, :] if PLANES_FIRST else within[:, None] + starts[None, :]
+    tl.store(OUT + offsets, tl.load(X + offsets))
+
+
+@compiled_backends
+@pytest.mark.parametrize(("planes_first", "lanes"), [(True, "0 1 2 3 4"), (False, "5 6 7 8 9")])
+def test_lanes_run_along_the_axis_that_is_probably_contiguous(backend, planes_first, lanes):
+    x = integers(32, 64, 9, device=backend.device)
+    out = torch.zeros_like(x)
+    kernel = planes[(7,)](x, out, 7, 9, 64 * 9, planes_first)
+    assert torch.equal(out[..., :7], x[..., :7]) and not out[..., 7:].any()
+    assert re.search(rf"\| {lanes} \|.* = load", kernel.asm["ttgir"])
 
 
 @despina.jit

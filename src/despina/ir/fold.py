@@ -99,10 +99,10 @@ def _evaluate(name: str, numbers: list, attrs: Attrs, source: Type, result: Type
         # A constant does not keep a NaN's payload.
         return None if math.isnan(number) else number
     if name in _INTEGER_OPERATIONS and result.dtype.kind != "float":
-        number = _INTEGER_OPERATIONS[name](*numbers)
+        exact = _INTEGER_OPERATIONS[name](*numbers)
         # An int32 that overflows may be an offset into a large tensor, which is widened later.
-        overflows = number is not None and result.dtype is dtypes.int32 and result.dtype.wrap(number) != number
-        return None if overflows else number
+        overflows = exact is not None and result.dtype is dtypes.int32 and result.dtype.wrap(exact) != exact
+        return None if overflows else exact
     return None
 
 

@@ -14,7 +14,7 @@ SECTOR_BYTES = 32
 
 
 class Pattern(NamedTuple):
-    """Addresses run on for `contiguous` elements along `axis`, of which `width` can be moved as one vector."""
+    """Addresses run on, or probably do, for `contiguous` elements along `axis`. `width` surely make a vector."""
 
     shape: Shape
     element_bytes: int

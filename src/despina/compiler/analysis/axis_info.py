@@ -107,6 +107,10 @@ class AxisInfoAnalysis:
                 pending += self._merged.get(value) or (value.op.operands if value.op else ())
         return conditions
 
+    def sources_of(self, value: Value) -> Sequence[Value]:
+        """What a carried value, or the result of a branch, may be a copy of. Other values have none."""
+        return self._merged.get(value, ())
+
     def divisibility(self, value: Value) -> int:
         """What divides every element."""
         return min(axis.divisibility_every(1, _unit(value)) for axis in self[value])

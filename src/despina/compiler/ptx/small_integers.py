@@ -139,10 +139,10 @@ def _side_by_side(writer: Writer, low: _Field, high: _Field, format: _Format) ->
     offsets = low.offset % 8, high.offset % 8
     if low.word == high.word and max(low.offset, high.offset) + format.bits <= 8:
         # Where each lane has shifted its own byte down, the selector can choose that byte instead.
-        word, count = writer.shifted_by.get(low.word, (None, None))
-        if word and count and not integers.possible_bits(writer, count) & ~0b11000:
-            selector = integers.multiply_constant(writer, writer.pure("r", "shr.u32", count, 3), 0x1111)
-            return writer.pure("r", "prmt.b32", word, word, selector), offsets
+        source, shift = writer.shifted_by.get(low.word, (None, None))
+        if source and shift and not integers.possible_bits(writer, shift) & ~0b11000:
+            selector = integers.multiply_constant(writer, writer.pure("r", "shr.u32", shift, 3), 0x1111)
+            return writer.pure("r", "prmt.b32", source, source, selector), offsets
     return _permuted(writer, low.word, low.offset // 8, high.word, high.offset // 8), offsets
 
 

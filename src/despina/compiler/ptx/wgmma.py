@@ -16,11 +16,14 @@ from despina.compiler.ptx.mma import operand_type
 from despina.compiler.ptx.shared_memory import slot_address
 from despina.compiler.ptx.writer import braces
 from despina.compiler.schedule.memory.registers import wgmma_columns
+from despina.compiler.schedule.mma.dots import is_decoded
 from despina.ir import Op, Value, constant_of
 from despina.ir.buffers import SharedOperand
 from despina.ir.scheduled import InFlight
 from despina.layout.bits import Shape, log2, span
 from despina.layout.fragments import MMA_K_BYTES, WARPGROUP_WARPS
+
+_DECODED_PER_FENCE = 2
 
 
 def acc_init(emitter: Emitter, op: Op) -> list[Tile]:
@@ -89,8 +92,11 @@ def wgmma(emitter: Emitter, op: Op) -> list[Tile]:
             instructions.append(
                 (accumulator, a_part(row * k_size + k), b_part(k * columns + column), accumulates, *tail)
             )
-    writer.statement("wgmma.fence.sync.aligned")
-    for operands in instructions:
+    # A's registers must be written before a fence. With several, ptxas can decode A beside the first instructions.
+    decodes = not shared_a and is_decoded(a)
+    for number, operands in enumerate(instructions):
+        if number == 0 or (decodes and number % _DECODED_PER_FENCE == 0):
+            writer.statement("wgmma.fence.sync.aligned")
         writer.statement(opcode, *operands)
     writer.statement("wgmma.commit_group.sync.aligned")
     return [emitter.tiles[acc]]

@@ -121,7 +121,8 @@ def with_scale(scheme: Scheme, scale: Scale | None, tensor: torch.Tensor) -> tup
     checked, per = checked_scale(scale, tensor.shape)
     common_device(tensor=tensor, scale=checked)
     finer = per if _COARSE_TO_FINE.index(per) > _COARSE_TO_FINE.index(scheme.per) else scheme.per
-    return Scheme(scheme.format, scheme.element, finer, *tuple(scheme)[3:]), checked.detach()
+    format, element, _, rows, columns, power_of_two, symmetric, hadamard = scheme
+    return Scheme(format, element, finer, rows, columns, power_of_two, symmetric, hadamard), checked.detach()
 
 
 def checked_state(

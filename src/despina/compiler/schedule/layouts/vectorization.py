@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
-from despina.ir import Op, operand
+from despina.compiler.analysis.locality import Locality
+from despina.ir import Op, Value, operand
 from despina.ir.table import pointee
-from despina.layout.global_memory import Pattern
+from despina.layout.global_memory import SECTOR_BYTES, Pattern
 from despina.layout.registers import VECTOR_BYTES
 
 
@@ -34,4 +37,14 @@ def _widest_pattern(access: Op, axis_info: AxisInfoAnalysis, masked: bool) -> Pa
         aligned = max(1, along.divisibility // element_bytes)
         width = min(along.contiguity, aligned, mask.constancy if masked else widest, widest)
         patterns.append(Pattern(pointers.shape, element_bytes, axis, along.contiguity, width, "edge" in access.attrs))
-    return max(patterns, key=lambda pattern: (pattern.width, pattern.contiguous, pattern.axis))
+    best = max(patterns, key=lambda pattern: (pattern.width, pattern.contiguous, pattern.axis))
+    return best if best.contiguous > 1 or len(patterns) == 1 else _likeliest(patterns, pointers, axis_info)
+
+
+def _likeliest(patterns: list[Pattern], pointers: Value, axis_info: AxisInfoAnalysis) -> Pattern:
+    """Of axes that prove nothing, the one whose neighbours probably lie closest."""
+    locality = Locality(axis_info)
+    steps = [locality.step_along(pointers, pattern.axis) or math.inf for pattern in patterns]
+    best = min(reversed(patterns), key=lambda pattern: steps[pattern.axis])
+    shares_sectors = steps[best.axis] * best.element_bytes <= SECTOR_BYTES // 2
+    return best._replace(contiguous=best.shape[best.axis]) if shares_sectors else best

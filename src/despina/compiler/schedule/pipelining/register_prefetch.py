@@ -17,10 +17,11 @@ from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.analysis.dependence import Dependences
 from despina.compiler.schedule.context import Context, Declined
 from despina.compiler.schedule.layouts.assignment import Layouts
+from despina.compiler.schedule.mma.dots import factors_of
 from despina.compiler.schedule.pipelining.lookahead import Lookahead, obstacle_to_running_ahead, slice_of
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.short_loops import trip_count
-from despina.ir import DOTS, LOOPS, Block, Function, Op, Value
+from despina.ir import DOTS, LOOPS, POINTER_ACCESSES, Block, Function, Op, Value, variadic
 from despina.ir.loops import LoopBounds
 from despina.ir.rewrite import Rewriter
 
@@ -56,9 +57,21 @@ def _candidates(loop: Op) -> list[Op]:
     return [op for op in body.ops if op.name == "load" and "prefetched" not in op.attrs]
 
 
+def _awaited(loads: list[Op], body: Block) -> list[Op]:
+    """Without the loads that only a dot's result meets, such as block scales. They arrive while the dot runs."""
+    dots = [op for op in body.walk() if op.name == "dot"]
+    factors = [factor for dot in dots for factor in (*factors_of(dot), *variadic(dot, "scales"))]
+    if not factors:
+        return loads
+    addresses = [op.operands[0] for op in body.walk() if op.name in POINTER_ACCESSES]
+    needed = slice_of(body, factors + addresses).ops
+    return [load for load in loads if load in needed]
+
+
 def _choose(loop: Op, dependences: Dependences, context: Context) -> list[Op]:
     """The smallest loads first, as far as the budget goes."""
-    body, candidates, chosen = loop.regions[0], _candidates(loop), []
+    body, chosen = loop.regions[0], []
+    candidates = _awaited(_candidates(loop), body)
     addressing = slice_of(body, (value for load in candidates for value in load.operands)).ops
     taken = [op for op in body.ops if op.name == "load" and "prefetched" in op.attrs]
     spare = _budget(loop) - sum(_words(load, context) for load in taken)

@@ -27,6 +27,7 @@ from despina.compiler.analysis.host_expressions import HostExpression
 from despina.compiler.analysis.linear_forms import LinearForms, Polynomial, evaluate, iota_axis
 from despina.compiler.analysis.masks import TilePredicate, bounds_of, kept_count, unclamped_address
 from despina.compiler.schedule.layouts.vectorization import pattern_of
+from despina.compiler.schedule.mma.dots import LOADS
 from despina.compiler.schedule.pipelining.async_copies import fills_with_zeros
 from despina.compiler.transforms.descriptors import DescriptorAccess
 from despina.core import dtypes
@@ -110,7 +111,7 @@ class Transfers:
             return "its extents or strides do not follow from the launch arguments"
         dims = tuple(bound.text for bound in known[: len(extents)])
         byte_strides = tuple(f"{bound.text} * {element_bytes}" for bound in known[len(extents) :])
-        conditions = _conditions(known, byte_strides) | {f"{dim} > 0" for dim in dims}
+        conditions = _conditions(access, known, byte_strides) | {f"{dim} > 0" for dim in dims}
         axes: tuple[int | None, ...] = tuple(reversed(range(len(shape))))
         address = Addresses(self.axis_info).address(window.base)
         if (base := self.ranges.exact(address.base.value)) is None:
@@ -160,7 +161,8 @@ class Transfers:
                 starts.append(builder.cast(skipped, dtypes.int32))
             return starts + _spelled(rewriter, offset, element_bytes)
 
-        dims, conditions = tuple(str(shape[axis]) for axis in axes), _conditions(known, byte_strides) | _aligned(base)
+        dims = tuple(str(shape[axis]) for axis in axes)
+        conditions = _conditions(access, known, byte_strides) | _aligned(base)
         conditions |= pattern.conditions | address.conditions | bounds.conditions
         transfer = Transfer(shape, element_bytes, axes, base.text, dims, byte_strides, conditions, coordinates)
         return _floating(transfer._replace(applies=straight.and_also(bounds.applies)))
@@ -190,8 +192,10 @@ def _aligned(base: HostExpression) -> set[str]:
     return {f"{base.text} > 0 and {base.text} % 16 == 0"}
 
 
-def _conditions(bounds: list[HostExpression], byte_strides: tuple[str, ...]) -> frozenset[str]:
-    valid = frozenset(f"0 < {stride} < {_STRIDE_LIMIT} and {stride} % 16 == 0" for stride in byte_strides)
+def _conditions(access: Op, bounds: list[HostExpression], byte_strides: tuple[str, ...]) -> frozenset[str]:
+    """A stride of zero, as of a broadcast batch, suits a load. A store's rows would be written in no known order."""
+    least = 0 if access.name in LOADS else 1
+    valid = frozenset(f"{least} <= {stride} < {_STRIDE_LIMIT} and {stride} % 16 == 0" for stride in byte_strides)
     return valid.union(*(bound.conditions for bound in bounds))
 
 
