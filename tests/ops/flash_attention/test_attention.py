@@ -174,6 +174,16 @@ def test_scores_too_large_to_weigh_are_right_or_not_finite(device, queries):
     assert (torch.isclose(out[0], chosen, rtol=1e-2, atol=1e-3) | ~out[0].isfinite()).all()
 
 
+def test_gradients_of_scores_too_large_to_weigh_are_right_or_not_finite(device):
+    q, k, v = inputs(1, 8, 40, 2, 2, 32, FP16).values()
+    leaf, sinks = v.to(device).requires_grad_(), torch.tensor([1e9, 0.0], device=device)
+    out = ops.attention(q.to(device), k.to(device), leaf, scale=1e6, sinks=sinks)
+    gradient = torch.autograd.grad(out.sum(), leaf)[0].cpu().float()
+    choosers = (q[0, :, 1].double() @ k[0, :, 1].double().T).argmax(-1).bincount(minlength=40)
+    assert not gradient[0, :, 0].any()
+    assert (torch.isclose(gradient[0, :, 1], choosers[:, None].float(), rtol=1e-2) | gradient[0, :, 1].isnan()).all()
+
+
 @pytest.mark.gpu
 def test_offsets_beyond_32_bits():
     given = inputs(2, 200, 200, 2, 2, 64, BF16)

@@ -47,6 +47,8 @@ from despina.runtime.jit import jit
 
 MAX_PRECISE_LSE = tl.constexpr(problem.MAX_PRECISE_LSE)
 LSE_ROUNDING = tl.constexpr(problem.LSE_ROUNDING)
+# Past this, the rounding of a log-sum-exp changes a weight by a tenth or more.
+MAX_USABLE_LSE = tl.constexpr(2.0**20)
 
 
 class SoftmaxStats(NamedTuple):
@@ -91,6 +93,16 @@ def _record_bias_gradient(
 def _load_lse_log2(addresses: tl.tensor, present: tl.tensor) -> tl.tensor:
     row_lse = tl.load(addresses, mask=present, other=NEG_INF)
     return tl.where(row_lse == NEG_INF, -NEG_INF, row_lse * LOG2_E)
+
+
+@jit
+def _nan_if_unusable(row_lse: tl.tensor, sink: tl.tensor | None) -> tl.tensor:
+    """A row whose weights are lost gets NaN for its gradients, and never wrong numbers."""
+    is_lost = (tl.abs(row_lse) > MAX_USABLE_LSE) & (row_lse < -NEG_INF)
+    if sink is not None:
+        # Where the sink has all the weight, the keys have none to lose.
+        is_lost &= tl.abs(sink * LOG2_E - row_lse) > tl.abs(row_lse) * LSE_ROUNDING
+    return tl.where(is_lost, float("nan"), row_lse)
 
 
 @jit(do_not_specialize=["params", "queries", "keys", "scheduler", "lse"])
@@ -177,6 +189,7 @@ def flash_bwd_dq_kernel(
     recorded = _stats_offset(stats, params, batch, head) + slot * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     if stats.shifts is None:
         row_lse = _load_lse_log2(lse + by_row, rows < q_seq.length)
+        row_lse = _nan_if_unusable(row_lse, load_or(params.sinks, head, None))
         tl.store(stats.lse_log2 + recorded, row_lse)
     else:
         shift, row_lse = tl.load(stats.shifts + recorded), tl.load(stats.lse_log2 + recorded)
