@@ -31,8 +31,12 @@ def identify(
             types[name] = str(signature_entry(argument)).replace("'", "")
         elif argument.constexpr:
             constants[name] = spelled(argument.value)
-        if isinstance(argument, ScalarArgument) and argument.dtype.kind not in ("float", "bool"):
-            unaligned += [name] * (argument.divisor == 1)
+        if (
+            isinstance(argument, ScalarArgument)
+            and argument.dtype.kind not in ("float", "bool")
+            and argument.divisor == 1
+        ):
+            unaligned.append(name)
     constants |= {name: spelled(value) for name, value in options.items()}
     own = {name: value for name, value in constants.items() if name not in (candidate or ())}
     return Kernel(kernel.__name__, kernel.source.file, kernel.starting_line_number, types, own, unaligned, candidate)

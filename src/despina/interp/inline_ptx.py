@@ -84,7 +84,7 @@ class InlinePtx:
                 "give one constraint for each register; elements narrower than 32 bits share one",
                 self.op.location,
             )
-        table = np.array(rows or [np.zeros(columns)], np.uint64)
+        table = np.array(rows or [np.zeros(columns, np.uint64)], np.uint64)
         self._simulate(frame, table, blocks)
         outputs = table if self.outputs else np.zeros((sum(widths), columns), np.uint64)
         results = []
