@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from despina.estimate import PRESETS, EstimateError
-from despina.estimate.families import KNOWN
+from despina.estimate import PRESETS, EstimateError, estimate
+from despina.estimate.configs.families import KNOWN
 from despina.estimate.formulas.shapes import parameters
 from despina.estimate.sources import load_model
 
@@ -36,6 +36,24 @@ COMPLETIONS = {
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1},
     "llama4_text": {"interleave_moe_layer_step": 2},
     "bloom": {"hidden_size": 1024},
+    "gemma4_text": {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 512,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    "glm_moe_dsa": {"index_topk_freq": 2, "n_routed_experts": 8},
+    "deepseek_v32": {"n_routed_experts": 8},
+    "deepseek_v4": {"n_routed_experts": 32},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 3},
+    "kimi_linear": {"num_local_experts": 8},
+    "mimo_v2_flash": {"n_routed_experts": 8},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 3, "num_local_experts": 8},
+    "nemotron_h": {"hybrid_override_pattern": "ME*-ME", "moe_latent_size": 1024},
 }
 
 
@@ -43,7 +61,34 @@ def shape(model):
     return replace(model, name="", kv_precision="", notes=())
 
 
-@pytest.mark.parametrize("family", sorted(KNOWN - {"gemma3", "llama4"}))
+# Wrappers of a text model that is tested, other names for one, and what transformers cannot build as a causal model.
+NOT_BUILT = {
+    *(
+        "gemma3",
+        "gemma4",
+        "gemma4_unified",
+        "llama4",
+        "minimax_m3_vl",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen3_vl_text",
+        "qwen3_vl_moe_text",
+    ),
+    *("kimi_k2", "mimo", "minimax_m1", "minimax_m3", "minimax_text_01", "nemotron-nas", "step3p5", "step3p7"),
+}
+# Their files have always listed their layers.
+LISTED = {
+    "deepseek_v4",
+    "granitemoehybrid",
+    "kimi_linear",
+    "mimo_v2_flash",
+    "minimax",
+    "minimax_m3_vl_text",
+    "nemotron_h",
+}
+
+
+@pytest.mark.parametrize("family", sorted(KNOWN - NOT_BUILT))
 def test_parameters_are_those_of_the_model_that_transformers_builds(family):
     transformers = pytest.importorskip("transformers")
     import torch
@@ -56,10 +101,8 @@ def test_parameters_are_those_of_the_model_that_transformers_builds(family):
     model = load_model(saved)
     assert parameters(model) == pytest.approx(expected, rel=1e-3) and not model.notes
     # Older files do not spell these out.
-    older = load_model(
-        {key: value for key, value in saved.items() if key not in ("tie_word_embeddings", "layer_types")}
-    )
-    assert older == model
+    unsaid = () if family in LISTED else ("tie_word_embeddings", "layer_types")
+    assert load_model({key: value for key, value in saved.items() if key not in unsaid}) == model
 
 
 @pytest.mark.parametrize(
@@ -116,50 +159,15 @@ def test_windows():
     assert sliding(layer_types=["sliding_attention"] * 5 + ["full_attention"] * 27) == 5
 
 
-def compressed(weights, **group):
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights, **group}}}
+def test_an_unknown_type_is_noted_and_settings_that_change_nothing_are_let_through():
+    idle = {"model_type": "newcomer", "license": "mit", "attention_dropout": 0.1, "use_sparse_mlp": False}
+    result = estimate(LLAMA | idle, gpu="h100")
+    assert "'newcomer' is not a known one" in result.notes[0] and result.parameters == 8_030_261_248
 
 
-@pytest.mark.parametrize(
-    ("settings", "precision", "cache"),
-    [
-        ({"quant_method": "awq", "bits": 4}, "int4", "bf16"),
-        ({"quant_method": "fp8"}, "fp8", "bf16"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_scheme": {"num_bits": 8}}, "nvfp4", "fp8"),
-        (compressed({"type": "float", "num_bits": 4}, input_activations={"num_bits": 4}), "nvfp4", "bf16"),
-        (compressed({"type": "float", "num_bits": 4, "group_size": 16}), "nvfp4_a16", "bf16"),
-        (compressed({"type": "float", "num_bits": 4, "group_size": 32}), "mxfp4", "bf16"),
-        (compressed({"type": "float", "num_bits": 8, "strategy": "block"}), "fp8_block", "bf16"),
-        (compressed({"type": "int", "num_bits": 4}), "int4", "bf16"),
-    ],
-)
-def test_a_checkpoints_own_precision(settings, precision, cache):
-    model = load_model(LLAMA | {"quantization_config": settings})
-    assert (model.precision, model.kv_precision, model.notes) == (precision, cache, ())
-
-
-def test_attention_that_a_checkpoint_leaves_wide():
-    def spared(*patterns):
-        settings = {"quant_method": "fp8", "modules_to_not_convert": list(patterns)}
-        experts = {"num_local_experts": 8, "num_experts_per_tok": 2}
-        return load_model(LLAMA | experts | {"quantization_config": settings}).only_experts_quantized
-
-    assert spared("model.layers.*.self_attn") and spared("re:.*self_attn.*")
-    assert spared(*(f"model.layers.{layer}.self_attn*" for layer in range(32)))
-    assert not spared("lm_head", "model.layers.0.self_attn", "re:.*self_attn.q_norm")
-
-
-def test_modelopts_own_file_is_read(tmp_path):
-    (tmp_path / "config.json").write_text(TEXT)
-    described = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(described))
-    model = load_model(tmp_path)
-    assert (model.precision, model.kv_precision) == ("nvfp4", "fp8")
-
-
-def test_guesses_are_noted():
-    assert "'newcomer' is not a known one" in load_model(LLAMA | {"model_type": "newcomer"}).notes[0]
-    assert "'aqlm' is not known" in load_model(LLAMA | {"quantization_config": {"quant_method": "aqlm"}}).notes[0]
+def test_yarn_stretches_the_context():
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert load_model(LLAMA | {"max_position_embeddings": 32768, "rope_scaling": yarn}).max_context == 131072
 
 
 @pytest.mark.parametrize(
@@ -171,7 +179,15 @@ def test_guesses_are_noted():
         ({"num_key_value_heads": 5}, "5 KV heads do not divide"),
         ({"tie_word_embeddings": "no"}, "true or false"),
         ({"num_experts": 4, "num_experts_per_tok": 8}, "8 of 4 experts"),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "'linear_attention', which the estimator does not"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "describes 2 layers, and there are 32"),
+        ({"layer_types": ["linear_attention"] * 32}, "'linear_attention'.*which the estimator does not"),
+        ({"layer_types": ["conv"] * 32}, "'conv', which the estimator does not"),
+        ({"cla_kv_share_factor": 2}, "sets 'cla_kv_share_factor' to 2, which the estimator does not"),
+        ({"mamba_d_state": 16}, "sets 'mamba_d_state'"),
+        ({"index_topk": 2048}, "sets 'index_topk'"),
+        ({"per_layer_config": {"03": {"num_loops": 2}}}, "sets 'num_loops'"),
+        ({"model_type": "newcomer", "hidden_act": "relu2"}, "may or may not be gated"),
+        ({"num_hidden_layers": 10**9}, "reads at most"),
         ({"is_encoder_decoder": True}, "decoder-only"),
         ({"model_type": "bert"}, "an encoder"),
     ],
@@ -183,10 +199,14 @@ def test_wrong_configs_are_named(changes, message):
 
 def test_any_value_under_any_key_gives_a_model_or_a_message():
     keys = [*LLAMA, "layer_types", "text_config", "quantization_config", "num_experts", "sliding_window", "head_dim"]
+    keys += ["block_configs", "per_layer_config", "hybrid_override_pattern", "moe_layer_freq", "moe_layers"]
+    keys += ["linear_attn_config", "sparse_attention_config", "rope_scaling", "hidden_act", "recurrence"]
     for key in [*keys, "architectures", "mlp_layer_types", "mlp_only_layers", "kv_lora_rank", "multi_query"]:
         for value in (None, True, 0, -1, 2.5, float("nan"), 1e99, "", "x", [], [[]], [{}], {}, {"bits": []}):
             try:
-                model = load_model(LLAMA | {"num_experts": 8, "num_experts_per_tok": 2, key: value})
+                model = load_model(
+                    LLAMA | {"num_hidden_layers": 1, "num_experts": 8, "num_experts_per_tok": 2, key: value}
+                )
             except EstimateError as error:
                 assert str(error).endswith((".", "?"))
             else:

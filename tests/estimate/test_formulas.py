@@ -1,6 +1,7 @@
 """The performance model, against arithmetic done by hand and against what must hold for any setup."""
 
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -92,7 +93,7 @@ def test_mean_keys_is_the_mean():
 def test_experts_touched_agrees_with_drawing_routes(tokens):
     routes = np.random.default_rng(0).random((500, tokens, 32)).argsort(-1)[..., :4]
     drawn = np.mean([len(np.unique(route)) for route in routes])
-    assert experts_touched(PRESETS["gpt-oss-20b"], tokens) == pytest.approx(drawn, rel=0.02)
+    assert experts_touched(32, 4, tokens) == pytest.approx(drawn, rel=0.02)
 
 
 def test_one_token_takes_the_time_to_read_the_active_weights():
@@ -172,7 +173,7 @@ def test_following_advice_gives_the_figure_that_it_promised():
         assert f" {units.figure(rate)} tokens/s" in promised[words]
     line = next(line for line in ask(output_len=9).advice if "replicas" in line)
     rate = 4 * ask(output_len=9, tp=2, batch=16).output_tokens_per_s
-    assert line.startswith(f"4 replicas of 2 GPUs would give {units.figure(rate)} tokens/s")
+    assert line.startswith(f"4 replicas of 2 GPUs, each with a batch of 16, would give {units.figure(rate)} tokens/s")
 
 
 def test_what_holds_for_any_setup():
@@ -233,8 +234,34 @@ def test_a_tp_must_suit_the_kv_heads_too():
         estimate(replace(PRESETS["llama-3.1-8b"], heads=28, kv_heads=4), gpu="h100", tp=7)
 
 
-def test_a_context_past_the_models_limit_is_noted():
-    assert "only 40,960 tokens" in estimate("qwen3-30b-a3b", gpu="h200", input_len=50000).notes[0]
+def test_a_request_past_the_models_limit_is_too_long():
+    assert estimate("qwen3-30b-a3b", gpu="h200", input_len=39960).verdict == "decode-bound"
+    result = estimate("qwen3-30b-a3b", gpu="h200", input_len=39961)
+    assert (result.verdict, result.timing, result.output_tokens_per_s, result.largest_batch) == ("too long", None, 0, 0)
+    assert "allows 40,960" in result.summary and result.advice == ["An input length of 39,960 fits."]
+
+
+@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize(("input_len", "output_len"), [(200_000, 1000), (100, 200_000), (200_000, 200_000)])
+@pytest.mark.parametrize("scale", [1, 4])
+def test_advised_lengths_fit_as_given_and_are_the_longest(batch, input_len, output_len, scale):
+    asked = {"gpu": "h100", "batch": batch, "input_len": input_len // scale, "output_len": output_len // scale}
+    lines = [line for line in estimate("llama-3.1-8b", **asked).advice if "length of" in line]
+    if not lines:
+        assert (batch, scale) == (1, 4)
+        return
+    given = {f"{end}_len": int(n.replace(",", "")) for end, n in re.findall(r"(\w+) length of ([\d,]+)", lines[0])}
+    followed = estimate("llama-3.1-8b", **asked | given)
+    assert followed.timing and followed.setup.input_len + followed.setup.output_len == followed.largest_context
+
+
+@pytest.mark.parametrize(("link", "blamed"), [("pcie", "PCIe 5"), ("nvlink", "a 400 Gbit/s network")])
+def test_the_link_that_takes_longest_is_blamed(link, blamed):
+    card = custom_gpu("h200", link=link)
+    if link == "nvlink":
+        card = replace(card, network=replace(card.network, gb_per_s=5))
+    result = estimate("llama-3.1-405b", gpu=card, tp=16, batch=64, input_len=4000, output_len=100)
+    assert result.verdict == "communication-bound" and result.summary.endswith(f"of that is over {blamed}.")
 
 
 def test_units():

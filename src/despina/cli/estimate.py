@@ -41,8 +41,8 @@ def estimate(
         str | None,
         _setting(
             "FORMAT",
-            "Of the weights: bf16, fp16, fp8, fp8_block, mxfp8, int8, q8_0, nvfp4, nvfp4_a16, mxfp4 or int4. "
-            "The default is the checkpoint's own.",
+            "Of the weights: bf16, fp16, fp8, fp8_block, mxfp8, int8, q8_0, nvfp4, nvfp4_a16, mxfp4, int4, int4_g64 or "
+            "int4_g32. The default is the checkpoint's own.",
         ),
     ] = None,
     kv_precision: Annotated[

@@ -17,6 +17,8 @@ PRECISIONS = {
         # Engines pair MXFP4 weights with MXFP8 activations, which takes block-scaled instructions.
         Precision(name="mxfp4", label="MXFP4", bits=4 + 8 / 32, rate="fp8", needs="fp4"),
         Precision(name="int4", label="INT4", bits=4 + 16 / 128),
+        Precision(name="int4_g64", label="INT4 g64", bits=4 + 16 / 64),
+        Precision(name="int4_g32", label="INT4 g32", bits=4 + 16 / 32),
     )
 }
 KV_PRECISIONS = {name: PRECISIONS[name] for name in ("bf16", "fp16", "fp8", "q8_0", "nvfp4")}

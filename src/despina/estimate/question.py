@@ -8,6 +8,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from despina.estimate.configs import UnknownFormatError
 from despina.estimate.formulas.answer import answer, problem
 from despina.estimate.formulas.outcome import usual_cache
 from despina.estimate.gpus import custom_gpu
@@ -53,7 +54,13 @@ def estimate(
     given, and `other_precision` is that of the weights which it leaves: the embedding, the head and the routers.
     Raises `EstimateError` for a question that makes no sense; running out of memory is an answer.
     """
-    card, shape = custom_gpu(gpu), load_model(model)
+    card = custom_gpu(gpu)
+    try:
+        shape = load_model(model)
+    except UnknownFormatError as error:
+        if precision is None:
+            raise
+        shape = error.unquantized
     weights = _precision("precision", shape.precision if precision is None else precision, PRECISIONS)
     cache = usual_cache(shape, weights).name if kv_precision is None else kv_precision
     setup = Setup(

@@ -9,7 +9,7 @@ from despina.core.errors import DespinaError
 
 Rate = Literal["bf16", "fp8", "fp4"]
 Role = Literal["attention", "mlp", "experts", "router", "head"]
-Verdict = Literal["decode-bound", "prefill-bound", "communication-bound", "out of VRAM"]
+Verdict = Literal["decode-bound", "prefill-bound", "communication-bound", "out of VRAM", "too long"]
 
 
 class EstimateError(DespinaError, ValueError):
@@ -17,8 +17,95 @@ class EstimateError(DespinaError, ValueError):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Stored:
+    """A matrix of a layer that a checkpoint does not hold in its main precision. An empty one means not quantised."""
+
+    part: str
+    precision: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """`count` layers of softmax attention. Here and below, a width of 0 means that there is no such part."""
+
+    kind: Literal["attention"] = "attention"
+    count: int = 1
+    stored: tuple[Stored, ...] = ()
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int = 0
+    # Latent attention caches `kv_rank + rope_dim` numbers for a token, which all heads share.
+    kv_rank: int = 0
+    query_rank: int = 0
+    rope_dim: int = 0
+    # Each head's output is scaled by this many numbers, and each of the groups of heads is then narrowed to a rank.
+    gate_dim: int = 0
+    output_groups: int = 0
+    output_rank: int = 0
+    # A value is projected for itself, made from its key's projection, or the very vector that is cached as the key.
+    values: Literal["projected", "derived", "keys"] = "projected"
+    borrows_cache: bool = False
+    # Beside its window, it keeps one entry for every `compression` tokens, pooled from `overlap` times as many.
+    compression: int = 0
+    overlap: int = 1
+    # Sparse attention reads `selected` entries. An indexer scores them all; a layer without one reuses a choice.
+    selected: int = 0
+    index_heads: int = 0
+    index_dim: int = 0
+    index_bits: int = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """`count` linear-attention or state-space layers. Each head keeps a state of `key_dim` by `value_dim` numbers.
+
+    Queries and keys, which Mamba calls C and B, are shared by the heads of each of `kv_heads` groups.
+    """
+
+    kind: Literal["recurrence"] = "recurrence"
+    count: int = 1
+    stored: tuple[Stored, ...] = ()
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: int = 0
+    # Gates: how many numbers each head projects from the token, and how many more gates pass through `key_dim`.
+    gate_dim: int = 0
+    low_rank_gates: int = 0
+    state_bits: int = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward:
+    """`count` MLPs. Every token takes one of `width`, and its experts, which may work in a narrower `latent` space."""
+
+    kind: Literal["feed-forward"] = "feed-forward"
+    count: int = 1
+    stored: tuple[Stored, ...] = ()
+
+    gated: bool = True
+    width: int = 0
+    experts: int = 0
+    active_experts: int = 0
+    expert_width: int = 0
+    latent: int = 0
+
+
+LayerKind = Attention | Recurrence | FeedForward
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
-    """The shape of a decoder-only transformer. A width or a count of 0 means that it has no such part."""
+    """The shape of a decoder-only model. A width or a count of 0 means that it has no such part.
+
+    The fields from `heads` to `shared_expert_width` describe a plain transformer in full. Any other model lists its
+    `layer_kinds`, which are then what is estimated, and those fields give only its commonest attention and MLPs.
+    """
 
     name: str
     layers: int
@@ -47,10 +134,17 @@ class Model:
     expert_width: int = 0
     shared_expert_width: int = 0
 
+    layer_kinds: tuple[LayerKind, ...] = ()
+    residual_streams: int = 1
+    # Each layer may look up an embedding of its own for the token.
+    layer_embedding: int = 0
+    layer_vocabulary: int = 0
+
     # How the checkpoint is stored. An empty `kv_precision` leaves the choice to the weights' precision.
     precision: str = "bf16"
     kv_precision: str = ""
     only_experts_quantized: bool = False
+    head_precision: str = ""
     notes: tuple[str, ...] = ()
 
 
@@ -139,14 +233,18 @@ class Matrix:
     """`count` weight matrices of one shape, as one GPU holds them. For experts, that is each expert's count."""
 
     role: Role
+    part: str
     count: int
     inputs: float
     outputs: float
+    experts: int = 1
+    active_experts: int = 1
+    stored: Stored | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Bytes on each GPU."""
+    """Bytes on each GPU. `kv_cache` is all that requests keep, so it includes recurrent states."""
 
     weights: float
     kv_cache: float
@@ -169,12 +267,13 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """Prefill or decoding, as `steps` average steps. `communication_s` is a part of `total_s`."""
+    """Prefill or decoding, as `steps` average steps. `total_s` includes `communication_s`, and that `network_s`."""
 
     steps: int
     step_s: float
     total_s: float
     communication_s: float
+    network_s: float
     all_reduce: str
     work: list[Work]
 
@@ -211,8 +310,8 @@ class Outcome:
 class Estimate:
     """The answer. `output_tokens_per_s` is summed over the GPUs and includes prefill.
 
-    Out of VRAM, it is 0 and `timing` is None. `largest_batch` is for these lengths, and `largest_context` is input
-    plus output for this batch.
+    Out of VRAM or too long, it is 0 and `timing` is None. `largest_batch` is for these lengths, and `largest_context`
+    is input plus output for this batch.
     """
 
     verdict: Verdict

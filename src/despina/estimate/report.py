@@ -22,6 +22,7 @@ _VERDICT_STYLES = {
     "prefill-bound": "blue",
     "communication-bound": "magenta",
     "out of VRAM": "red",
+    "too long": "red",
 }
 
 # A part of a whole: its name, its amount, and the character and the style that draw it.

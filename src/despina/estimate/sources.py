@@ -45,9 +45,15 @@ def _read_json(path: Path) -> Any:
 
 def _from_files(config_file: Path, modelopt_file: Path | None, name: str) -> Model:
     config = _read_json(config_file)
-    if modelopt_file and isinstance(config, dict) and not config.get("quantization_config"):
+    if modelopt_file and isinstance(config, dict):
         described = _read_json(modelopt_file)
-        config["quantization_config"] = described.get("quantization") if isinstance(described, dict) else None
+        beside = described.get("quantization") if isinstance(described, dict) else None
+        if not isinstance(beside, dict):
+            raise EstimateError(f"{modelopt_file} has no 'quantization'. Download or save it again.")
+        # Where both files describe the weights, only this one may describe the cache.
+        own = config.get("quantization_config")
+        cache = {"kv_cache_quant_algo": beside.get("kv_cache_quant_algo")}
+        config["quantization_config"] = cache | own if own and isinstance(own, dict) else beside
     return model_from_config(config, name)
 
 
@@ -55,10 +61,10 @@ def _from_path(path: Path) -> Model:
     file = path / "config.json" if path.is_dir() else path
     if not file.exists():
         raise EstimateError(f"there is no config.json in the folder {path}.")
-    if file.name != "config.json":
-        return _from_files(file, None, file.name)
-    beside = file.with_name(_MODELOPT_FILE)
-    return _from_files(file, beside if beside.exists() else None, Path(os.path.abspath(file)).parent.name or file.name)
+    name = (Path(os.path.abspath(file)).parent.name if file.name == "config.json" else "") or file.name
+    # Configs that share a folder have a prefix, which ModelOpt's file then has too.
+    beside = file.with_name(file.name.removesuffix("config.json") + _MODELOPT_FILE)
+    return _from_files(file, beside if beside.exists() else None, name)
 
 
 def _from_hub(name: str) -> Model:

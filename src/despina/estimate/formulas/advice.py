@@ -13,6 +13,7 @@ from despina.estimate.records import Outcome, Precision, Setup, Verdict
 
 WORTHWHILE_GAIN = 1.05
 NVLINK = GPUS["h100"].link
+WITH_NVLINK = [gpu for gpu in GPUS.values() if gpu.link != gpu.pcie]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +38,29 @@ def _other_formats(setup: Setup) -> list[Change]:
     return changes
 
 
+def _shortened(setup: Setup, context: int) -> str:
+    """The lengths to ask for, to stay within a context. The input gives way first."""
+    if context > setup.output_len:
+        return f"An input length of {rounded(context - setup.output_len, 0)}"
+    kept = min(setup.input_len, context // 2)
+    output = f"output length of {rounded(context - kept, 0)}"
+    return f"An {output}" if kept == setup.input_len else f"An input length of {rounded(kept, 0)} with an {output}"
+
+
+def _ways_to_shorten(setup: Setup) -> list[str]:
+    context = largest_context(setup)
+    if context == setup.model.max_context:
+        return [f"{_shortened(setup, context)} fits."]
+    allowed = f"{_shortened(setup, setup.model.max_context)} is allowed, but needs more memory."
+    return [f"{_shortened(setup, context)} fits, at this batch.", allowed] if context > 1 else [allowed]
+
+
 def _ways_to_fit(setup: Setup) -> list[str]:
     ways = []
     if largest_batch(setup) > 0:
         ways.append(f"A batch of {rounded(largest_batch(setup), 0)} fits.")
-    context = largest_context(setup)
-    if context > 1:
-        ways.append(f"A context of {counted(context, 'token')} fits, at this batch.")
+    if largest_context(setup) > 1:
+        ways.append(f"{_shortened(setup, largest_context(setup))} fits, at this batch.")
     # A narrower format is worth naming if it needs no more GPUs, or at least fewer than the formats before it.
     narrower = [change for change in _other_formats(setup) if change.setup.precision.bits <= setup.precision.bits]
     fewest = MAX_GPUS + 1
@@ -66,12 +83,20 @@ def _regrouped(setup: Setup) -> list[Change]:
         copies = setup.tp // tp
         if setup.tp % tp == 0 and (setup.fill_memory or setup.batch % copies == 0):
             group = replace(setup, tp=tp, batch=max(1, setup.batch // copies))
-            changes.append(Change(words=f"{copies} replicas of {counted(tp, 'GPU')}", setup=group, copies=copies))
+            each = "" if setup.fill_memory else f", each with a batch of {rounded(group.batch, 0)},"
+            changes.append(Change(words=f"{copies} replicas of {counted(tp, 'GPU')}{each}", setup=group, copies=copies))
     return [max(changes, key=_throughput)] if changes else []
 
 
 def _throughput(change: Change) -> float:
     return change.copies * outcome(change.setup).output_tokens_per_s
+
+
+def _with_nvlink(setup: Setup) -> Change:
+    """The card's own, where it has one that is not in use."""
+    own = [gpu.link for gpu in WITH_NVLINK if gpu.name == setup.gpu.name]
+    linked = replace(setup, gpu=replace(setup.gpu, link=own[0] if own else NVLINK))
+    return Change(words="NVLink" if own else f"Cards with {NVLINK.gb_per_s} GB/s NVLink", setup=linked)
 
 
 def _ways_to_speed_up(setup: Setup, verdict: Verdict, now: float) -> list[str]:
@@ -83,8 +108,7 @@ def _ways_to_speed_up(setup: Setup, verdict: Verdict, now: float) -> list[str]:
     if larger:
         changes.append(Change(words=counted(larger[0], "GPU"), setup=replace(setup, tp=larger[0])))
     if verdict == "communication-bound":
-        linked = replace(setup, gpu=replace(setup.gpu, link=NVLINK))
-        changes.append(Change(words=f"Cards with {NVLINK.gb_per_s} GB/s NVLink", setup=linked))
+        changes.append(_with_nvlink(setup))
         changes.append(Change(words="The faster of ring and tree", setup=replace(setup, all_reduce="auto")))
     return [
         f"{change.words} would give {figure(_throughput(change))} tokens/s ({rounded(_throughput(change) / now, 2)}x)."
@@ -94,6 +118,8 @@ def _ways_to_speed_up(setup: Setup, verdict: Verdict, now: float) -> list[str]:
 
 
 def advice(setup: Setup, now: Outcome) -> list[str]:
+    if now.verdict == "too long":
+        return _ways_to_shorten(setup)
     if now.verdict == "out of VRAM":
         return _ways_to_fit(setup)
     return _ways_to_speed_up(setup, now.verdict, now.output_tokens_per_s)

@@ -13,7 +13,7 @@ from despina.estimate.formulas.memory import (
     with_batch_settled,
 )
 from despina.estimate.formulas.outcome import by_precision, by_tp, outcome, possible_tps
-from despina.estimate.formulas.shapes import active_parameters, parameters, splits_over
+from despina.estimate.formulas.shapes import active_parameters, indivisible, parameters, splits_over
 from despina.estimate.formulas.timing import timing
 from despina.estimate.formulas.units import rounded
 from despina.estimate.formulas.words import notes, summary
@@ -39,9 +39,8 @@ def problem(setup: Setup) -> str:
     )
     if wrong or splits_over(model, setup.tp):
         return wrong
-    heads = f"{model.heads} attention heads" if model.heads % setup.tp else f"{model.kv_heads} KV heads"
     choices = ", ".join([f"{tp}" for tp in possible_tps(model, MAX_TP)])
-    return f"tp {setup.tp} does not divide the {heads} of {model.name}. Choose from {choices}."
+    return f"tp {setup.tp} does not divide the {indivisible(model, setup.tp)} of {model.name}. Choose from {choices}."
 
 
 def answer(setup: Setup) -> Estimate:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import ceil, log2
 
-from despina.estimate.records import Link, Setup
+from despina.estimate.records import Link, Setup, Timing
 
 
 def _stage_s(setup: Setup, algorithm: str, link: Link, members: int, size: float) -> float:
@@ -21,14 +21,21 @@ def nodes(setup: Setup) -> int:
     return ceil(setup.tp / setup.gpu.per_node)
 
 
+def _gpus_in_a_node(setup: Setup) -> int:
+    return ceil(setup.tp / nodes(setup))
+
+
+def network_s(setup: Setup, algorithm: str, size: float) -> float:
+    """The stage between nodes, where each GPU carries its share of the bytes."""
+    return _stage_s(setup, algorithm, setup.gpu.network, nodes(setup), size / _gpus_in_a_node(setup))
+
+
 def all_reduce_s(setup: Setup, algorithm: str, size: float) -> float:
-    """Within each node, and then between nodes, where each GPU carries its share of the bytes."""
+    """Within each node, and then between nodes."""
     if setup.tp == 1:
         return 0
-    local = ceil(setup.tp / nodes(setup))
-    within = _stage_s(setup, algorithm, setup.gpu.link, local, size)
-    between = _stage_s(setup, algorithm, setup.gpu.network, nodes(setup), size / local)
-    return setup.efficiency.all_reduce_s + within + between
+    within = _stage_s(setup, algorithm, setup.gpu.link, _gpus_in_a_node(setup), size)
+    return setup.efficiency.all_reduce_s + within + network_s(setup, algorithm, size)
 
 
 def algorithm_for(setup: Setup, size: float) -> str:
@@ -39,5 +46,12 @@ def algorithm_for(setup: Setup, size: float) -> str:
     return "tree" if all_reduce_s(setup, "tree", size) < all_reduce_s(setup, "ring", size) else "ring"
 
 
-def slowest_link(setup: Setup) -> Link:
-    return setup.gpu.network if nodes(setup) > 1 else setup.gpu.link
+def network_share(times: Timing) -> float:
+    """Of the time in all-reduces."""
+    network = times.prefill.network_s + times.decode.network_s
+    return network / (times.prefill.communication_s + times.decode.communication_s) if network else 0
+
+
+def slowest_link(setup: Setup, times: Timing) -> Link:
+    """The one that takes the most time. The network carries only a share of the bytes, so PCIe can be slower."""
+    return setup.gpu.network if network_share(times) > 0.5 else setup.gpu.link

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from despina.estimate.formulas.memory import fits, weight_bytes, with_batch_settled
+from despina.estimate.formulas.memory import fits, is_too_long, weight_bytes, with_batch_settled
 from despina.estimate.formulas.shapes import splits_over
 from despina.estimate.formulas.timing import timing
 from despina.estimate.precisions import LADDER, PRECISIONS
@@ -13,9 +13,9 @@ from despina.estimate.records import Model, Outcome, Precision, Setup, Timing, V
 MAX_GPUS = 64
 
 
-def _verdict(times: Timing | None) -> Verdict:
+def _verdict(setup: Setup, times: Timing | None) -> Verdict:
     if times is None:
-        return "out of VRAM"
+        return "too long" if is_too_long(setup) else "out of VRAM"
     if times.communication_share > max(times.prefill_share, times.decode_share):
         return "communication-bound"
     return "prefill-bound" if times.prefill_share > times.decode_share else "decode-bound"
@@ -25,7 +25,7 @@ def outcome(setup: Setup) -> Outcome:
     setup = with_batch_settled(setup)
     times = timing(setup) if fits(setup) else None
     return Outcome(
-        verdict=_verdict(times),
+        verdict=_verdict(setup, times),
         output_tokens_per_s=setup.batch * setup.output_len / times.total_s if times else 0,
         communication_share=times.communication_share if times else 0,
         precision=setup.precision.name,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from despina.estimate.formulas.links import nodes, slowest_link
-from despina.estimate.formulas.memory import memory
-from despina.estimate.formulas.shapes import active_parameters, parameters
+from despina.estimate.formulas.links import network_share, nodes, slowest_link
+from despina.estimate.formulas.memory import memory, precision_of
+from despina.estimate.formulas.shapes import active_parameters, attentions, matrices, parameters, recurrences
 from despina.estimate.formulas.timing import rate_on
 from despina.estimate.formulas.units import billions, counted, percent, rounded, size
 from despina.estimate.records import Phase, Setup, Timing, Verdict, Work
@@ -14,6 +14,8 @@ CAUSES = {
     "matmuls": ["reading the weights", "the arithmetic of the matmuls"],
     "experts": ["reading the experts", "the arithmetic of the experts"],
     "attention": ["reading the KV cache", "the arithmetic of attention"],
+    "indexer": ["reading the indexer's keys", "the arithmetic of the indexer"],
+    "recurrence": ["updating the recurrent states", "the arithmetic of the recurrences"],
     "elementwise": ["norms and activations", "norms and activations"],
     "overhead": ["launching kernels and sampling", "launching kernels and sampling"],
 }
@@ -44,11 +46,15 @@ def phase_line(phase: Phase) -> str:
     return ", ".join([f"{work.name} {percent(_share(phase, work))}" for work in large])
 
 
+def _has_two_links(setup: Setup) -> bool:
+    return 1 < nodes(setup) < setup.tp
+
+
 def all_reduce_line(setup: Setup, times: Timing) -> str:
     algorithm = times.prefill.all_reduce
     if times.decode.steps and times.decode.all_reduce != algorithm:
         algorithm = f"{algorithm} in prefill and {times.decode.all_reduce} in decoding"
-    return f"{algorithm}, over {slowest_link(setup).label}"
+    return f"{algorithm}, {'mostly ' if _has_two_links(setup) else ''}over {slowest_link(setup, times).label}"
 
 
 def _main_cause(phase: Phase) -> str:
@@ -57,16 +63,38 @@ def _main_cause(phase: Phase) -> str:
     return f"{percent(_share(phase, largest))} of that is {CAUSES[largest.name][1 if computing else 0]}"
 
 
+def _blamed_link(setup: Setup, times: Timing) -> str:
+    link = slowest_link(setup, times).label
+    takes = f"takes {percent(times.communication_share)} of the time"
+    if not _has_two_links(setup):
+        return f"All-reduce over {link} {takes}."
+    share = max(network_share(times), 1 - network_share(times))
+    return f"All-reduce {takes}, and {percent(share)} of that is over {link}."
+
+
 def summary(setup: Setup, verdict: Verdict, times: Timing | None) -> str:
+    if verdict == "too long":
+        length = counted(setup.input_len + setup.output_len, "token")
+        return f"Input and output make {length}, and the model allows {rounded(setup.model.max_context, 0)}."
     if times is None:
         needed = memory(setup)
         short = f"{'Each' if setup.tp > 1 else 'The'} GPU is {size(needed.total - needed.capacity)} short"
         return f"{short}. The weights take {size(needed.weights)}, and the KV cache {size(needed.kv_cache)}."
     if verdict == "communication-bound":
-        return f"All-reduce over {slowest_link(setup).label} takes {percent(times.communication_share)} of the time."
+        return _blamed_link(setup, times)
     if verdict == "prefill-bound":
         return f"Prefill takes {percent(times.prefill_share)} of the time, and {_main_cause(times.prefill)}."
     return f"Decoding takes {percent(times.decode_share)} of the time, and {_main_cause(times.decode)}."
+
+
+def _other_formats(setup: Setup) -> list[str]:
+    """The labels of what a checkpoint holds in other formats than its main one."""
+    labels: list[str] = []
+    for matrix in matrices(setup.model, 1):
+        label = precision_of(setup, matrix).label
+        if matrix.stored and label != setup.precision.label and not [seen for seen in labels if seen == label]:
+            labels.append(label)
+    return labels
 
 
 def notes(setup: Setup) -> list[str]:
@@ -76,12 +104,15 @@ def notes(setup: Setup) -> list[str]:
     found = [*model.notes]
     if rate_on(setup.gpu, precision) != precision.rate:
         found.append(f"This GPU cannot multiply {precision.label}, which saves memory but runs at the BF16 rate.")
-    if 0 < model.max_context < setup.input_len + setup.output_len:
-        found.append(f"The model's config allows a context of only {counted(model.max_context, 'token')}.")
+    if _other_formats(setup):
+        found.append(f"Some of the weights are in {' and '.join(_other_formats(setup))}, as in the checkpoint.")
+    if recurrences(model):
+        found.append("The KV cache includes each request's recurrent states, which do not grow with its length.")
+    fewest = min([setup.tp, *[layer.kv_heads for layer in attentions(model)]])
     if setup.tp > 1 and model.kv_rank:
         found.append("Tensor parallelism copies a latent cache to every GPU, instead of dividing it.")
-    elif setup.tp > model.kv_heads:
-        found.append(f"With {counted(model.kv_heads, 'KV head')}, more GPUs than that copy the cache.")
+    elif setup.tp > fewest:
+        found.append(f"With {counted(fewest, 'KV head')}, more GPUs than that copy the cache.")
     if nodes(setup) > 1:
         found.append(f"The GPUs span {nodes(setup)} machines, joined by {setup.gpu.network.label}.")
     return found

@@ -7,6 +7,7 @@ const VERDICT_TONES = {
   "prefill-bound": "prefill",
   "communication-bound": "communication",
   "out of VRAM": "short",
+  "too long": "short",
 };
 
 function filled(element, attributes, children) {

@@ -74,7 +74,7 @@ class _Function:
 
     def statement(self, node: ast.stmt) -> str:
         match node:
-            case ast.Assign([ast.Name(name)], value):
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                 return f"{name} = {self.value(value)};"
             case ast.AugAssign(ast.Name(name), ast.Add(), value):
                 return f"{name} += {self.value(value)};"
@@ -179,6 +179,8 @@ def translate(functions: Iterable[Any]) -> str:
     def refer(name: str, value: Any) -> str:
         if callable(value) and value in _PRELUDE:
             return str(value.__name__)
+        # A cache around a function changes nothing but its speed.
+        value = inspect.unwrap(value) if callable(value) else value
         is_function = isinstance(value, FunctionType)
         name = value.__name__ if is_function else name
         if name in seen:
