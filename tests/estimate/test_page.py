@@ -105,7 +105,7 @@ def test_every_figure_and_sentence_equals_pythons_over_many_settings(open_page):
     for question, (answer, is_garbled) in zip(questions, answers, strict=True):
         assert_same(answer, asdict(estimate(**question)), str(question))
         assert not is_garbled, question
-    assert len({answer["verdict"] for answer, _ in answers}) == 4
+    assert len({answer["verdict"] for answer, _ in answers}) == 5
 
 
 def test_using_the_controls(open_page):

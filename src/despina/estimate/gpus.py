@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from despina.core.targets import TARGETS
 from despina.estimate.names import choose, find
 from despina.estimate.records import EstimateError, Gpu, Link, Rate
 
@@ -75,12 +76,15 @@ def describe_card(card: Any, memory_bytes: int) -> Gpu:
     for name, pattern in _DRIVER_NAMES.items():
         if re.fullmatch(pattern, label):
             return replace(GPUS[name], name="local", label=f"{GPUS[name].label} (local)", memory_gib=gib)
-    generation = card.target.multiprocessor
-    if not generation.bf16_flops:
+    # The card's own `target` raises for one that the compiler cannot use, which can still be estimated.
+    major, minor = card.capability
+    target = TARGETS.get(f"sm_{major}{minor}")
+    if not target or not target.multiprocessor.bf16_flops:
         raise EstimateError(
             f"the tensor-core rates of this {label} are not known. "
             "Give its figures: --gpu custom --vram GIB --bandwidth GB/S --tflops TFLOP/S"
         )
+    generation = target.multiprocessor
     tera_clocks = card.attribute("MULTIPROCESSOR_COUNT") * card.attribute("CLOCK_RATE") / 1e9
     halved = 0.5 if "GeForce" in label else 1
     per_clock = generation.bf16_flops * halved, generation.fp8_flops * halved, generation.fp4_flops

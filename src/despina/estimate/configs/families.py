@@ -139,6 +139,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "bloom": _TIED | _UNGATED,
     "cohere": _TIED,
     "cohere2": _TIED | {"sliding_window_pattern": 4},
+    "ernie4_5_moe": _TIED,
     "falcon": _TIED | _UNGATED | {"multi_query": True},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"sliding_window_pattern": 2},
@@ -194,5 +195,5 @@ KNOWN = {
     *("mistral", "mixtral", "olmo", "olmo2", "olmoe", "phi3", "phimoe", "stablelm"),
     *("exaone4", "glm", "glm4_moe_lite", "minimax_m2", "ministral", "ministral3", "seed_oss"),
     *("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "kimi_k2", "minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"),
-    *("bitnet", "ernie4_5_moe", "nemotron-nas"),
+    *("bitnet", "nemotron-nas"),
 }

@@ -87,7 +87,7 @@ def summary(setup: Setup, verdict: Verdict, times: Timing | None) -> str:
     return f"Decoding takes {percent(times.decode_share)} of the time, and {_main_cause(times.decode)}."
 
 
-def _other_formats(setup: Setup) -> list[str]:
+def _mixed_in(setup: Setup) -> list[str]:
     """The labels of what a checkpoint holds in other formats than its main one."""
     labels: list[str] = []
     for matrix in matrices(setup.model, 1):
@@ -104,8 +104,8 @@ def notes(setup: Setup) -> list[str]:
     found = [*model.notes]
     if rate_on(setup.gpu, precision) != precision.rate:
         found.append(f"This GPU cannot multiply {precision.label}, which saves memory but runs at the BF16 rate.")
-    if _other_formats(setup):
-        found.append(f"Some of the weights are in {' and '.join(_other_formats(setup))}, as in the checkpoint.")
+    if _mixed_in(setup):
+        found.append(f"Some of the weights are in {' and '.join(_mixed_in(setup))}, as in the checkpoint.")
     if recurrences(model):
         found.append("The KV cache includes each request's recurrent states, which do not grow with its length.")
     fewest = min([setup.tp, *[layer.kv_heads for layer in attentions(model)]])
