@@ -1,6 +1,8 @@
 """`--log` on the messages that the real packages print, in the shapes that people paste."""
 
+import pathlib
 import random
+import re
 import textwrap
 import time
 
@@ -120,7 +122,35 @@ CASES = [
     ("NCCL WARN Error: failed to extend /dev/shm/nccl-x to 9637892 bytes", "nccl-shared-memory", "--shm-size"),
     ("NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both on CUDA device", "nccl-duplicate-gpu", "set_device"),
     ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.", "out-of-memory", "despina estimate"),
+    ("OSError: CUDA_HOME environment variable is not set.", "toolkit-missing", "devel"),
+    ("host_config.h:132:2: error: #error -- unsupported GNU version!", "compiler-version", "CXX"),
+    ("ImportError: /v/libfoo.so.1: undefined symbol: bar_init", "extension-mismatch", "libfoo.so.1"),
+    ('Assertion `false && "computeCapability not supported"\' failed.', "triton-version", "older than the GPU"),
+    (
+        "error: operand #0 does not dominate this use\nRuntimeError: PassManager::run failed",
+        "compiler-crash",
+        "dominate",
+    ),
+    ("ImportError: cannot import name 'rope' from 'transformer_engine.pytorch'", "version-mismatch", "no `rope`"),
+    ("TypeError: torch.is_autocast_enabled() takes no arguments (1 given)", "version-mismatch", "of PyTorch"),
+    ("AttributeError: 'CompiledKernel' object has no attribute 'num_ctas'", "triton-version", "num_ctas"),
+    ("Requires Flash-Attention version >=2.7.1,<=2.7.4 but got 2.8.3.", "version-mismatch", "attn>=2.7.1,<=2.7.4"),
+    ("AssertionError: Transformer Engine package version mismatch.", "version-mismatch", "[pytorch]"),
+    ("RuntimeError: FlashAttention forward only supports head dimension at most 256", "unsupported-shape", "256"),
+    ("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling", "cublas-refused", "E5M2"),
+    ("ValueError: arange's arguments must be of type tl.constexpr", "invalid-kernel", "compile time"),
+    ("ValueError: numel (2097152) exceeds triton maximum tensor numel (1048576)", "invalid-kernel", "larger"),
 ]
+
+
+def threads(name):
+    """Each record is a source, a cause, the expected code and words, and then the log."""
+    text = (pathlib.Path(__file__).parent / "threads" / f"{name}.txt").read_text(encoding="utf-8")
+    records = re.findall(r"source: \S+\ncause: .+\nexpect: ([a-z-]+), (.+)\n((?s:.+?))(?=\nsource: |\Z)", text)
+    return [(log, code, words) for code, words, log in records]
+
+
+CASES += threads("studied")
 
 
 def prefixed(prefix):
@@ -167,7 +197,8 @@ def test_each_failure_has_its_one_cause_however_it_is_pasted(text, code, words):
 
 def test_every_rule_has_a_case():
     logs = [Log(text) for text, _, _ in CASES]
-    assert all(any(log.search(pattern) for log in logs for pattern in rule.patterns) for rule in RULES)
+    untried = [rule.patterns for rule in RULES if not any(any(map(log.search, rule.patterns)) for log in logs)]
+    assert untried == []
 
 
 def test_causes_are_given_once_lowest_layer_first_with_their_lines():

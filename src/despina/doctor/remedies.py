@@ -13,6 +13,8 @@ _PYTORCH_WHEELS = "https://download.pytorch.org/whl"
 FIRST_CUDA = {89: (11, 8), 90: (12, 0), 100: (12, 8), 103: (12, 9), 110: (13, 0), 120: (12, 8), 121: (12, 9)}
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 _OLDEST_SM_OF_CUDA_13 = 75
+# PyPI has only the source of these extensions, whose setup imports PyTorch. The values are what to ask pip for.
+_BUILT_ON_INSTALL = {"flash-attn": "flash-attn", "transformer-engine": "transformer-engine[pytorch]"}
 
 DESPINA_RUN = "despina run YOUR_SCRIPT.py"
 WITHOUT_TRITON = Fix("Or let Despina stand in for Triton", [DESPINA_RUN])
@@ -45,6 +47,9 @@ class Pip(NamedTuple):
 
     def uninstall(self, *names: str) -> str:
         return self._command("uninstall", *([] if self.uses_uv else ["-y"]), *names)
+
+    def check(self) -> str:
+        return self._command("check")
 
     def export(self, name: str, value: str) -> str:
         return f'$env:{name} = "{value}"' if self.system == "Windows" else f"export {name}={shlex.quote(value)}"
@@ -138,8 +143,25 @@ def newer_ptxas(pip: Pip, sm: int, variable: str, found: str = "") -> Fix:
     )
 
 
+def install(pip: Pip, name: str) -> str:
+    if name in _BUILT_ON_INSTALL:
+        # pip's cache may hold a wheel that it built for an earlier PyTorch.
+        return pip.install("--no-build-isolation", "--no-cache-dir", _BUILT_ON_INSTALL[name])
+    return pip.install(name)
+
+
+def fresh_install(pip: Pip, name: str) -> list[str]:
+    if name == "transformer-engine":
+        return [pip.uninstall(name, "transformer-engine-torch"), install(pip, name)]
+    # Without this, its setup downloads a wheel, which may be the very one that failed.
+    from_source = [pip.export("FLASH_ATTENTION_FORCE_BUILD", "TRUE")] if name == "flash-attn" else []
+    return [pip.uninstall(name), *from_source, install(pip, name)]
+
+
 def matching_build(pip: Pip, name: str, torch_version: str, cuda: tuple[int, int] | None) -> Fix:
     """With PyTorch held where it is, pip has to choose the release that was built for it."""
+    if name in _BUILT_ON_INSTALL:
+        return Fix(f"Build {name} again, against the PyTorch that is installed", fresh_install(pip, name))
     pinned = f"torch=={torch_version.partition('+')[0]}" if torch_version else "torch==YOUR_VERSION"
     index = wheel_index(cuda) if cuda and name == "xformers" else []
     return Fix(

@@ -1,14 +1,22 @@
-"""The 60 searches that found the threads, and which 20 were held out. Run it to list them.
+"""How the threads were split into 40 to study and 20 to hold out. Run it to list the searches for the 20.
 
-A search names a project and a situation, and never an error. Its case is the best-ranked thread that quotes an error,
-establishes the cause, and repeats no earlier case's message. If there is none, the search is repeated with the
-word "solved", and then with "workaround".
+A search names a project and a situation, and never an error. Its case is the best-ranked thread about that project
+that quotes an error, establishes the cause, and repeats the thread or the message of no other case. If there is none,
+the next of ENDINGS is tried. The studied threads came from the other 40 searches, and from narrower ones.
 """
 
 import itertools
 import random
 
-PROJECTS = ("Triton", "vLLM", "TransformerEngine", "xFormers", "FlashAttention", "NCCL")
+PROJECTS = {
+    "triton": "triton-lang Triton GPU kernel",
+    "vllm": "vLLM",
+    "transformerengine": "NVIDIA transformer_engine",
+    "xformers": "xformers memory_efficient_attention",
+    "flashattention": "flash_attn",
+    "nccl": "NCCL",
+}
+ENDINGS = (": the cause, and the fix that worked", ", solved", ", root cause", ", workaround")
 SITUATIONS = {
     "import": "error on import",
     "build": "error when installing or building",
@@ -22,9 +30,9 @@ SITUATIONS = {
     "upgrade": "error after upgrading",
 }
 _ORDER = random.Random(0).sample(list(itertools.product(PROJECTS, SITUATIONS)), 60)
-SEARCHES = {f"{project.lower()}-{key}": f"{project} {SITUATIONS[key]}" for project, key in _ORDER}
+SEARCHES = {f"{project}-{key}": f"{PROJECTS[project]} {SITUATIONS[key]}" for project, key in _ORDER}
 HELD_OUT = list(SEARCHES)[40:]
 
 if __name__ == "__main__":
-    for name, query in SEARCHES.items():
-        print("held out" if name in HELD_OUT else "studied ", name.ljust(28), query)
+    for name in HELD_OUT:
+        print(name.ljust(28), SEARCHES[name] + ENDINGS[0])

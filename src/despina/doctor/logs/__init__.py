@@ -1,1 +1,1 @@
-"""Explaining a log: `text` makes it readable, and `causes` knows what failures look like."""
+"""Explaining a log: `text` makes it readable, `errors` finds what was raised, and `causes` says why."""

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from despina.doctor.findings import Finding, Report, counted
-from despina.doctor.logs import installation, kernels, system
-from despina.doctor.logs.rules import Case
+import itertools
+import re
+from collections.abc import Iterator
+
+from despina.doctor.findings import Finding, Fix, Report, counted
+from despina.doctor.logs import building, calls, errors, installation, kernels, nccl, serving, system, versions
+from despina.doctor.logs.rules import Case, Cause, Rule
 from despina.doctor.logs.text import Log, decode
 from despina.doctor.remedies import EXAMINE, Pip
 
 # Lower layers come first, because their faults cause those above.
-RULES = (*system.RULES, *installation.RULES, *kernels.RULES)
+RULES = tuple(
+    rule
+    for module in (system, building, installation, versions, kernels, nccl, calls, serving)
+    for rule in module.RULES
+)
+_MATCHES_TRIED = 20
 
 
 def causes(log: Log, pip: Pip | None = None) -> list[Finding]:
@@ -18,19 +27,55 @@ def causes(log: Log, pip: Pip | None = None) -> list[Finding]:
     for rule in RULES:
         if rule.code in found or any(code.startswith(rule.unless) for code in found):
             continue
-        if (match := next(filter(None, map(log.search, rule.patterns)), None)) and rule.applies(log):
-            cause = rule.explain(Case(log, match, pip or Pip(system=log.system)))
+        for match, cause in itertools.islice(_explanations(rule, log, pip or Pip(system=log.system)), 1):
             evidence = list(dict.fromkeys([log.quote(match), *cause.evidence]))
-            code = cause.code or rule.code
+            code, layer = cause.code or rule.code, cause.layer or rule.layer
             found.setdefault(
-                code, Finding(code, "broken", rule.layer, cause.title, evidence, cause.fixes, cause.explanation)
+                code, Finding(code, "broken", layer, cause.title, evidence, cause.fixes, cause.explanation)
             )
     return list(found.values())
+
+
+def _explanations(rule: Rule, log: Log, pip: Pip) -> Iterator[tuple[re.Match[str], Cause]]:
+    for pattern in rule.patterns:
+        for match in itertools.islice(re.finditer(pattern, log.text), _MATCHES_TRIED):
+            if cause := rule.explain(Case(log, match, pip)):
+                yield match, cause
+
+
+def _unexplained(log: Log, has_causes: bool) -> list[errors.Error]:
+    """The errors to quote. The last is the one that the program died of."""
+    found = errors.errors_in(log)
+    own = [error for error in found if not error.is_consequence]
+    exceptions = [error for error in own if error.is_exception]
+    if not has_causes:
+        candidates = exceptions or own or found
+        first = candidates[:1] if candidates and candidates[0].match[0] != candidates[-1].match[0] else []
+        return first + candidates[-1:]
+    if not exceptions:
+        return []
+    # A known warning near the top must not hide an unrelated exception at the bottom.
+    ending = Log(log.text[errors.chain_start(log, exceptions[-1].match.start()) :])
+    is_known = any(ending.search(pattern) for rule in RULES for pattern in rule.patterns)
+    return [] if is_known else exceptions[-1:]
+
+
+def _unknown(log: Log, unexplained: list[errors.Error]) -> Finding:
+    last = unexplained[-1]
+    layer = errors.layer_of(log, last)
+    frames = errors.frames_above(log, last.match.start()) if last.is_exception else []
+    evidence = [log.quote(match) for match in (last.match, *frames[-1:], *(error.match for error in unexplained[:-1]))]
+    title = f"{layer} raised an error that the doctor does not know" if layer else "The doctor does not know this error"
+    why = "It only reports another failure, which is not in this log." if last.is_consequence else ""
+    fixes = [EXAMINE]
+    if layer == "NCCL":
+        fixes.insert(0, Fix("Have NCCL give its reason", [Pip(system=log.system).export("NCCL_DEBUG", "INFO")]))
+    return Finding("unknown", "warning", layer, title, evidence, fixes, why)
 
 
 def explain(data: bytes, name: str) -> Report:
     log = Log(decode(data))
     findings = causes(log)
-    if not findings and (error := log.last_error()):
-        findings = [Finding("unknown", "warning", "", "This error is not one that the doctor knows", error, [EXAMINE])]
+    if unexplained := _unexplained(log, bool(findings)):
+        findings.append(_unknown(log, unexplained))
     return Report("log", f"{name}, {counted(log.numbers[-1] if log.numbers else 0, 'line')}", [], findings)

@@ -8,12 +8,22 @@ import re
 from despina.doctor import remedies
 from despina.doctor.findings import Fix, listed
 from despina.doctor.hardware import release_of
+from despina.doctor.logs.errors import LAYERS, MODULE
 from despina.doctor.logs.rules import Case, Cause, rule, rules_in
 from despina.doctor.remedies import EXAMINE, WITHOUT_TRITON
 
+# The modules that hold each distribution's compiled code.
+_EXTENSIONS = {
+    "flash-attn": r"flash_attn(?:_[23])?_cuda",
+    "transformer-engine": r"transformer_engine_(?:torch|extensions)",
+    "vllm": r"vllm\._\w*C\w*",
+    "xformers": r"xformers\._C\w*",
+}
+_EXTENSION = "|".join(_EXTENSIONS.values())
 _NO_MATCH = r"A matching Triton is not available"
 _TRITON_PIN = r"(?:pytorch-)?triton(?:\{[^}]{0,200}\})? ?(?P<pin>(?:[=<>!~]=?[\w.*+]*[\w*],?)+)"
 _DEPENDS = rf"(?P<owner>[\w.-]{{1,60}}(?: |==)\d[\w.+]{{0,60}} depends on|user requested|you require) {_TRITON_PIN}"
+_NEWER_LIBSTDCXX = Fix("Update the C++ library. Under conda", ["conda install -c conda-forge libstdcxx-ng"])
 
 
 def _pytorchs_triton(case: Case) -> Fix:
@@ -46,7 +56,14 @@ def _not_built_for_card(case: Case) -> Cause:
     return Cause(f"This PyTorch has no kernels for sm_{sm}", [remedies.pytorch_for(case.pip, [sm], None)], "", evidence)
 
 
-@rule("no-kernel-image", "PyTorch", r"no kernel image is available for execution", unless=("torch-no-kernel-image",))
+@rule(
+    "no-kernel-image",
+    "PyTorch",
+    r"no kernel image is available for execution",
+    r"FATAL: (?:this function|kernel \S{1,200}) is for sm[\w-]+, but was built for sm\d+",
+    r"(?:CUDA error:|Cuda failure(?: \d+)?) '?invalid device function",
+    unless=("torch-no-kernel-image",),
+)
 def _no_kernel_image(case: Case) -> Cause:
     rebuild = Fix(
         "If PyTorch itself works, rebuild the extension in the traceback on this machine",
@@ -55,10 +72,17 @@ def _no_kernel_image(case: Case) -> Cause:
     return Cause("PyTorch or an extension was built without code for this GPU", [EXAMINE, rebuild])
 
 
-@rule("cudnn-mismatch", "cuDNN", r"cuDNN version incompatibility", r"libcudnn\w{0,40}\.so[\d.]*: undefined symbol")
+@rule(
+    "cudnn-mismatch",
+    "cuDNN",
+    r"cuDNN version incompatibility",
+    r"libcudnn\w{0,40}\.so[\d.]*: undefined symbol",
+    r"CUDNN_STATUS_SUBLIBRARY_(?:LOADING_FAILED|VERSION_MISMATCH)",
+)
 def _cudnn_mismatch(case: Case) -> Cause:
     fix = Fix("Let PyTorch load the cuDNN that came with it", [case.pip.unset("LD_LIBRARY_PATH")])
-    return Cause("Another cuDNN is loaded than the one that PyTorch was built with", [fix])
+    rebuild = Fix("If TransformerEngine raised it, rebuild that with CUDNN_PATH set to site-packages/nvidia/cudnn")
+    return Cause("Another cuDNN is loaded than the one that the program was built with", [fix, rebuild])
 
 
 @rule("cuda-library-mismatch", "CUDA runtime", r"undefined symbol: (?P<library>__nvJitLink|nccl|cublas|cuda)[A-Z]\w+")
@@ -74,6 +98,7 @@ def _library_mismatch(case: Case) -> Cause:
     "cuda-library-missing",
     "CUDA runtime",
     r"(?P<file>lib(?:cudart|cublas(?:Lt)?|cudnn|nccl|nvrtc|cusparse(?:Lt)?|cupti)\.so(?:\.\d+)*): cannot open shared",
+    r"(?P<file>cudnn|nvrtc|curand|cublas|cudart) shared object not found",
 )
 def _library_missing(case: Case) -> Cause:
     why = "A package was built for another CUDA release than the one installed, or NVIDIA's wheels were removed."
@@ -109,16 +134,99 @@ def _xformers_mismatch(case: Case) -> Cause:
     "extension-mismatch",
     "PyTorch",
     r"undefined symbol: _ZNK?\d(?:c10|at|torch|caffe2)\w*",
-    r"operator torchvision::nms does not exist",
+    r"operator (?P<module>torchvision)::nms does not exist",
+    rf"DLL load failed while importing (?P<module>{_EXTENSION})",
     unless=("xformers-mismatch",),
 )
 def _extension_mismatch(case: Case) -> Cause:
     before = case.log.text[max(0, case.match.start() - 300) : case.match.end()]
-    module = re.search(r"-packages/(\w+)[^:]*: undefined|operator (torchvision)", before)
-    name = (module[1] or module[2]) if module else "PACKAGE"
-    name = {"flash_attn_2_cuda": "flash-attn", "flashinfer": "flashinfer-python"}.get(name, name.replace("_", "-"))
+    file = re.search(rf"(?:-packages/(\w+)|({_EXTENSION}))[^:]*: undefined", before)
+    module = case("module") or (file and (file[1] or file[2]))
+    name = _distribution_of(module) if module else "PACKAGE"
     title = f"{name if module else 'An extension'} was built for another PyTorch"
     return Cause(title, [remedies.matching_build(case.pip, name, "", None)])
+
+
+@rule(
+    "extension-mismatch",
+    "Python",
+    r"Error(?::|\(') ?\S{0,300}?/(?P<file>[\w.+-]{1,100}\.so[\d.]*): undefined symbol",
+    unless=("cudnn-", "cuda-library-", "xformers-mismatch", "triton-broken"),
+)
+def _symbol_missing(case: Case) -> Cause | None:
+    if case("file") == "libtriton.so":
+        return None
+    fixes = [
+        Fix("If a system folder hides the environment's libraries", [case.pip.unset("LD_LIBRARY_PATH")]),
+        Fix("Otherwise uninstall the package that owns it, and install it again with `--no-cache-dir`"),
+    ]
+    return Cause(f"{case('file')} was built against another version of a library than the one that is loaded", fixes)
+
+
+def _distribution_of(module: str) -> str:
+    owner = next((name for name, pattern in _EXTENSIONS.items() if re.match(pattern, module)), None)
+    return owner or {"flashinfer": "flashinfer-python"}.get(module, module.replace("_", "-"))
+
+
+@rule(
+    "system-too-old",
+    "Python",
+    r"version [`'](?P<library>GLIBC|GLIBCXX|CXXABI)_(?P<version>[\d.]+)' not found"
+    r"(?! \(required by \S{0,300}libtriton)",
+)
+def _system_too_old(case: Case) -> Cause:
+    if case("library") == "GLIBC":
+        fixes = [
+            Fix("Use a newer distribution or container image. This shows the version", ["ldd --version"]),
+            Fix("Or build the package from source on this machine, or take an older release of it"),
+        ]
+        return Cause(f"A package was built for glibc {case('version')}, and the system's is older", fixes)
+    return Cause("A package needs a newer libstdc++ than the one that is loaded", [_NEWER_LIBSTDCXX])
+
+
+@rule(
+    "shadowed",
+    "Python",
+    rf"cannot import name '\w+' from '(?P<module>{MODULE})' \(unknown location\)",
+    rf"from (?:partially initialized module )?'(?P<module>{MODULE})' \([^/\\]{{0,80}}\S{{0,300}}[/\\](?P=module)\.py\)",
+    rf"'(?P<module>{MODULE})' is not a package",
+)
+def _shadowed(case: Case) -> Cause:
+    module = case("module")
+    where = f"import importlib.util as u; print(u.find_spec('{module}'))"
+    fix = Fix("Rename it, or run from another folder. This shows what is imported", [f'python -c "{where}"'])
+    why = "It may be your script, a checkout of the source, or what an uninstallation left behind."
+    return Cause(f"A file or folder named `{module}` hides the package", [fix], why, layer=LAYERS[module])
+
+
+@rule(
+    "extension-missing",
+    "Python",
+    rf"No module named ['\"](?P<module>{_EXTENSION})['\"]",
+    r"Could not find shared object file for Transformer Engine",
+    unless=("extension-mismatch", "system-too-old", "shadowed", "cuda-library-"),
+)
+def _extension_missing(case: Case) -> Cause:
+    name = _distribution_of(case("module") or "transformer_engine")
+    why = "A checkout of its source is imported, or it was installed without CUDA or for another Python."
+    fixes = [Fix("Leave the checkout's folder, or install it again", remedies.fresh_install(case.pip, name))]
+    return Cause(f"{name} is there without its compiled extension", fixes, why, layer=LAYERS[name.replace("-", "_")])
+
+
+@rule(
+    "package-absent",
+    "Python",
+    rf"ModuleNotFoundError: No module named '(?P<module>(?!triton){MODULE})'",
+    r"the package (?P<module>flash_attn) seems to be not installed",
+    r"not found in your environment: (?P<module>flash_attn|xformers)\b",
+    unless=("build-requirement",),
+)
+def _package_absent(case: Case) -> Cause:
+    module = case("module")
+    fixes = [Fix("Install it for the Python that runs", [remedies.install(case.pip, _distribution_of(module))])]
+    if module == "flash_attn":
+        fixes.append(Fix('Or do without it. In transformers, pass attn_implementation="sdpa"'))
+    return Cause(f"{LAYERS[module]} is not installed", fixes, layer=LAYERS[module])
 
 
 @rule("transformer-engine-empty", "TransformerEngine", r"Found empty `transformer-engine` meta package")
@@ -134,10 +242,10 @@ def _empty_transformer_engine(case: Case) -> Cause:
     "triton-conflict",
     "Triton",
     r"conflicting dependencies|ResolutionImpossible|No solution found when resolving",
-    applies=lambda log: len(_pins(log.text)) > 1,
 )
-def _pins_conflict(case: Case) -> Cause:
-    pins = _pins(case.log.text)
+def _pins_conflict(case: Case) -> Cause | None:
+    if len(pins := _pins(case.log.text)) < 2:
+        return None
     fixes = [Fix("Keep these packages in separate environments, or drop your own pin of Triton"), WITHOUT_TRITON]
     return Cause(
         f"No Triton is both {listed(list(pins))}", fixes, "", [case.log.quote(match) for match in pins.values()]
@@ -163,13 +271,14 @@ def _pin_broken(case: Case) -> Cause:
     r"version `GLIBC\w*_[\d.]+' not found \(required by \S{0,300}libtriton",
     r"module 'triton' has no attribute '(?:jit|language|__version__)'",
     r"No module named 'triton\.language'",
+    unless=("shadowed",),
 )
 def _triton_broken(case: Case) -> Cause:
     name = "triton-windows" if case.pip.system == "Windows" else "triton"
     fixes = [Fix("Reinstall it", [case.pip.uninstall(name), case.pip.install(name, "torch")]), WITHOUT_TRITON]
     why = "A file or folder of yours that is named `triton` has the same effect." if "module" in case.match[0] else ""
     if case.log.search(r"GLIBCXX_[\d.]+' not found"):
-        fixes.insert(0, Fix("Update the C++ library. Under conda", ["conda install -c conda-forge libstdcxx-ng"]))
+        fixes.insert(0, _NEWER_LIBSTDCXX)
     return Cause("Triton is installed, and does not load", fixes, why, case.log.quotes(_NO_MATCH))
 
 
@@ -179,7 +288,7 @@ def _triton_broken(case: Case) -> Cause:
     r"cannot import name '(?P<name>\w+)' from 'triton\b",
     r"No module named '(?P<name>triton\.[\w.]+)'",
     r"module 'triton[\w.]*' has no attribute '(?P<name>\w+)'",
-    unless=("triton-broken",),
+    unless=("triton-broken", "shadowed"),
 )
 def _triton_version(case: Case) -> Cause:
     name, fixes = (
@@ -205,6 +314,12 @@ def _ptxas_too_new(case: Case) -> Cause:
         WITHOUT_TRITON,
     ]
     return Cause(f"This Triton is too old for the ptxas of CUDA {case('cuda')}", fixes)
+
+
+@rule("triton-version", "Triton", r"computeCapability not supported")
+def _triton_older_than_gpu(case: Case) -> Cause:
+    fix = Fix("Upgrade PyTorch, and Triton with it", [case.pip.install("--upgrade", "torch")])
+    return Cause("This Triton is older than the GPU, and does not know its tensor cores", [fix, WITHOUT_TRITON])
 
 
 @rule(

@@ -10,7 +10,7 @@ from despina.doctor import remedies
 from despina.doctor.findings import Fix, listed
 from despina.doctor.hardware import OLDEST_SM
 from despina.doctor.logs.rules import Case, Cause, rule, rules_in
-from despina.doctor.remedies import DESPINA_RUN
+from despina.doctor.remedies import DESPINA_RUN, WITHOUT_TRITON
 
 _NEEDS = r",? Required: (?P<required>\d+)[, ]+Hardware limit\w*: ?(?P<limit>\d+)"
 _REFUSED = (
@@ -31,6 +31,12 @@ _NEWER_CARD = Fix("Use an Ampere or newer GPU, or choose float16 and the framewo
 
 def _explain_for(target: str) -> Fix:
     return Fix("See what takes the space, and settings that fit", [f"despina explain YOUR_SCRIPT.py --target {target}"])
+
+
+def _find_the_kernel(case: Case) -> Fix:
+    return Fix(
+        "Find the kernel: with this, the traceback points at its launch", [case.pip.export("CUDA_LAUNCH_BLOCKING", "1")]
+    )
 
 
 @rule("shared-memory", "GPU", rf"out of resource: (?:shared memory|triton_\w+){_NEEDS}")
@@ -148,10 +154,7 @@ def _no_fp8(case: Case) -> Cause:
 )
 def _illegal_instruction(case: Case) -> Cause:
     fixes = [
-        Fix(
-            "Find the kernel: with this, the traceback points at its launch",
-            [case.pip.export("CUDA_LAUNCH_BLOCKING", "1")],
-        ),
+        _find_the_kernel(case),
         Fix("If Despina compiled it, this names the hardware path to turn off", ["despina doctor --selftest"]),
     ]
     return Cause(
@@ -169,6 +172,7 @@ def _illegal_instruction(case: Case) -> Cause:
     r"Bfloat16 is only supported on GPUs with compute capability of at least 8\.0",
     r"is an SM\d+ GPU, and Despina needs SM80",
     r"but your GPU has capability \([0-7], \d\) \(too old\)",
+    r"'tt\.fp_to_fp' op operand #0 must be floating-point",
     unless=("xformers-mismatch",),
 )
 def _gpu_too_old(case: Case) -> Cause:
@@ -203,6 +207,19 @@ def _xformers_gate(case: Case) -> Cause:
         Fix("Or call despina.ops.memory_efficient_attention, or PyTorch's scaled_dot_product_attention"),
     ]
     return Cause(f"xFormers has no attention kernel for this call on sm_{case('major')}{case('minor')}", fixes, why)
+
+
+@rule(
+    "device-gate",
+    "FlashAttention",
+    r"hopper[/\\]+flash_\w+_launch_template\.h:\d+\): invalid argument",
+)
+def _hopper_attention(case: Case) -> Cause:
+    why = (
+        "Its kernels are made for Hopper. xFormers, vLLM and SGLang each bring a copy, and may choose it on other GPUs."
+    )
+    fixes = [Fix("Choose another attention back end, or upgrade the library that chose this one")]
+    return Cause("FlashAttention 3 was launched on a GPU that it does not fit", fixes, why)
 
 
 @rule(
@@ -253,6 +270,7 @@ def _capability_gate(case: Case) -> Cause:
     r"CUDA out of memory",
     r"CUDA error: out of memory",
     r"No available memory for the cache blocks",
+    r"(?:Triton Error \[CUDA\]:|Cuda failure(?: \d+)?) '?out of memory",
 )
 def _out_of_memory(case: Case) -> Cause:
     fixes = [
@@ -260,6 +278,37 @@ def _out_of_memory(case: Case) -> Cause:
         Fix("See what fits", ["despina estimate MODEL --batch max"]),
     ]
     return Cause("The GPU's memory is full", fixes)
+
+
+@rule(
+    "illegal-access",
+    "GPU",
+    r"an illegal memory access was encountered",
+    r"CUDA_ERROR_ILLEGAL_ADDRESS|cudaErrorIllegalAddress",
+)
+def _illegal_access(case: Case) -> Cause:
+    why = (
+        "The log does not say which: the error surfaces at a later call, often NCCL's. Usual reasons are a missing "
+        "mask, an offset that overflows 32 bits in a large tensor, and a tensor on another GPU than the current one."
+    )
+    fixes = [
+        _find_the_kernel(case),
+        Fix("If a library launched it, try a smaller batch, and the library's newest release"),
+    ]
+    return Cause("A kernel read or wrote outside its tensors", fixes, why)
+
+
+@rule(
+    "compiler-crash",
+    "Triton",
+    r"PassManager::run failed",
+    unless=("gpu-too-old", "triton-version", "unsupported-instruction"),
+)
+def _pass_failed(case: Case) -> Cause:
+    why = "It is a bug in this Triton, or the GPU is older than SM80, which new releases of Triton do not support."
+    fixes = [Fix("Upgrade PyTorch, and Triton with it", [case.pip.install("--upgrade", "torch")]), WITHOUT_TRITON]
+    evidence = case.log.quotes(r"\berror: (?!Failures have been)\S+", r"Assertion `")
+    return Cause("A pass of Triton's compiler failed on a kernel", fixes, why, evidence)
 
 
 RULES = rules_in(globals())

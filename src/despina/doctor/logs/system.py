@@ -1,4 +1,4 @@
-"""Failures of the GPU, the driver, the C toolchain and NCCL, as they appear in logs."""
+"""Failures of the GPU, the driver, and what Triton needs of the system, as they appear in logs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,11 @@ _STATUSES = {
     "Driver/library version mismatch": "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
     "CUDA driver is a stub library": "CUDA_ERROR_STUB_LIBRARY",
 }
+_CACHE = r"(?:[/\\]\.triton\b|/tmp/triton\b|triton[_-]cache|torchinductor_)"
+_FILE_FAULT = (
+    r"Permission denied|Read-only file system|No space left on device|Disk quota exceeded|Stale file handle"
+    r"|Device or resource busy|No such file or directory"
+)
 
 
 @rule(
@@ -44,6 +49,17 @@ def _driver_too_old(case: Case) -> Cause:
     driver = (number // 1000, number % 1000 // 10)
     fixes = [remedies.pytorch_for(case.pip, [], driver), remedies.newer_driver(driver[0] + 1, case.pip.system)]
     return Cause(title, fixes, f"This driver runs CUDA up to {driver[0]}.{driver[1]}.")
+
+
+@rule("ptxas-too-new", "Assembler", r"Triton Error \[CUDA\]: device kernel image is invalid", unless=("driver-",))
+def _image_invalid(case: Case) -> Cause:
+    why = "Triton assembles with the ptxas in its own wheel, which is usually of a newer CUDA than this driver."
+    older = Fix(
+        "Or point Triton at the ptxas of a toolkit that is no newer than the CUDA version in `nvidia-smi`",
+        [case.pip.export("TRITON_PTXAS_PATH", "/usr/local/cuda/bin/ptxas")],
+    )
+    fixes = [remedies.newer_driver(None, case.pip.system), older]
+    return Cause("The driver cannot load the code that Triton assembled", fixes, why)
 
 
 @rule(
@@ -115,35 +131,38 @@ def _launcher_not_built(case: Case) -> Cause:
 
 
 @rule(
-    "nccl-invalid",
-    "NCCL",
-    r"Unrecognized (?:element|prefix) token \"[^\"]{0,80}\" when parsing",
-    r"All entries except the first must have a prefix",
-    r"no algorithm/protocol available for function",
+    "triton-cache",
+    "Triton",
+    rf"(?P<reason>{_FILE_FAULT}): '[^']{{0,300}}{_CACHE}",
+    rf"{_CACHE}\S{{0,300}}: (?P<reason>failed to map segment|file too short|invalid ELF header|cannot open shared)",
+    r"DLL load failed while importing (?:__triton_launcher|cuda_utils)",
 )
-def _nccl_algorithm(case: Case) -> Cause:
-    fix = Fix("Let NCCL choose", [case.pip.unset("NCCL_ALGO"), case.pip.unset("NCCL_PROTO")])
-    return Cause("NCCL_ALGO or NCCL_PROTO is misspelt, or leaves a collective with no algorithm", [fix])
+def _triton_cache(case: Case) -> Cause:
+    why = "The folder is another user's, full, mounted noexec, shared over a network, or left by another installation."
+    fixes = [
+        Fix(
+            "Name a new folder of your own on a local disk, and likewise TORCHINDUCTOR_CACHE_DIR under torch.compile",
+            [case.pip.export("TRITON_CACHE_DIR", "FOLDER")],
+        )
+    ]
+    return Cause("Triton cannot use its cache of compiled kernels", fixes, why)
 
 
-@rule("nccl-interface", "NCCL", r"Bootstrap : no socket interface found")
-def _nccl_interface(case: Case) -> Cause:
-    fix = Fix("Let NCCL choose, or name one that `ip -brief address` shows", [case.pip.unset("NCCL_SOCKET_IFNAME")])
-    return Cause("NCCL found no network interface; usually NCCL_SOCKET_IFNAME matches none", [fix])
-
-
-@rule("nccl-shared-memory", "NCCL", r"(?:creating shared memory segment|failed to extend) /dev/shm/nccl")
-def _nccl_shared_memory(case: Case) -> Cause:
-    return Cause("/dev/shm is too small for NCCL", [Fix("Give the container more", ["docker run --shm-size=1g ..."])])
-
-
-@rule("nccl-duplicate-gpu", "NCCL", r"Duplicate GPU detected", r"Multiple [Rr]anks are using the same GPU")
-def _nccl_duplicate_gpu(case: Case) -> Cause:
-    fix = Fix(
-        "Call torch.cuda.set_device(LOCAL_RANK) first, and start one rank a GPU",
-        ["torchrun --nproc-per-node gpu YOUR_SCRIPT.py"],
-    )
-    return Cause("Two ranks use the same GPU", [fix])
+@rule(
+    "cuda-forked",
+    "CUDA runtime",
+    r"Cannot re-initialize CUDA in forked subprocess",
+    r"CUDA error: initialization error",
+)
+def _cuda_forked(case: Case) -> Cause:
+    fixes = [
+        Fix('Start processes with multiprocessing.set_start_method("spawn"), or fork before anything touches CUDA'),
+        Fix("Under vLLM", [case.pip.export("VLLM_WORKER_MULTIPROC_METHOD", "spawn")]),
+    ]
+    if "forked" in case.match[0]:
+        return Cause("A process was forked after its parent had started CUDA", fixes, "An import can start it.")
+    why = "Usually the process was forked after its parent had started CUDA, which an import can do."
+    return Cause("CUDA cannot start in this process", [*fixes, EXAMINE], why)
 
 
 RULES = rules_in(globals())

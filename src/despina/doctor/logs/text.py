@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import codecs
 import functools
 import itertools
+import json
 import re
 
 # The escape character itself, and the ways in which it survives being copied.
@@ -20,32 +20,31 @@ _PREFIX = re.compile(
       | \[(?:rank|default)\d+\]: | \[\d+,\d+\]<std\w+>:          # torchrun and mpirun
       | \[?[EWI]\d{4}\ [\d:.]+\ (?:\d+\ )?[\w./-]+:\d+\]         # PyTorch's logger
       | \[\d{4}-\d\d-\d\d[^\]]{0,40}\]                           # SGLang: [2025-01-01 10:00:00 TP0]
-      | \d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)                  # Kubernetes and CI
+      | (?:\d{4}-\d\d-\d\d[T\ ])?\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-][\d:]+)?   # Kubernetes, CI and `logging`
+      | (?:[-|]\ )?(?:[\w.]+\ -\ )?(?:ERROR|WARNING|INFO)\ +[-|] | \[(?:ERROR|WARNING|INFO)\]   # `logging`'s levels
+      | [A-Z][a-z]{2}\ +\d+\ [\d:]{8}(?:\ \S+\ [\w.-]+\[\d+\]:)?  # journalctl and ts
+      | \#\d+\ \d+\.\d+(?=\ |$) | std(?:out|err)\ [FP]\b         # docker build and containerd
       | [\w.-]+\ +\|(?=\ |$) | \d+:(?=\ )                        # Docker Compose and Slurm
+      | python[\d.]*(?:\.exe)?\ :(?=\ )                          # Windows PowerShell
       | > | E(?=\ {3}) | │                                       # a quotation, pytest and Rich
     ))+""",
     re.VERBOSE,
 )
 _EXCEPTION = re.compile(r"^(?:\w+\.)*\w*(?:Error|Exception|Exit|Interrupt)\b(?::|$)")
 _EXCERPT_WIDTH = 240
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_EXCERPT = re.compile(f".{{0,{_EXCERPT_WIDTH}}}")
 
 
 def decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    # In UTF-16 without a mark, or appended to a file that began as UTF-8, the English is what is left without NULs.
-    return data.replace(b"\0", b"").decode(errors="replace")
+    # A log that was rotated while it was open starts with a hole of NULs.
+    data = re.sub(rb"\A\0{4,}", b"", data)
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def plain(text: str) -> str:
     """Without colours, and without anything else that a terminal would obey."""
+    # NULs go first: they lie inside the colour codes of UTF-16 that was appended to a file in UTF-8.
+    text = text.replace("\0", "")
     return _CONTROL.sub("", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
 
 
@@ -59,12 +58,13 @@ class Log:
 
     def __init__(self, pasted: str, numbered: bool = True) -> None:
         # A lone carriage return redraws a progress bar, and starts no line that an editor would count.
-        lines = plain(pasted.replace("\r", " ")).split("\n")
-        bare = (" ".join(_PREFIX.sub("", line).rstrip(" │").split()) for line in lines)
-        kept = [(number, line) for number, line in enumerate(bare, 1) if line]
+        lines = enumerate(pasted.split("\n"), 1)
+        parts = ((number, part) for number, line in lines for part in plain(line).split("\n"))
+        bare = ((number, " ".join(_PREFIX.sub("", part).rstrip(" │").split())) for number, part in parts)
+        kept = [(number, line) for number, line in bare if line]
         self.numbers, self.lines = [number for number, _ in kept], [line for _, line in kept]
         self.text, self.numbered = " ".join(self.lines), numbered
-        self._starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines)]
+        self.starts = [0, *itertools.accumulate(len(line) + 1 for line in self.lines)]
 
     def search(self, pattern: str) -> re.Match[str] | None:
         return re.search(pattern, self.text)
@@ -73,10 +73,20 @@ class Log:
         """The pattern's group, or nothing."""
         return match[1] if (match := self.search(pattern)) else ""
 
+    def index_at(self, place: int) -> int:
+        """Which of `lines` holds this place in `text`."""
+        return bisect.bisect_right(self.starts, place) - 1
+
+    def span(self, index: int, column: int) -> re.Match[str]:
+        """A match of one of `lines` from this column on, as far as it would be quoted."""
+        match = _EXCERPT.match(self.text, self.starts[index] + column, self.starts[index + 1] - 1)
+        assert match
+        return match
+
     def quote(self, match: re.Match[str]) -> str:
         """The lines that a match touches, cut down to its surroundings."""
-        first, last = (bisect.bisect_right(self._starts, place) - 1 for place in (match.start(), match.end() - 1))
-        start, end = self._starts[first], self._starts[last + 1] - 1
+        first, last = self.index_at(match.start()), self.index_at(match.end() - 1)
+        start, end = self.starts[first], self.starts[last + 1] - 1
         left = start if end - start <= _EXCERPT_WIDTH else max(start, match.start() - _EXCERPT_WIDTH // 4)
         right = min(end, max(match.end(), left + _EXCERPT_WIDTH))
         excerpt = f"{'...' * (left > start)}{self.text[left:right]}{'...' * (right < end)}"
@@ -84,10 +94,6 @@ class Log:
 
     def quotes(self, *patterns: str) -> list[str]:
         return list(dict.fromkeys(self.quote(match) for match in map(self.search, patterns) if match))
-
-    def last_error(self) -> list[str]:
-        found = [index for index, line in enumerate(self.lines) if _EXCEPTION.match(line)]
-        return [f"line {self.numbers[index]}: {self.lines[index][:_EXCERPT_WIDTH]}" for index in found[-1:]]
 
     @functools.cached_property
     def system(self) -> str:

@@ -1,0 +1,132 @@
+"""Extensions that fail to build from source, as they appear in the logs of pip, uv, CMake and ninja."""
+
+from __future__ import annotations
+
+from despina.doctor import remedies
+from despina.doctor.findings import Fix
+from despina.doctor.hardware import release_of
+from despina.doctor.logs.rules import Case, Cause, rule, rules_in
+
+_IN_SETUP = r"Getting requirements to build|get_requires_for_build|build_meta\.py|Preparing metadata|setup\.py egg_info"
+_COMPILING = r"\bninja\b|\bnvcc\b|Building wheel|\bcicc\b"
+
+
+def _header(names: str) -> str:
+    """As GCC, Clang and MSVC report that it is missing."""
+    return rf"(?:fatal error: '?|Cannot open include file: ')(?P<file>{names})(?:'?: No such file|' file not found)"
+
+
+def _toolkit_first(case: Case, release: str) -> Fix:
+    text = f"Install the CUDA toolkit {release}, and build with it"
+    if case.pip.system == "Windows":
+        return Fix(text, [case.pip.export("CUDA_HOME", "FOLDER")])
+    return Fix(text, [case.pip.export("CUDA_HOME", "/usr/local/cuda"), 'export PATH="$CUDA_HOME/bin:$PATH"'])
+
+
+@rule(
+    "build-requirement",
+    "Python",
+    r"ModuleNotFoundError: No module named '(?P<module>torch|packaging|psutil|wheel|setuptools|numpy|pybind11)'",
+)
+def _build_requirement(case: Case) -> Cause | None:
+    if not case.log.search(_IN_SETUP):
+        return None
+    why = "pip and uv build in an empty environment of their own, so it does not help that it is installed in yours."
+    commands = [case.pip.install(case("module")), case.pip.install("--no-build-isolation", "PACKAGE")]
+    fix = Fix("Install it first, and build in your environment", commands)
+    return Cause(f"A package's setup imports {case('module')}, which the build cannot see", [fix], why)
+
+
+@rule(
+    "submodules-missing",
+    "C compiler",
+    _header(r"cudnn_frontend\w*\.h|(?:cutlass|cute)/[\w/.]+"),
+    r"Could not find cuDNN frontend API",
+    r"CUTLASS submodule not found",
+)
+def _submodules_missing(case: Case) -> Cause:
+    fix = Fix("Fetch them in the checkout, and build again", ["git submodule update --init --recursive"])
+    return Cause("The source was checked out without its Git submodules", [fix])
+
+
+@rule(
+    "headers-missing",
+    "C compiler",
+    _header(r"(?P<library>cudnn|nccl)\w*\.h"),
+    r"Could (?:NOT|not) find (?P<library>CUDNN|cudnn|NCCL)(?:_\w+|\b)",
+    r"cannot find -l(?P<library>cudnn|nccl)\b",
+    unless=("submodules-missing",),
+)
+def _headers_missing(case: Case) -> Cause:
+    library = case("library").lower()
+    layer, variable = ("cuDNN", "CUDNN_PATH") if library == "cudnn" else ("NCCL", "NCCL_HOME")
+    commands = [case.pip.export(variable, "FOLDER"), f'export CPATH="${variable}/include:$CPATH"']
+    fix = Fix(
+        f"Name the folder that holds its `include` and `lib`. PyTorch's is site-packages/nvidia/{library}",
+        commands[:1] if case.pip.system == "Windows" else commands,
+    )
+    return Cause(f"The build cannot find {layer}'s headers or library", [fix], layer=layer)
+
+
+@rule(
+    "toolkit-missing",
+    "CUDA runtime",
+    r"CUDA_HOME (?:environment variable )?is not set",
+    r"nvcc was not found|Could(?: not|n't) find [`']?nvcc|\bnvcc: (?:command )?not found",
+    r"No such file or directory: '[^']{0,200}nvcc'",
+    r"No CMAKE_CUDA_COMPILER could be found|Could NOT find CUDA(?:Toolkit)?\b",
+    _header(
+        r"cuda(?:_\w+)?\.h|cublas\w*\.h|cusparse\.h|cusolver\w*\.h|nvrtc\.h|nv/target|(?:crt|thrust|nvtx3)/[\w/.]+"
+    ),
+)
+def _toolkit_missing(case: Case) -> Cause:
+    why = "The driver, PyTorch's wheels and `runtime` container images come without it. `devel` images have it."
+    title = "The build finds no complete CUDA toolkit"
+    return Cause(title, [_toolkit_first(case, "of PyTorch's release")], why)
+
+
+@rule(
+    "toolkit-mismatch",
+    "CUDA runtime",
+    r"detected CUDA version \((?P<have>[\d.]+)\) mismatches the version that was used to compile ?PyTorch "
+    r"\((?P<wanted>[\d.]+)\)",
+    r"(?:is only supported on|requires) CUDA (?P<least>\d+\.\d+) (?:and above|or newer)",
+)
+def _toolkit_mismatch(case: Case) -> Cause:
+    if least := case("least"):
+        return Cause(
+            f"The package needs the toolkit of CUDA {least} or newer", [_toolkit_first(case, f"{least} or newer")]
+        )
+    fixes = [_toolkit_first(case, case("wanted"))]
+    if have := release_of(case("have")):
+        other = remedies.pytorch_for(case.pip, [], have)
+        fixes.append(Fix(f"Or install a PyTorch for CUDA {have[0]}", other.commands))
+    return Cause(f"nvcc is of CUDA {case('have')}, and PyTorch was built with {case('wanted')}", fixes)
+
+
+@rule(
+    "compiler-version",
+    "C compiler",
+    r"unsupported (?:GNU|clang|Microsoft Visual Studio) version",
+    r"than the (?:maximum|minimum) required version by CUDA",
+    r"build PyTorch with a too old version of GCC",
+    _header("filesystem"),
+)
+def _compiler_version(case: Case) -> Cause:
+    fix = Fix(
+        "Install a compiler of a version that the message and your CUDA release allow, and name it",
+        [case.pip.export("CC", "COMPILER"), case.pip.export("CXX", "COMPILER")],
+    )
+    return Cause("The C++ compiler is too old or too new for this build", [fix])
+
+
+@rule("build-killed", "C compiler", r"\bKilled\b", r"died due to signal 9", r"cc1plus: out of memory")
+def _build_killed(case: Case) -> Cause | None:
+    if not case.log.search(_COMPILING):
+        return None
+    why = "ninja starts about one job a core, and each job of nvcc can take several GB."
+    fix = Fix("Build with fewer jobs", [case.pip.export("MAX_JOBS", "2")])
+    return Cause("The compiler was killed, as happens when RAM runs out", [fix], why)
+
+
+RULES = rules_in(globals())

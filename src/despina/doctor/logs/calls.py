@@ -1,0 +1,136 @@
+"""Calls that a sound installation refuses: tensors of the wrong type, shape or device, and invalid kernels."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+from despina.doctor.findings import Fix
+from despina.doctor.logs.rules import Case, Cause, rule, rules_in
+
+_REASON = (
+    r"Disabling \w+(?: \d)? (?:as|for|due)|dtype=torch\.\w+ \(supported|device=\w+ \(supported|attn_bias type is"
+    r"|unsupported embed per head|max\(query\.shape"
+)
+
+
+@rule(
+    "wrong-device",
+    "PyTorch",
+    r"Pointer argument (?:\(at \d+\) )?cannot be accessed from (?P<layer>Triton)",
+    r"RuntimeError: \w+ must be on CUDA",
+    r"Expected all tensors to be on the same device",
+)
+def _wrong_device(case: Case) -> Cause:
+    fixes = [
+        Fix('Move every argument to the GPU. With device_map="auto", layers that do not fit stay on the CPU'),
+        Fix("With several GPUs, call torch.cuda.set_device for the tensors' GPU before the launch"),
+    ]
+    title = "A kernel was given a tensor that is on the CPU, or on another GPU"
+    return Cause(title, fixes, layer=case("layer") or case.raiser)
+
+
+@rule(
+    "unsupported-dtype",
+    "FlashAttention",
+    r"FlashAttention (?:on \S+ cards )?only supports? fp16(?:,| and) bf16",
+    r"query and (?:key|value) must have the same dtype",
+)
+def _attention_dtype(case: Case) -> Cause:
+    why = "A norm, a rotary embedding or an adapter that computes in float32 can change the type on the way."
+    fix = Fix("Load the model in bfloat16 or float16, or cast q, k and v just before the call")
+    return Cause("FlashAttention needs q, k and v all in float16 or all in bfloat16", [fix], why)
+
+
+@rule(
+    "unsupported-shape",
+    "TransformerEngine",
+    r"FP8 execution requires .{0,120}?divisible by",
+    r"(?:MXFP8|NVFP4) requires tensor dims that are divisible by",
+    r"requirement on [\w ]{1,40} GEMM\. Caller must pad",
+    r"(?P<torch>Expected trailing dimension of mat1 to be|mat2 shape \(\w+\)? must be) divisible by 16",
+)
+def _unaligned(case: Case) -> Cause:
+    fixes = [
+        Fix("Pad the features, and each rank's tokens, to a multiple of 32, or of 128 for scales in blocks of 128"),
+        Fix("Or keep that layer in BF16"),
+    ]
+    title = "A matrix's sizes are not the multiples that FP8 and FP4 products need"
+    return Cause(title, fixes, layer="PyTorch" if case("torch") else "")
+
+
+@rule("unsupported-shape", "FlashAttention", r"FlashAttention \w+ only supports head dimension at most (?P<most>\d+)")
+def _head_too_wide(case: Case) -> Cause:
+    fix = Fix("Use PyTorch's scaled_dot_product_attention for this layer")
+    return Cause(f"The heads are wider than the {case('most')} that FlashAttention takes", [fix])
+
+
+@rule(
+    "no-attention-kernel",
+    "PyTorch",
+    r"No dot product attention (?:backend is available|support) for the provided inputs",
+    r"No operator found for `(?P<xformers>memory_efficient_attention)",
+    unless=("xformers-mismatch", "gpu-too-old", "device-gate"),
+)
+def _no_attention_kernel(case: Case) -> Cause:
+    reasons = [case.log.quote(match) for match in itertools.islice(re.finditer(_REASON, case.log.text), 4)]
+    if case("xformers"):
+        layer = "xFormers"
+        fixes = [Fix("Give it float16 or bfloat16 tensors on the GPU, or call scaled_dot_product_attention")]
+    else:
+        layer = "TransformerEngine"
+        debug = [case.pip.export("NVTE_DEBUG", "1"), case.pip.export("NVTE_DEBUG_LEVEL", "2")]
+        fixes = [
+            Fix("Have it say why it turned each down", debug),
+            Fix(
+                "Install flash-attn or a newer cuDNN, and unset NVTE_FLASH_ATTN, NVTE_FUSED_ATTN and NVTE_UNFUSED_ATTN"
+            ),
+        ]
+    title = f"None of {layer}'s attention kernels takes this type, head size, layout and mask on this GPU"
+    return Cause(title, fixes, "", reasons, layer=layer)
+
+
+@rule(
+    "cublas-refused",
+    "cuBLAS",
+    r"CUBLAS_STATUS_NOT_SUPPORTED",
+    r"(?i:cuBLAS) Error: the requested functionality is not supported",
+    unless=("unsupported-shape", "device-gate", "gpu-too-old"),
+)
+def _cublas_refused(case: Case) -> Cause:
+    why = "FP8 needs SM89 or newer, sizes that are multiples of 16, and not both operands in E5M2. BF16 needs SM80."
+    fixes = [
+        Fix("Check the operands against that, or compute this product in a wider type"),
+        Fix("On a new GPU, a newer cuBLAS may have the kernel", [case.pip.install("--upgrade", "torch")]),
+    ]
+    return Cause("cuBLAS has no kernel for these types, sizes and layouts on this GPU", fixes, why)
+
+
+@rule("invalid-kernel", "Triton", r"(?:arange's range|Shape element \d+) must be a power of 2")
+def _not_power_of_two(case: Case) -> Cause:
+    fixes = [
+        Fix("Round the size up with triton.next_power_of_2, and mask the rest"),
+        Fix("If a library's kernel takes it from the model, upgrade the library or choose another back end"),
+    ]
+    return Cause("A kernel makes a block whose size is not a power of two", fixes)
+
+
+@rule(
+    "invalid-kernel",
+    "Triton",
+    r"arange's arguments must be of type tl\.constexpr",
+    r"Shape element \d+ must have type `constexpr",
+)
+def _not_constant(case: Case) -> Cause:
+    fix = Fix("Annotate the parameter, and every variable that the size passes through, with tl.constexpr")
+    return Cause("A kernel makes a block whose size is not known at compile time", [fix])
+
+
+@rule("invalid-kernel", "Triton", r"exceeds triton maximum tensor numel", r"Input shapes should have M >=")
+def _block_size(case: Case) -> Cause:
+    if "numel" in case.match[0]:
+        return Cause("A kernel makes a block larger than Triton allows", [Fix("Loop over smaller blocks")])
+    return Cause("The blocks of a dot are smaller than Triton allows", [Fix("Pad them to 16, and mask the rest")])
+
+
+RULES = rules_in(globals())

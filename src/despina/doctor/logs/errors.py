@@ -1,0 +1,130 @@
+"""The errors in a log, known or not, and the layer that raised each."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from despina.doctor.logs.text import Log
+
+LAYERS = {
+    "torch": "PyTorch",
+    "triton": "Triton",
+    "xformers": "xFormers",
+    "flash_attn": "FlashAttention",
+    "flashinfer": "FlashInfer",
+    "transformer_engine": "TransformerEngine",
+    "transformers": "transformers",
+    "vllm": "vLLM",
+    "sglang": "SGLang",
+    "despina": "Despina",
+}
+MODULE = f"(?:{'|'.join(LAYERS)})"
+
+_EXCEPTION = re.compile(
+    r"(?<![\w.'\"`(])(?:\w+\.)*[A-Z]\w*(?:Error|Exception): \S"  # anywhere, so that an unknown prefix does no harm
+    r"|^(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Exit|Interrupt)(?::|$)"
+    r"|^[a-z_]\w*\.(?:\w+\.)*[A-Z]\w+: "
+)
+# What compilers, C++ libraries and shells print.
+_NATIVE = re.compile(
+    r"NCCL WARN|NCCL failure|\b(?:fatal error|error|fatal) ?: \S|CUDA error|LLVM ERROR|CMake Error|^ERROR: "
+    r"|Assertion .{1,300} failed|what\(\): |Segmentation fault|Bus error|Illegal instruction|Aborted \(core|\bKilled$"
+)
+# These only report that something else failed: a child, a compiler or another rank.
+_CONSEQUENCE = re.compile(
+    r"ChildFailedError|CalledProcessError|ProcessExitedException|ProcessRaisedException|RayTaskError|SignalException"
+    r"|Engine\w*DeadError|Engine (?:core initialization|process) failed|WorkerProc initialization failed|CancelledError"
+    r"|KeyboardInterrupt|SystemExit|BrokenPipeError|Connection (?:reset|closed) by|BackendCompilerFailed"
+    r"|Error (?:compiling objects|building extension|when running CMake)|subprocess-exited-with-error"
+    r"|Failed (?:building|to build)|failed to be inspected|Internal Triton PTX codegen error|PassManager::run failed"
+    r"|NCCL error|nccl[A-Z]\w+Error|DistBackendError|No operator found for"
+)
+# Python's form of a frame, then IPython's.
+_FRAME = re.compile(r'File "(?P<path>[^"]{1,400})", line \d+|File (?P<bare>[^\s"]{1,400}):\d+, in ')
+_TRACEBACK = "Traceback (most recent call last)"
+_CHAINED = re.compile(r"The above exception was the direct cause|During handling of the above exception")
+_PACKAGE = re.compile(rf"-packages/(\w+)|.*/({MODULE})/(?!.*-packages/)")
+# Every call of a model passes through these, so they say nothing of who raised.
+_CALL_THROUGH = re.compile(r"/torch/(?:_ops|nn/modules/module|autograd/function|utils/_contextlib|_library/\w+)\.py")
+# A library in C++ has no frames, and is known by its words.
+_SIGNATURES = {
+    "NCCL": r"NCCL|\bnccl[A-Z]",
+    "cuBLAS": r"(?i:cublas)",
+    "cuDNN": r"(?i:cudnn)",
+    "Assembler": r"\bptxas\b",
+    "Triton": r"Triton Error|LLVM ERROR|mlir::",
+    "FlashAttention": r"FlashAttention|flash-attention",
+    "CUDA runtime": r"CUDA error|cudaError",
+}
+_LONGEST_TRACEBACK = 50_000
+
+
+class Error(NamedTuple):
+    """`match` is in the log's text, and covers the error's line."""
+
+    match: re.Match[str]
+    is_exception: bool
+    is_consequence: bool
+
+
+def errors_in(log: Log) -> list[Error]:
+    found = []
+    for index, line in enumerate(log.lines):
+        exception = _EXCEPTION.search(line)
+        if start := exception or _NATIVE.search(line):
+            match = log.span(index, start.start())
+            # With the next line, in case a terminal folded the message.
+            message = " ".join(log.lines[index : index + 2]) if len(line) < 80 and _is_folded(log, index) else line
+            found.append(Error(match, bool(exception), bool(_CONSEQUENCE.search(message))))
+    return found
+
+
+def _is_folded(log: Log, index: int) -> bool:
+    return not any(_EXCEPTION.search(line) or _NATIVE.search(line) for line in log.lines[index + 1 : index + 2])
+
+
+def chain_start(log: Log, place: int) -> int:
+    """Where the first traceback starts, of those that Python chained to the exception at `place`."""
+    while (start := log.text.rfind(_TRACEBACK, 0, place)) >= 0:
+        place = start
+        if not _CHAINED.search(log.text, max(0, start - 100), start):
+            break
+    return place
+
+
+def frames_above(log: Log, place: int) -> list[re.Match[str]]:
+    """The frames of the traceback that ends at `place`, innermost last."""
+    earliest = max(0, place - _LONGEST_TRACEBACK)
+    frames = list(_FRAME.finditer(log.text, max(earliest, log.text.rfind(_TRACEBACK, earliest, place)), place))
+    if not frames:
+        return []
+    # If another exception lies between, the frames are its own.
+    between = log.lines[log.index_at(frames[-1].end() - 1) + 1 : log.index_at(place)]
+    if any(map(_EXCEPTION.search, between)):
+        return []
+    return [frame for frame in frames if not _CALL_THROUGH.search(_path(frame))] or frames
+
+
+def _path(frame: re.Match[str]) -> str:
+    return re.sub(r"\\+", "/", frame["path"] or frame["bare"])
+
+
+def layer_of_traceback(log: Log, place: int) -> str:
+    """A layer's name, or that of another installed package. It is empty for the user's own code."""
+    for frame in reversed(frames_above(log, place)):
+        path = _path(frame)
+        if package := _PACKAGE.search(path):
+            return LAYERS.get(package[1] or package[2], package[1])
+        # The standard library raises on behalf of its caller.
+        if not re.search(r"^<|/lib/python3[\d.]*/|/Lib/", path):
+            break
+    return ""
+
+
+def layer_of(log: Log, error: Error) -> str:
+    line = log.lines[log.index_at(error.match.start())]
+    native = next((layer for layer, words in _SIGNATURES.items() if re.search(words, line)), "")
+    raiser = layer_of_traceback(log, error.match.start()) if error.is_exception else ""
+    named = re.search(rf"(?<![\w-])({MODULE})[./\\]", line)
+    return native or raiser or (LAYERS[named[1]] if named else "")

@@ -1,0 +1,147 @@
+"""Failures of NCCL and of the network below it, as they appear in logs."""
+
+from __future__ import annotations
+
+from despina.doctor.findings import Fix
+from despina.doctor.logs.rules import Case, Cause, rule, rules_in
+
+
+@rule(
+    "nccl-invalid",
+    "NCCL",
+    r"Unrecognized (?:element|prefix) token \"[^\"]{0,80}\" when parsing",
+    r"All entries except the first must have a prefix",
+    r"no algorithm/protocol available for function",
+)
+def _nccl_algorithm(case: Case) -> Cause:
+    fix = Fix("Let NCCL choose", [case.pip.unset("NCCL_ALGO"), case.pip.unset("NCCL_PROTO")])
+    return Cause("NCCL_ALGO or NCCL_PROTO is misspelt, or leaves a collective with no algorithm", [fix])
+
+
+@rule(
+    "nccl-interface",
+    "NCCL",
+    r"Bootstrap : no socket interface found",
+    r"NET/Socket : (?:No usable listening|no) interface found",
+    r"Socket creation failed : Address family not supported",
+)
+def _nccl_interface(case: Case) -> Cause:
+    fix = Fix("Let NCCL choose, or name one that `ip -brief address` shows", [case.pip.unset("NCCL_SOCKET_IFNAME")])
+    network = Fix("A container needs a network, even on one node", ["docker run --network=host ..."])
+    return Cause("NCCL found no network interface; usually NCCL_SOCKET_IFNAME matches none", [fix, network])
+
+
+@rule("nccl-shared-memory", "NCCL", r"(?:creating shared memory segment|failed to extend) (?:/dev/shm/)?nccl")
+def _nccl_shared_memory(case: Case) -> Cause:
+    return Cause("/dev/shm is too small for NCCL", [Fix("Give the container more", ["docker run --shm-size=1g ..."])])
+
+
+@rule("nccl-duplicate-gpu", "NCCL", r"Duplicate GPU detected", r"Multiple [Rr]anks are using the same GPU")
+def _nccl_duplicate_gpu(case: Case) -> Cause:
+    fix = Fix(
+        "Call torch.cuda.set_device(LOCAL_RANK) first, and start one rank a GPU",
+        ["torchrun --nproc-per-node gpu YOUR_SCRIPT.py"],
+    )
+    return Cause("Two ranks use the same GPU", [fix])
+
+
+@rule(
+    "nccl-topology",
+    "NCCL",
+    r"Attribute \w+ of node \w+ not found",
+    r"XML (?:Parse(?: error)? :|Mismatch :|(?:Graph|Topology) has wrong version|Import Channel :)",
+    r"Could not open XML graph file",
+)
+def _nccl_topology(case: Case) -> Cause:
+    fix = Fix(
+        "Let NCCL detect it. Cloud images also set these in /etc/nccl.conf, or through a network plugin",
+        [case.pip.unset("NCCL_TOPO_FILE"), case.pip.unset("NCCL_GRAPH_FILE")],
+    )
+    return Cause("NCCL was given a topology file that is malformed, or is for another machine", [fix])
+
+
+@rule(
+    "nccl-nvls",
+    "NCCL",
+    r"nvls\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure(?!(?: \d+)? 'out of memory)",
+    r"Failed to bind NVLink SHARP",
+)
+def _nccl_nvls(case: Case) -> Cause:
+    why = "Usually the fabric manager was restarted while the GPUs were in use."
+    fixes = [Fix("Reboot the node"), Fix("Or do without it", [case.pip.export("NCCL_NVLS_ENABLE", "0")])]
+    return Cause("NCCL cannot set up NVLink SHARP, the reduction inside NVSwitch", fixes, why)
+
+
+@rule(
+    "nccl-locked-memory",
+    "NCCL",
+    r"Call to ibv_(?:reg_mr|create_(?:cq|qp))\w* failed(?! with error (?!Cannot allocate memory))",
+)
+def _nccl_locked_memory(case: Case) -> Cause:
+    why = "Usually the limit on locked memory is too low. What counts is `ulimit -l` inside the job."
+    fixes = [
+        Fix("Raise `memlock` in /etc/security/limits.conf, log in again, and lift the limit", ["ulimit -l unlimited"]),
+        Fix("In a container", ["docker run --ulimit memlock=-1 ..."]),
+    ]
+    return Cause("NCCL cannot pin memory for InfiniBand", fixes, why)
+
+
+@rule(
+    "nccl-infiniband",
+    "NCCL",
+    r"Call to ibv_modify_qp failed",
+    r"NET/IB ?: Got completion (?:from peer|with error)",
+    unless=("nccl-locked-memory",),
+)
+def _nccl_infiniband(case: Case) -> Cause:
+    why = "NCCL may have paired ports that are not cabled or routed to each other, or a peer may have died."
+    fixes = [
+        Fix("Test the ports with `ib_write_bw`, and name those that work", [case.pip.export("NCCL_IB_HCA", "PORTS")]),
+        Fix("Or use TCP, which is much slower", [case.pip.export("NCCL_IB_DISABLE", "1")]),
+    ]
+    return Cause("A transfer or a connection over InfiniBand or RoCE failed", fixes, why)
+
+
+@rule(
+    "nccl-unreachable",
+    "NCCL",
+    r"WARN (?:\w+ ?: )?(?:[Cc]onnect to \S+|Call to connect) (?:failed|returned)",
+    r"No interface found in the same subnet as remote address",
+    unless=("nccl-interface",),
+)
+def _nccl_unreachable(case: Case) -> Cause:
+    why = "NCCL chose an interface that the other nodes cannot reach, a firewall is between them, or that rank died."
+    fixes = [
+        Fix("Name the interface that joins the nodes", [case.pip.export("NCCL_SOCKET_IFNAME", "INTERFACE")]),
+        Fix(
+            "Allow every TCP port between them. A container needs the host's network", ["docker run --network=host ..."]
+        ),
+    ]
+    return Cause("A rank cannot connect to another", fixes, why)
+
+
+@rule(
+    "nccl-timeout",
+    "NCCL",
+    r"Watchdog caught collective operation timeout",
+    unless=("nccl-", "out-of-memory", "illegal-access"),
+)
+def _nccl_timeout(case: Case) -> Cause:
+    why = "Usually a rank never made the call: it died, was busy saving or loading, or took another branch."
+    fixes = [
+        Fix(
+            "Read the log of the rank that did not time out. If it was only slow, raise init_process_group's `timeout`"
+        ),
+        Fix(
+            "Have PyTorch check that the ranks make the same calls",
+            [case.pip.export("TORCH_DISTRIBUTED_DEBUG", "DETAIL")],
+        ),
+        Fix(
+            "If the very first collective hangs, see whether peer-to-peer copies are at fault",
+            [case.pip.export("NCCL_P2P_DISABLE", "1")],
+        ),
+    ]
+    return Cause("A collective waited for a rank until it timed out", fixes, why)
+
+
+RULES = rules_in(globals())

@@ -1,0 +1,95 @@
+"""Packages whose releases do not agree: one uses a name or an argument that the other does not have."""
+
+from __future__ import annotations
+
+import re
+
+from despina.doctor.findings import Fix
+from despina.doctor.logs.errors import LAYERS, MODULE
+from despina.doctor.logs.rules import Case, Cause, rule, rules_in
+
+_OWNER = rf"(?P<owner>(?!triton){MODULE})"
+_WRONG_CALL = (
+    r"(?:got an unexpected keyword argument '\w+'|got multiple values for argument"
+    r"|takes (?:no arguments|(?:from \d+ to )?\d+ positional arguments?)|missing \d+ required [\w-]+ argument"
+    r"|incompatible function arguments|expected at most \d+ argument)"
+)
+# How the functions and classes of a layer are named, for the errors that give no module.
+_NAMES = {
+    "FlashAttention": r"_?flash_attn|(?:varlen_)?[fb]wd$",
+    "PyTorch": r"torch\b",
+    "Triton": r"JITFunction|CompiledKernel|Autotuner|GridExecutor|ASTSource|KernelMetadata|AttrsDescriptor",
+}
+
+
+def _disagreement(case: Case, owner: str, fact: str) -> Cause:
+    """`owner` has the name, and is empty if the log does not tell."""
+    user = case.raiser if case.raiser != owner else ""
+    if owner:
+        title = f"{user or 'The code'} was written for another release of {owner}: {fact}"
+    else:
+        title = f"{user} and the code that it calls are of releases that do not agree: {fact}"
+    fixes = [
+        Fix(f"Install the release of {owner or 'each package'} that {user or 'the code'} asks for, or upgrade both"),
+        Fix("This lists the requirements that are not met", [case.pip.check()]),
+    ]
+    return Cause(title, fixes, code="triton-version" if owner == "Triton" else "", layer=owner or user)
+
+
+def _owner_of(name: str) -> str:
+    return next((layer for layer, pattern in _NAMES.items() if re.match(pattern, name)), "")
+
+
+@rule(
+    "version-mismatch",
+    "Python",
+    rf"cannot import name '(?P<name>\w+)' from '{_OWNER}[.']",
+    rf"ModuleNotFoundError: No module named '(?P<name>{_OWNER}\.[\w.]+)'",
+    rf"AttributeError: module '{_OWNER}(?:[._][\w.]+)?' has no attribute '(?P<name>\w+)'",
+    unless=("shadowed", "extension-", "system-too-old", "xformers-mismatch", "cuda-library-"),
+)
+def _name_missing(case: Case) -> Cause:
+    return _disagreement(case, LAYERS[case("owner")], f"there is no `{case('name')}`")
+
+
+@rule("version-mismatch", "Python", rf"(?:Type|Runtime)Error: (?P<name>[\w.:]{{1,100}})\(\):? {_WRONG_CALL}")
+def _call_differs(case: Case) -> Cause | None:
+    # Triton calls the functions that a kernel names, so there its own frames are the caller's.
+    owner = _owner_of(case("name")) or ("Triton" if case.raiser == "Triton" else "")
+    # In the user's own code it may as well be a slip, and PyTorch only passes calls on.
+    if not owner and case.raiser in ("", "PyTorch"):
+        return None
+    return _disagreement(case, owner, f"`{case('name')}` takes other arguments")
+
+
+@rule("version-mismatch", "Python", r"AttributeError: '(?P<kind>\w+)' object has no attribute '(?P<name>\w+)'")
+def _attribute_missing(case: Case) -> Cause | None:
+    owner = _owner_of(case("kind"))
+    return _disagreement(case, owner, f"`{case('kind')}` has no `{case('name')}`") if owner else None
+
+
+@rule(
+    "version-mismatch",
+    "FlashAttention",
+    r"Requires Flash-[Aa]ttention version (?P<wanted>[<>=\d., post]+?) but got (?P<have>[\w.+]*\w)",
+)
+def _outside_range(case: Case) -> Cause:
+    wanted = case("wanted").replace(" ", "")
+    fix = Fix("Install a release in that range", [case.pip.install("--no-build-isolation", f"flash-attn{wanted}")])
+    return Cause(f"FlashAttention is {case('have')}, where {wanted} is required", [fix])
+
+
+@rule("version-mismatch", "TransformerEngine", r"Transformer ?Engine package version mismatch")
+def _parts_differ(case: Case) -> Cause:
+    command = case.pip.install("--no-build-isolation", "--upgrade", "transformer-engine[pytorch]")
+    return Cause("TransformerEngine's packages are of different releases", [Fix("Install them together", [command])])
+
+
+@rule("version-mismatch", "vLLM", r"Attempted to assign .{1,200}? multimodal tokens to \d+ placeholders")
+def _placeholders_differ(case: Case) -> Cause:
+    why = "Usually transformers is of another release than this vLLM was tested with."
+    fix = Fix("Install a transformers of the same date as your vLLM, or upgrade both")
+    return Cause("The model and its processor disagree on the number of tokens in an image", [fix], why)
+
+
+RULES = rules_in(globals())
