@@ -2,7 +2,9 @@
 
 A search names a project and a situation, and never an error. Its case is the best-ranked thread about that project
 that quotes an error, establishes the cause, and repeats the thread or the message of no other case. If there is none,
-the next of ENDINGS is tried. The studied threads came from the other 40 searches, and from narrower ones.
+the next of ENDINGS is tried. The first ending filled 11 places, and the second none. For the other nine the project
+was described at more length, as in "PyTorch multi-GPU training NCCL", and in two a search for the rest of a thread
+led to another with the same error. The studied threads came from the other 40 searches, and from narrower ones.
 """
 
 import itertools
@@ -16,7 +18,7 @@ PROJECTS = {
     "flashattention": "flash_attn",
     "nccl": "NCCL",
 }
-ENDINGS = (": the cause, and the fix that worked", ", solved", ", root cause", ", workaround")
+ENDINGS = (": the cause, and the fix that worked", ", solved")
 SITUATIONS = {
     "import": "error on import",
     "build": "error when installing or building",
