@@ -20,6 +20,7 @@ ON_WINDOWS = (
     'Traceback (most recent call last):\n  File "D:\\venv\\Lib\\site-packages\\xformers\\__init__.py", line 57\n'
 )
 ON_MACOS = ON_LINUX.replace("/v/", "/Users/me/v/")
+TRITON = ON_LINUX.replace("xformers", "triton")
 NO_TRITON = "ModuleNotFoundError: No module named 'triton'"
 GCC = "subprocess.CalledProcessError: Command '['/usr/bin/gcc', '/tmp/t/cuda_utils.c', '-I/usr/include/python3.12']'"
 SHARED = (
@@ -140,17 +141,49 @@ CASES = [
     ("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling", "cublas-refused", "E5M2"),
     ("ValueError: arange's arguments must be of type tl.constexpr", "invalid-kernel", "compile time"),
     ("ValueError: numel (2097152) exceeds triton maximum tensor numel (1048576)", "invalid-kernel", "larger"),
+    ("NameError(\"Cannot access global variable EPS from within @jit'ed function.", "invalid-kernel", "`EPS`"),
+    ("ValueError: Did you forget to add @triton.jit ? (`_semantic` argument", "invalid-kernel", "plain Python"),
+    ("AssertionError('Loop-carried variable acc has initial type fp32 but is", "invalid-kernel", "`acc`"),
+    (TRITON + "TypeError: dynamic_func() missing 1 required positional argument: 'N'", "invalid-kernel", "launch"),
+    (TRITON + "TypeError: histogram() got an unexpected keyword argument 'mask'", "triton-version", "`histogram`"),
+    ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "gpu-fault", "xid"),
+    ("RuntimeError: CUDA error: invalid device ordinal", "too-few-gpus", "from 0"),
+    (
+        "NCCL WARN Cuda failure 710 'device-side assert triggered'\nNCCL error: unhandled cuda error",
+        "device-assert",
+        "label",
+    ),
+    ("to start a new process before the current process has finished its bootstrapping", "main-unguarded", "__main__"),
+    ("RuntimeError: Distributed package doesn't have NCCL built in", "nccl-absent", "gloo"),
+    (
+        "The server socket has failed to listen on any local network address. (errno: 98 - Address already in use).",
+        "port-in-use",
+        "--master-port",
+    ),
+    ("RuntimeError: invalid dtype for bias - should match query's dtype", "unsupported-dtype", "one type"),
+    (
+        "fused_attn.cu:227 in function operator(): cuDNN Error: No execution plans built",
+        "no-attention-kernel",
+        "NVTE_FUSED_ATTN=0",
+    ),
+    (
+        "ValueError: User-specified max_model_len (9000) is greater than the derived max_model_len (n_positions=8192",
+        "context-too-long",
+        "len 8192",
+    ),
 ]
 
 
 def threads(name):
     """Each record is a source, a cause, the expected code and words, and then the log."""
     text = (pathlib.Path(__file__).parent / "threads" / f"{name}.txt").read_text(encoding="utf-8")
-    records = re.findall(r"source: \S+\ncause: .+\nexpect: ([a-z-]+), (.+)\n((?s:.+?))(?=\nsource: |\Z)", text)
+    records = re.findall(
+        r"source: \S+\ncause: .+\n(?:first score: .+\n)?expect: ([a-z-]+), (.+)\n((?s:.+?))(?=\nsource: |\Z)", text
+    )
     return [(log, code, words) for code, words, log in records]
 
 
-CASES += threads("studied")
+CASES += threads("studied") + threads("held_out")
 
 
 def prefixed(prefix):
@@ -177,6 +210,14 @@ SHAPES = {
     "torchrun": lambda text: prefixed("[default1]:[rank1]: ")(folded(text)),
     "inductor": lambda text: prefixed("[rank0]:E0906 23:28:45.123000 77 torch/_inductor/x.py:12] ")(folded(text)),
     "compose": lambda text: prefixed("vllm-1  | 2026-01-02T03:04:05.678Z ")(folded(text)),
+    "docker build": lambda text: prefixed("#9 820.9 ")(folded(text)),
+    "journalctl": lambda text: prefixed("Aug 17 18:42:18 node vllm[8052]: (APIServer pid=8052) ")(folded(text)),
+    "logging": lambda text: prefixed("2026-01-02 03:04:05,678 - app.run - ERROR - ")(folded(text)),
+    "containerd": lambda text: prefixed("2026-01-02T03:04:05.678+01:00 stderr F ")(folded(text)),
+    "powershell 5": lambda text: f"python : {text}".encode("utf-16"),
+    "appended": lambda text: b"start\r\n" + f"\x1b[31m{text}".encode("utf-16-le"),
+    "rotated": lambda text: bytes(4096) + text.encode(),
+    "carriage returns": lambda text: text.replace("\n", "\r").encode(),
     "quoted": lambda text: prefixed("> ")(folded(text)),
     "progress": lambda text: f"10%|█\r20%|██\r{text}".encode(),
 }
@@ -217,6 +258,12 @@ def test_causes_are_given_once_lowest_layer_first_with_their_lines():
         "ModuleNotFoundError: No module named 'tritonclient'",
         "ImportError: cannot import name 'routing' from 'triton_kernels'",
         CONFLICT.replace("triton", "numpy"),
+        "ninja 1.11.1\nstep 40 loss 2.1\nKilled",
+        "-- Could NOT find CUDNN (missing: CUDNN_LIBRARY_PATH)\n-- Configuring done",
+        "AttributeError: module 'torch_npu' has no attribute 'x'",
+        "  File \"train.py\", line 3, in <module>\nTypeError: step() got an unexpected keyword argument 'lr'",
+        "ValueError: too many values to unpack (expected 2)",
+        "Error in inspecting model architecture 'A'\nModel architectures ['A'] are not supported for now.",
         "Collecting triton==3.4.0 (from torch)\nNCCL INFO Init COMPLETE",
     ],
 )
@@ -227,6 +274,62 @@ def test_what_only_looks_like_a_known_failure(text):
 def test_an_unknown_error_is_quoted_and_not_guessed_at(doctor):
     report = doctor("--log", input="Traceback (most recent call last):\n[rank3]: KeyError: 'weight'\nbye\n")
     assert not report["broken"] and report.evidence("unknown") == "line 2: KeyError: 'weight'"
+
+
+def traceback(*files, error="KeyError: 'weight'"):
+    frames = "".join(f'  File "{file}", line 7, in call\n    call()\n' for file in ("train.py", *files))
+    return f"Traceback (most recent call last):\n{frames}{error}\n"
+
+
+SITE = "/opt/envs/vllm/lib/python3.12/site-packages"
+
+
+@pytest.mark.parametrize(
+    ("text", "layer"),
+    [
+        (traceback(), ""),
+        (traceback(f"{SITE}/vllm/ops/triton/decode.py"), "vLLM"),
+        (traceback(f"{SITE}/peft/tuners.py"), "peft"),
+        (traceback(f"{SITE}/flash_attn/interface.py", f"{SITE}/torch/_ops.py"), "FlashAttention"),
+        (traceback(f"{SITE}/triton/knobs.py", "/opt/envs/vllm/lib/python3.12/os.py"), "Triton"),
+        (traceback(f"{SITE}/vllm/engine.py", "/project/model.py"), ""),
+        (traceback("C:\\env\\Lib\\site-packages\\xformers\\ops.py"), "xFormers"),
+        (traceback("/src/TransformerEngine/transformer_engine/pytorch/base.py"), "TransformerEngine"),
+        (traceback(f"{SITE}/torch/linear.py", error="RuntimeError: CUBLAS_STATUS_EXECUTION_FAILED"), "cuBLAS"),
+        (f"File {SITE}/sglang/server.py:12, in launch(x)\nKeyError: 'weight'", "SGLang"),
+        ("node:1:1 [0] init.cc:9 NCCL WARN Something new", "NCCL"),
+    ],
+)
+def test_an_unknown_error_has_the_layer_that_raised_it_however_it_is_pasted(text, layer):
+    for name, shape in {"clean": str.encode, **SHAPES}.items():
+        (finding,) = explain(shape(text), "log").findings
+        assert (finding.code, finding.severity, finding.layer) == ("unknown", "warning", layer), name
+        assert layer in finding.title
+
+
+def test_the_error_is_quoted_and_not_the_launchers_report_of_it():
+    worker = traceback(f"{SITE}/flashinfer/decode.py")
+    launcher = traceback(f"{SITE}/vllm/utils.py", error="RuntimeError: Engine core initialization failed.")
+    (finding,) = explain((worker + launcher).encode(), "log").findings
+    assert finding.layer == "FlashInfer" and finding.evidence[0] == "line 6: KeyError: 'weight'"
+    assert "flashinfer/decode.py" in finding.evidence[1]
+    (finding,) = explain(launcher.encode(), "log").findings
+    assert "not in this log" in finding.explanation
+
+
+def test_a_known_warning_does_not_hide_an_unknown_error_below_it():
+    warning = NO_MATCH + ON_LINUX + NO_TRITON + "\n"
+    found = explain((warning + traceback()).encode(), "log").findings
+    assert [finding.code for finding in found] == ["triton-absent", "unknown"]
+    chained = warning + "The above exception was the direct cause of the following exception:\n" + traceback()
+    assert [finding.code for finding in explain(chained.encode(), "log").findings] == ["triton-absent"]
+
+
+def test_the_manual_gives_the_recorded_first_score():
+    root = pathlib.Path(__file__).parent
+    scores = re.findall(r"first score: (\w+)", (root / "threads/held_out.txt").read_text())
+    assert (len(threads("studied")), len(threads("held_out")), len(scores)) == (40, 20, 20)
+    assert f"named the cause of {scores.count('named')} of the 20" in (root.parents[1] / "docs/doctor.md").read_text()
 
 
 def test_noise_and_long_lines_take_linear_time():

@@ -8,12 +8,17 @@ from despina.doctor.hardware import release_of
 from despina.doctor.logs.rules import Case, Cause, rule, rules_in
 
 _IN_SETUP = r"Getting requirements to build|get_requires_for_build|build_meta\.py|Preparing metadata|setup\.py egg_info"
-_COMPILING = r"\bninja\b|\bnvcc\b|Building wheel|\bcicc\b"
+_COMPILING = r"ninja: build stopped|Building wheel|\bcicc\b|cc1plus|nvcc error|Error compiling objects"
 
 
 def _header(names: str) -> str:
     """As GCC, Clang and MSVC report that it is missing."""
     return rf"(?:fatal error: '?|Cannot open include file: ')(?P<file>{names})(?:'?: No such file|' file not found)"
+
+
+def _is_optional(case: Case) -> bool:
+    """CMake also reports what it looked for and can do without."""
+    return case.match[0].startswith("Could NOT find") and not case.log.search("CMake Error")
 
 
 def _toolkit_first(case: Case, release: str) -> Fix:
@@ -57,7 +62,9 @@ def _submodules_missing(case: Case) -> Cause:
     r"cannot find -l(?P<library>cudnn|nccl)\b",
     unless=("submodules-missing",),
 )
-def _headers_missing(case: Case) -> Cause:
+def _headers_missing(case: Case) -> Cause | None:
+    if _is_optional(case):
+        return None
     library = case("library").lower()
     layer, variable = ("cuDNN", "CUDNN_PATH") if library == "cudnn" else ("NCCL", "NCCL_HOME")
     commands = [case.pip.export(variable, "FOLDER"), f'export CPATH="${variable}/include:$CPATH"']
@@ -79,7 +86,9 @@ def _headers_missing(case: Case) -> Cause:
         r"cuda(?:_\w+)?\.h|cublas\w*\.h|cusparse\.h|cusolver\w*\.h|nvrtc\.h|nv/target|(?:crt|thrust|nvtx3)/[\w/.]+"
     ),
 )
-def _toolkit_missing(case: Case) -> Cause:
+def _toolkit_missing(case: Case) -> Cause | None:
+    if _is_optional(case):
+        return None
     why = "The driver, PyTorch's wheels and `runtime` container images come without it. `devel` images have it."
     title = "The build finds no complete CUDA toolkit"
     return Cause(title, [_toolkit_first(case, "of PyTorch's release")], why)
@@ -118,6 +127,13 @@ def _compiler_version(case: Case) -> Cause:
         [case.pip.export("CC", "COMPILER"), case.pip.export("CXX", "COMPILER")],
     )
     return Cause("The C++ compiler is too old or too new for this build", [fix])
+
+
+@rule("llvm-mismatch", "Triton", r'dependency target "(?:MLIR|LLVM)\w+" of target "[\w.]*Triton\w*" does not exist')
+def _llvm_mismatch(case: Case) -> Cause:
+    why = "LLVM has no stable interface, so each commit of Triton names the one commit of LLVM that it builds with."
+    fix = Fix("Build that commit, or let Triton download it", [case.pip.unset("LLVM_SYSPATH")])
+    return Cause("Triton is being built against another LLVM than its own", [fix], why)
 
 
 @rule("build-killed", "C compiler", r"\bKilled\b", r"died due to signal 9", r"cc1plus: out of memory")

@@ -1,4 +1,4 @@
-"""Calls that a sound installation refuses: tensors of the wrong type, shape or device, and invalid kernels."""
+"""Calls that a sound installation refuses: tensors of the wrong type, shape or device."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from despina.doctor.findings import Fix
 from despina.doctor.logs.rules import Case, Cause, rule, rules_in
 
 _REASON = (
-    r"Disabling \w+(?: \d)? (?:as|for|due)|dtype=torch\.\w+ \(supported|device=\w+ \(supported|attn_bias type is"
+    r"Disabling \w+(?: \d)? (?:as|for|due)|dtype=torch\.\w+ \(supported|attn_bias type is"
     r"|unsupported embed per head|max\(query\.shape"
 )
 
@@ -20,6 +20,7 @@ _REASON = (
     r"Pointer argument (?:\(at \d+\) )?cannot be accessed from (?P<layer>Triton)",
     r"RuntimeError: \w+ must be on CUDA",
     r"Expected all tensors to be on the same device",
+    r"device=cpu \(supported: \{'cuda'\}\)",
 )
 def _wrong_device(case: Case) -> Cause:
     fixes = [
@@ -40,6 +41,18 @@ def _attention_dtype(case: Case) -> Cause:
     why = "A norm, a rotary embedding or an adapter that computes in float32 can change the type on the way."
     fix = Fix("Load the model in bfloat16 or float16, or cast q, k and v just before the call")
     return Cause("FlashAttention needs q, k and v all in float16 or all in bfloat16", [fix], why)
+
+
+@rule(
+    "unsupported-dtype",
+    "PyTorch",
+    r"Query/Key/Value should (?:either )?all have the same dtype",
+    r"invalid dtype for bias - should match query's dtype",
+)
+def _mixed_dtypes(case: Case) -> Cause:
+    why = "Under autocast, a norm gives float32 and a linear layer does not."
+    fix = Fix("Cast q, k, v and the bias to one type just before the call")
+    return Cause("Attention was given tensors of different types", [fix], why, layer=case.raiser)
 
 
 @rule(
@@ -70,7 +83,7 @@ def _head_too_wide(case: Case) -> Cause:
     "PyTorch",
     r"No dot product attention (?:backend is available|support) for the provided inputs",
     r"No operator found for `(?P<xformers>memory_efficient_attention)",
-    unless=("xformers-mismatch", "gpu-too-old", "device-gate"),
+    unless=("xformers-mismatch", "gpu-too-old", "device-gate", "wrong-device"),
 )
 def _no_attention_kernel(case: Case) -> Cause:
     reasons = [case.log.quote(match) for match in itertools.islice(re.finditer(_REASON, case.log.text), 4)]
@@ -90,6 +103,15 @@ def _no_attention_kernel(case: Case) -> Cause:
     return Cause(title, fixes, "", reasons, layer=layer)
 
 
+@rule("no-attention-kernel", "cuDNN", r"fused_attn\S{0,100} in function .{0,80}?No (?:valid )?execution plans built")
+def _no_cudnn_plan(case: Case) -> Cause:
+    fixes = [
+        Fix("Have TransformerEngine use FlashAttention or its own", [case.pip.export("NVTE_FUSED_ATTN", "0")]),
+        Fix("Or upgrade TransformerEngine and cuDNN"),
+    ]
+    return Cause("cuDNN could not build an attention kernel for this call", fixes)
+
+
 @rule(
     "cublas-refused",
     "cuBLAS",
@@ -104,33 +126,6 @@ def _cublas_refused(case: Case) -> Cause:
         Fix("On a new GPU, a newer cuBLAS may have the kernel", [case.pip.install("--upgrade", "torch")]),
     ]
     return Cause("cuBLAS has no kernel for these types, sizes and layouts on this GPU", fixes, why)
-
-
-@rule("invalid-kernel", "Triton", r"(?:arange's range|Shape element \d+) must be a power of 2")
-def _not_power_of_two(case: Case) -> Cause:
-    fixes = [
-        Fix("Round the size up with triton.next_power_of_2, and mask the rest"),
-        Fix("If a library's kernel takes it from the model, upgrade the library or choose another back end"),
-    ]
-    return Cause("A kernel makes a block whose size is not a power of two", fixes)
-
-
-@rule(
-    "invalid-kernel",
-    "Triton",
-    r"arange's arguments must be of type tl\.constexpr",
-    r"Shape element \d+ must have type `constexpr",
-)
-def _not_constant(case: Case) -> Cause:
-    fix = Fix("Annotate the parameter, and every variable that the size passes through, with tl.constexpr")
-    return Cause("A kernel makes a block whose size is not known at compile time", [fix])
-
-
-@rule("invalid-kernel", "Triton", r"exceeds triton maximum tensor numel", r"Input shapes should have M >=")
-def _block_size(case: Case) -> Cause:
-    if "numel" in case.match[0]:
-        return Cause("A kernel makes a block larger than Triton allows", [Fix("Loop over smaller blocks")])
-    return Cause("The blocks of a dot are smaller than Triton allows", [Fix("Pad them to 16, and mask the rest")])
 
 
 RULES = rules_in(globals())

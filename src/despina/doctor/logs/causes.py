@@ -6,19 +6,29 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from despina.doctor.findings import Finding, Fix, Report, counted
-from despina.doctor.logs import building, calls, errors, installation, kernels, nccl, serving, system, versions
+from despina.doctor.findings import Finding, Report, counted
+from despina.doctor.logs import (
+    building,
+    calls,
+    errors,
+    installation,
+    kernels,
+    language,
+    nccl,
+    serving,
+    system,
+    versions,
+)
 from despina.doctor.logs.rules import Case, Cause, Rule
 from despina.doctor.logs.text import Log, decode
 from despina.doctor.remedies import EXAMINE, Pip
 
 # Lower layers come first, because their faults cause those above.
-RULES = tuple(
-    rule
-    for module in (system, building, installation, versions, kernels, nccl, calls, serving)
-    for rule in module.RULES
-)
+_SUBJECTS = (system, building, installation, versions, kernels, nccl, language, calls, serving)
+RULES = tuple(rule for subject in _SUBJECTS for rule in subject.RULES)
 _MATCHES_TRIED = 20
+# The second half of a folded message can look like an exception, so a match may start this many characters earlier.
+_FOLDED_BEFORE = 400
 
 
 def causes(log: Log, pip: Pip | None = None) -> list[Finding]:
@@ -55,9 +65,10 @@ def _unexplained(log: Log, has_causes: bool) -> list[errors.Error]:
     if not exceptions:
         return []
     # A known warning near the top must not hide an unrelated exception at the bottom.
-    ending = Log(log.text[errors.chain_start(log, exceptions[-1].match.start()) :])
-    is_known = any(ending.search(pattern) for rule in RULES for pattern in rule.patterns)
-    return [] if is_known else exceptions[-1:]
+    start = errors.chain_start(log, exceptions[-1].match.start())
+    patterns = (re.compile(pattern) for rule in RULES for pattern in rule.patterns)
+    matches = (match for pattern in patterns for match in pattern.finditer(log.text, max(0, start - _FOLDED_BEFORE)))
+    return [] if any(match.end() > start for match in matches) else exceptions[-1:]
 
 
 def _unknown(log: Log, unexplained: list[errors.Error]) -> Finding:
@@ -67,10 +78,7 @@ def _unknown(log: Log, unexplained: list[errors.Error]) -> Finding:
     evidence = [log.quote(match) for match in (last.match, *frames[-1:], *(error.match for error in unexplained[:-1]))]
     title = f"{layer} raised an error that the doctor does not know" if layer else "The doctor does not know this error"
     why = "It only reports another failure, which is not in this log." if last.is_consequence else ""
-    fixes = [EXAMINE]
-    if layer == "NCCL":
-        fixes.insert(0, Fix("Have NCCL give its reason", [Pip(system=log.system).export("NCCL_DEBUG", "INFO")]))
-    return Finding("unknown", "warning", layer, title, evidence, fixes, why)
+    return Finding("unknown", "warning", layer, title, evidence, [EXAMINE], why)
 
 
 def explain(data: bytes, name: str) -> Report:

@@ -17,9 +17,9 @@ LAYERS = {
     "transformers": "transformers",
     "vllm": "vLLM",
     "sglang": "SGLang",
-    "despina": "Despina",
 }
 MODULE = f"(?:{'|'.join(LAYERS)})"
+_RAISERS = {**LAYERS, "despina": "Despina"}
 
 _EXCEPTION = re.compile(
     r"(?<![\w.'\"`(])(?:\w+\.)*[A-Z]\w*(?:Error|Exception): \S"  # anywhere, so that an unknown prefix does no harm
@@ -28,7 +28,8 @@ _EXCEPTION = re.compile(
 )
 # What compilers, C++ libraries and shells print.
 _NATIVE = re.compile(
-    r"NCCL WARN|NCCL failure|\b(?:fatal error|error|fatal) ?: \S|CUDA error|LLVM ERROR|CMake Error|^ERROR: "
+    r"NCCL WARN|NCCL failure|\b(?:fatal error|error|fatal) ?: \S|CUDA error|LLVM ERROR|CMake Error"
+    r"|^(?:ERROR:|Error) |double free or corruption|(?:free|malloc)\(\): |^StopIteration$"
     r"|Assertion .{1,300} failed|what\(\): |Segmentation fault|Bus error|Illegal instruction|Aborted \(core|\bKilled$"
 )
 # These only report that something else failed: a child, a compiler or another rank.
@@ -38,13 +39,16 @@ _CONSEQUENCE = re.compile(
     r"|KeyboardInterrupt|SystemExit|BrokenPipeError|Connection (?:reset|closed) by|BackendCompilerFailed"
     r"|Error (?:compiling objects|building extension|when running CMake)|subprocess-exited-with-error"
     r"|Failed (?:building|to build)|failed to be inspected|Internal Triton PTX codegen error|PassManager::run failed"
-    r"|NCCL error|nccl[A-Z]\w+Error|DistBackendError|No operator found for"
+    r"|NCCL [Ee]rror|nccl[A-Z]\w+Error|DistBackendError|No operator found for"
 )
-# Python's form of a frame, then IPython's.
-_FRAME = re.compile(r'File "(?P<path>[^"]{1,400})", line \d+|File (?P<bare>[^\s"]{1,400}):\d+, in ')
+# Python's form of a frame, then that of IPython, pytest and Rich.
+_FRAME = re.compile(r'File "(?P<path>[^"]{1,400})", line \d+|(?:File )?(?<!\S)(?P<bare>[^\s"]{1,400}\.py):\d+[,:]? in ')
 _TRACEBACK = "Traceback (most recent call last)"
 _CHAINED = re.compile(r"The above exception was the direct cause|During handling of the above exception")
-_PACKAGE = re.compile(rf"-packages/(\w+)|.*/({MODULE})/(?!.*-packages/)")
+_INSTALLED = re.compile(r"-packages/(\w+)")
+_STANDARD_LIBRARY = re.compile(r"^<|/lib/python3[\d.]*/|/Lib/")
+# In a checkout, the innermost folder of a known name.
+_CHECKED_OUT = re.compile(rf".*/({'|'.join(_RAISERS)})/")
 # Every call of a model passes through these, so they say nothing of who raised.
 _CALL_THROUGH = re.compile(r"/torch/(?:_ops|nn/modules/module|autograd/function|utils/_contextlib|_library/\w+)\.py")
 # A library in C++ has no frames, and is known by its words.
@@ -53,7 +57,7 @@ _SIGNATURES = {
     "cuBLAS": r"(?i:cublas)",
     "cuDNN": r"(?i:cudnn)",
     "Assembler": r"\bptxas\b",
-    "Triton": r"Triton Error|LLVM ERROR|mlir::",
+    "Triton": r"Triton Error|LLVM ERROR|mlir::|triton::",
     "FlashAttention": r"FlashAttention|flash-attention",
     "CUDA runtime": r"CUDA error|cudaError",
 }
@@ -114,15 +118,16 @@ def layer_of_traceback(log: Log, place: int) -> str:
     """A layer's name, or that of another installed package. It is empty for the user's own code."""
     for frame in reversed(frames_above(log, place)):
         path = _path(frame)
-        if package := _PACKAGE.search(path):
-            return LAYERS.get(package[1] or package[2], package[1])
+        package = _INSTALLED.search(path)
         # The standard library raises on behalf of its caller.
-        if not re.search(r"^<|/lib/python3[\d.]*/|/Lib/", path):
-            break
+        if package or not _STANDARD_LIBRARY.search(path):
+            package = package or _CHECKED_OUT.match(path)
+            return _RAISERS.get(package[1], package[1]) if package else ""
     return ""
 
 
 def layer_of(log: Log, error: Error) -> str:
+    """By its words if a native library raised it, else by its traceback, else by a module that it names."""
     line = log.lines[log.index_at(error.match.start())]
     native = next((layer for layer, words in _SIGNATURES.items() if re.search(words, line)), "")
     raiser = layer_of_traceback(log, error.match.start()) if error.is_exception else ""

@@ -204,6 +204,7 @@ def _shadowed(case: Case) -> Cause:
     "Python",
     rf"No module named ['\"](?P<module>{_EXTENSION})['\"]",
     r"Could not find shared object file for Transformer Engine",
+    r"transformer_engine.pytorch.__init__\.py\", line \d+, in _load_library .{0,120}StopIteration",
     unless=("extension-mismatch", "system-too-old", "shadowed", "cuda-library-"),
 )
 def _extension_missing(case: Case) -> Cause:
@@ -227,6 +228,17 @@ def _package_absent(case: Case) -> Cause:
     if module == "flash_attn":
         fixes.append(Fix('Or do without it. In transformers, pass attn_implementation="sdpa"'))
     return Cause(f"{LAYERS[module]} is not installed", fixes, layer=LAYERS[module])
+
+
+@rule(
+    "import-fails",
+    "TransformerEngine",
+    r"module 'transformer_engine' has no attribute 'pytorch'",
+    unless=("extension-", "cuda-library-"),
+)
+def _import_error_hidden(case: Case) -> Cause:
+    fix = Fix("Import it by its name, to see the error", ['python -c "import transformer_engine.pytorch"'])
+    return Cause("TransformerEngine's PyTorch part failed to import, and the package hid the error", [fix, EXAMINE])
 
 
 @rule("transformer-engine-empty", "TransformerEngine", r"Found empty `transformer-engine` meta package")

@@ -173,6 +173,8 @@ def _illegal_instruction(case: Case) -> Cause:
     r"is an SM\d+ GPU, and Despina needs SM80",
     r"but your GPU has capability \([0-7], \d\) \(too old\)",
     r"'tt\.fp_to_fp' op operand #0 must be floating-point",
+    r"Unexpected MMA layout version found",
+    r"Expected is_sm\w+(?: \|\| is_sm\w+)* to be true",
     unless=("xformers-mismatch",),
 )
 def _gpu_too_old(case: Case) -> Cause:
@@ -298,10 +300,18 @@ def _illegal_access(case: Case) -> Cause:
     return Cause("A kernel read or wrote outside its tensors", fixes, why)
 
 
+@rule("device-assert", "GPU", r"device-side assert triggered")
+def _device_assert(case: Case) -> Cause:
+    why = "Usually a token, a label or a position is beyond the table that it indexes. Every later call fails too."
+    fixes = [_find_the_kernel(case), Fix("Or run the same input on the CPU, where the error names the index")]
+    return Cause("An assertion failed inside a kernel", fixes, why, case.log.quotes(r"Assertion `"))
+
+
 @rule(
     "compiler-crash",
     "Triton",
     r"PassManager::run failed",
+    r"(?:mlir|triton)::.{0,600}?Assertion [`'\"].{0,300}? failed",
     unless=("gpu-too-old", "triton-version", "unsupported-instruction"),
 )
 def _pass_failed(case: Case) -> Cause:

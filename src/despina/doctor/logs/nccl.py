@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from despina.doctor.findings import Fix
 from despina.doctor.logs.rules import Case, Cause, rule, rules_in
+from despina.doctor.remedies import EXAMINE
 
 
 @rule(
@@ -120,11 +121,24 @@ def _nccl_unreachable(case: Case) -> Cause:
     return Cause("A rank cannot connect to another", fixes, why)
 
 
+@rule("nccl-absent", "NCCL", r"Distributed package doesn't have NCCL built in")
+def _nccl_absent(case: Case) -> Cause:
+    fix = Fix('Pass backend="gloo" to init_process_group, or use a CUDA build of PyTorch on Linux')
+    return Cause("This PyTorch has no NCCL, as on Windows, on macOS and in CPU-only builds", [fix])
+
+
+@rule("port-in-use", "PyTorch", r"server socket has failed to (?:listen|bind).{0,300}?(?i:address already in use)")
+def _port_in_use(case: Case) -> Cause:
+    fix = Fix("Stop that job, or choose another port", ["torchrun --master-port PORT YOUR_SCRIPT.py"])
+    return Cause("Another job holds the port at which the ranks meet", [fix])
+
+
 @rule(
     "nccl-timeout",
     "NCCL",
     r"Watchdog caught collective operation timeout",
-    unless=("nccl-", "out-of-memory", "illegal-access"),
+    r"retrieving ncclUniqueId from .{0,120}?got error: (?:Socket Timeout|wait timeout)",
+    unless=("nccl-", "out-of-memory", "illegal-access", "device-assert", "gpu-fault"),
 )
 def _nccl_timeout(case: Case) -> Cause:
     why = "Usually a rank never made the call: it died, was busy saving or loading, or took another branch."
@@ -142,6 +156,29 @@ def _nccl_timeout(case: Case) -> Cause:
         ),
     ]
     return Cause("A collective waited for a rank until it timed out", fixes, why)
+
+
+@rule(
+    "nccl-failed",
+    "NCCL",
+    r"NCCL[ _](?i:error|failure)\b.{0,200}?(?P<status>unhandled system|unhandled cuda|internal) error",
+    r"NCCL[ _](?i:error|failure)\b.{0,200}?invalid usage",
+    unless=("nccl-", "out-of-memory", "illegal-access", "device-assert", "gpu-fault", "driver-", "no-kernel-image"),
+)
+def _status_only(case: Case) -> Cause:
+    reason = Fix("Have NCCL give its reason, and show the doctor that log", [case.pip.export("NCCL_DEBUG", "WARN")])
+    upgrade = Fix("Upgrade PyTorch, and NCCL with it", [case.pip.install("--upgrade", "torch")])
+    container = Fix("In a container", ["docker run --shm-size=1g --network=host ..."])
+    title, usually, fixes = {
+        "unhandled system": ("A system call failed", "too little /dev/shm, or the wrong interface", [container]),
+        "unhandled cuda": ("A CUDA call failed", "full memory, an earlier kernel, or an old NCCL or driver", [upgrade]),
+        "internal": ("A check failed", "the wrong interface, or a bug in that release", [upgrade]),
+        "": ("A call was refused", "two ranks on one GPU, or a wrong NCCL_ variable", [EXAMINE]),
+    }[case("status")]
+    evidence = case.log.quotes(r"Last error: \S+", r"NCCL WARN")
+    return Cause(
+        f"{title} inside NCCL", [reason, *fixes], f"The status does not say why. Usually: {usually}.", evidence
+    )
 
 
 RULES = rules_in(globals())

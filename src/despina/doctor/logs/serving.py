@@ -72,4 +72,31 @@ def _model_unknown(case: Case) -> Cause | None:
     return Cause(f"This {layer} does not know the model `{case('name')}`", fixes, layer=layer)
 
 
+@rule(
+    "context-too-long",
+    "vLLM",
+    # Where the user has allowed it, vLLM prints the same words as a warning.
+    r"[Ee]rror[:,] User-specified max_model_len \(\d+\) is greater than the derived max_model_len "
+    r"\((?:\w+=)?(?P<most>\d+)",
+)
+def _context_too_long(case: Case) -> Cause:
+    fixes = [
+        Fix("Stay within it", [f"vllm serve MODEL --max-model-len {case('most')}"]),
+        Fix("Or configure the RoPE scaling that the model's authors give for longer contexts"),
+    ]
+    return Cause(f"The context that was asked for is longer than the model's {case('most')} tokens", fixes)
+
+
+@rule(
+    "started-twice",
+    "vLLM",
+    r"(?:data|model) parallel group is already initialized",
+    r"trying to initialize the default (?P<torch>process) group twice",
+)
+def _started_twice(case: Case) -> Cause:
+    fix = Fix("Give each model a process of its own. In a notebook, restart the kernel before running the cell again")
+    title = "A second engine or process group was started in one process"
+    return Cause(title, [fix], layer="PyTorch" if case("torch") else case.raiser)
+
+
 RULES = rules_in(globals())

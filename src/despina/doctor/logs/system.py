@@ -35,6 +35,18 @@ def _driver_fault(case: Case) -> Cause:
 
 
 @rule(
+    "gpu-fault",
+    "GPU",
+    r"uncorrectable (?:ECC|NVLink) error",
+    r"GPU has fallen off the bus|GPU is lost|GPU requires reset",
+)
+def _gpu_fault(case: Case) -> Cause:
+    commands = ["sudo dmesg | grep -i xid", "nvidia-smi -q -d ECC"]
+    fix = Fix("See which GPU it is, and reboot. If it returns, take that GPU out of service", commands)
+    return Cause("A GPU reported a fault of its hardware", [fix])
+
+
+@rule(
     "driver-too-old",
     "Driver",
     r"NVIDIA driver on your system is too old(?: \(found version (?P<found>\d+)\))?",
@@ -87,6 +99,19 @@ def _no_gpu(case: Case) -> Cause:
 
 
 @rule(
+    "too-few-gpus",
+    "GPU",
+    r"invalid device ordinal",
+    r"number of required \w+s exceeds the total number of available",
+    unless=("no-gpu",),
+)
+def _too_few_gpus(case: Case) -> Cause:
+    why = "Whatever CUDA_VISIBLE_DEVICES lists, a process numbers its GPUs from 0."
+    fix = Fix("Start no more ranks on a node than it shows GPUs", ["nvidia-smi -L", "echo $CUDA_VISIBLE_DEVICES"])
+    return Cause("The program asks for a GPU beyond those that it can see", [fix], why)
+
+
+@rule(
     "no-c-compiler",
     "C compiler",
     r"Failed to find C compiler",
@@ -109,7 +134,9 @@ def _no_python_headers(case: Case) -> Cause:
     fix = remedies.python_headers(case.log.value(r"/python(3\.\d+)"))
     if case.pip.system == "Windows":
         fix = Fix("An embedded Python has none: copy `include` and `libs` from a full Python of the same version")
-    return Cause("Python's C headers are missing, which Triton needs to build its launcher", [fix, WITHOUT_TRITON])
+    fixes = [fix] if case.log.search(r"torch.include|Building wheel") else [fix, WITHOUT_TRITON]
+    why = "Extensions need them, and so does the launcher that Triton builds."
+    return Cause("Python's C headers are missing", fixes, why)
 
 
 @rule("libcuda-not-linked", "C compiler", r"cannot find -l:?(?:lib)?cuda\b", r"libcuda\.so cannot found")
@@ -163,6 +190,12 @@ def _cuda_forked(case: Case) -> Cause:
         return Cause("A process was forked after its parent had started CUDA", fixes, "An import can start it.")
     why = "Usually the process was forked after its parent had started CUDA, which an import can do."
     return Cause("CUDA cannot start in this process", [*fixes, EXAMINE], why)
+
+
+@rule("main-unguarded", "Python", r"start a new process before the current process has finished its bootstrapping")
+def _main_unguarded(case: Case) -> Cause:
+    fix = Fix('Move what the script does under `if __name__ == "__main__":`')
+    return Cause("Each worker imports the script, and so starts workers of its own", [fix])
 
 
 RULES = rules_in(globals())

@@ -16,7 +16,8 @@ _WRONG_CALL = (
 )
 # How the functions and classes of a layer are named, for the errors that give no module.
 _NAMES = {
-    "FlashAttention": r"_?flash_attn|(?:varlen_)?[fb]wd$",
+    "FlashAttention": r"_?flash_attn|(?:\w+::)?(?:varlen_)?[fb]wd$",
+    "xFormers": r"memory_efficient_attention",
     "PyTorch": r"torch\b",
     "Triton": r"JITFunction|CompiledKernel|Autotuner|GridExecutor|ASTSource|KernelMetadata|AttrsDescriptor",
 }
@@ -33,7 +34,8 @@ def _disagreement(case: Case, owner: str, fact: str) -> Cause:
         Fix(f"Install the release of {owner or 'each package'} that {user or 'the code'} asks for, or upgrade both"),
         Fix("This lists the requirements that are not met", [case.pip.check()]),
     ]
-    return Cause(title, fixes, code="triton-version" if owner == "Triton" else "", layer=owner or user)
+    why = "In code that never ran, it may simply be a slip." if owner and not user else ""
+    return Cause(title, fixes, why, code="triton-version" if owner == "Triton" else "", layer=owner or user)
 
 
 def _owner_of(name: str) -> str:
@@ -45,8 +47,8 @@ def _owner_of(name: str) -> str:
     "Python",
     rf"cannot import name '(?P<name>\w+)' from '{_OWNER}[.']",
     rf"ModuleNotFoundError: No module named '(?P<name>{_OWNER}\.[\w.]+)'",
-    rf"AttributeError: module '{_OWNER}(?:[._][\w.]+)?' has no attribute '(?P<name>\w+)'",
-    unless=("shadowed", "extension-", "system-too-old", "xformers-mismatch", "cuda-library-"),
+    rf"AttributeError: module '{_OWNER}(?:\.[\w.]+|_torch)?' has no attribute '(?P<name>\w+)'",
+    unless=("shadowed", "extension-", "system-too-old", "xformers-mismatch", "cuda-library-", "import-fails"),
 )
 def _name_missing(case: Case) -> Cause:
     return _disagreement(case, LAYERS[case("owner")], f"there is no `{case('name')}`")
@@ -54,6 +56,9 @@ def _name_missing(case: Case) -> Cause:
 
 @rule("version-mismatch", "Python", rf"(?:Type|Runtime)Error: (?P<name>[\w.:]{{1,100}})\(\):? {_WRONG_CALL}")
 def _call_differs(case: Case) -> Cause | None:
+    # That is the launch of a kernel, which `language` explains.
+    if case("name") == "dynamic_func":
+        return None
     # Triton calls the functions that a kernel names, so there its own frames are the caller's.
     owner = _owner_of(case("name")) or ("Triton" if case.raiser == "Triton" else "")
     # In the user's own code it may as well be a slip, and PyTorch only passes calls on.
@@ -66,6 +71,20 @@ def _call_differs(case: Case) -> Cause | None:
 def _attribute_missing(case: Case) -> Cause | None:
     owner = _owner_of(case("kind"))
     return _disagreement(case, owner, f"`{case('kind')}` has no `{case('name')}`") if owner else None
+
+
+@rule("version-mismatch", "FlashAttention", r"(?:not enough|too many) values to unpack \(expected \d+")
+def _results_differ(case: Case) -> Cause | None:
+    call = case.log.text[max(0, case.match.start() - 300) : case.match.start()]
+    if not re.search(r"flash_attn|unpad_input|memory_efficient_attention|fmha", call):
+        return None
+    return _disagreement(case, "FlashAttention", "a function returns another number of results")
+
+
+@rule("version-mismatch", "TransformerEngine", r"in set_extra_state .{0,200}?KeyError: 'recipe'")
+def _state_of_version_one(case: Case) -> Cause:
+    fix = Fix("Upgrade", [case.pip.install("--no-build-isolation", "transformer-engine[pytorch]>=2.5")])
+    return Cause("The checkpoint holds the FP8 state of TransformerEngine 1, which 2.0 to 2.4 may not read", [fix])
 
 
 @rule(
