@@ -70,7 +70,25 @@ CHANGES = {
     "environ": (*through_python("", "int(os.environ['STALE_TEST'])"), "os.environ['STALE_TEST'] = '3'"),
     "file": (
         *through_python("import pathlib\nP = pathlib.Path(__file__ + '.txt')\nP.write_text('2')", "int(P.read_text())"),
-        "P.write_text('3'); despina.configure()",
+        "P.write_text('3')",
+    ),
+    "opened file": (
+        *through_python(
+            "def put(x):\n with open(__file__ + '.n', 'w') as f: f.write(x)\nput('2')",
+            "int(np.loadtxt(__file__ + '.n'))",
+        ),
+        "put('3')",
+    ),
+    "library's setting": (
+        *through_python("np.set_printoptions(edgeitems=2)", "np.get_printoptions()['edgeitems']"),
+        "np.set_printoptions(edgeitems=3)",
+    ),
+    "large array": (*through_python("S = np.full(70_000, 2)", "int(S[69_000])"), "S[69_000] = 3"),
+    "many objects": (*through_python("S = [[2] for _ in range(11_000)]", "S[-1][0]"), "S[-1][0] = 3"),
+    "many objects, read by the kernel": (
+        "S = tl.constexpr([[2] for _ in range(11_000)])",
+        "S[-1][0]",
+        "S.value[-1][0] = 3",
     ),
 }
 
@@ -108,7 +126,7 @@ def test_a_change_is_noticed_in_this_process_and_in_the_next(define, setup, expr
         exec(change, program)
         assert stored(kernel) == 3
         # A repeated launch on a GPU tests this alone.
-        assert "configure" in change or (not dependencies.unchanged() and kernel.cache_key != key)
+        assert not dependencies.unchanged() and kernel.cache_key != key
         program = define(text)
         exec(change, program)
         assert stored(program["kernel"]) == 3

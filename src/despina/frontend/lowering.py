@@ -114,7 +114,8 @@ class _Lowering(Compilation):
         if getattr(function, "is_primitive", False):
             return function(*args, **kwargs)
         if isinstance(function, ConstexprFunction):
-            return unwrap(function.fn(*known(tuple(args)), **{name: known(item) for name, item in kwargs.items()}))
+            keywords = {name: known(item) for name, item in kwargs.items()}
+            return unwrap(function.call_for_kernel(tuple(known(tuple(args))), keywords))
         if is_builtin(function):
             return self.call_with_wrapped_constants(function, args, kwargs)
         require(callable(function), f"{function!r} cannot be called")

@@ -8,8 +8,10 @@ that holds for as long as every reference on the way still leads to the same obj
     def kernel(out):                        and Config.Model is Model
         tl.store(out, Config.Model.scale)   and Model.scale is scale
 
-The walk ends at Python's, PyTorch's, NumPy's and the language's own functions, so it cannot see what those read, such
-as a file. No key of the disk cache rests on it: that is keyed on the IR.
+The walk ends at Python's, PyTorch's and NumPy's functions, so it cannot see what those read, such as a file. Where it
+meets one, or more than it is willing to watch, the condition calls the kernel's constexpr functions again.
+
+No key of the disk cache rests on it: that is keyed on the IR.
 """
 
 from __future__ import annotations
@@ -42,14 +44,22 @@ from typing import Any
 
 from despina.core.dtypes import DType
 from despina.core.errors import CompilationError
+from despina.language.call_log import CallLog
 from despina.language.constants import constexpr
 from despina.language.free_names import KernelNames, Path, names_in, nested_code
-from despina.language.source import MISSING, KernelFunction, SourceFunction, UsedGlobals
+from despina.language.source import MISSING, ConstexprFunction, KernelFunction, SourceFunction, UsedGlobals
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range)
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "ml_dtypes"})
 _LANGUAGE = ("despina.language", "despina.core", "despina.runtime")
-# A function that names a whole model must not have every launch compare its weights.
+# What these give follows from their arguments.
+_PURE_LIBRARIES = frozenset(
+    {"abc", "builtins", "collections", "copy", "dataclasses", "enum", "functools", "itertools", "logging", "math"}
+    | {"inspect", "_operator", "operator", "re", "_struct", "struct", "types", "typing", "warnings", "triton"}
+)
+# A function that spells one of these may read anything, even through an argument.
+_READING_WORDS = frozenset({"open", "read", "read_text", "read_bytes", "eval", "exec", "__import__"})
+# A constexpr function that names a whole model must not have every launch compare its weights.
 _MAX_OBJECTS = 10_000
 _MAX_DEPTH = 100
 _MAX_ELEMENTS = 1 << 16
@@ -67,8 +77,10 @@ class Dependencies:
         self._seen: dict[int, tuple[int, object]] = {}
         self._words: set[str] = set()
         self._reads_environment = False
+        self._constexpr_functions: list[ConstexprFunction] = []
+        self._in_constexpr_function = self._is_incomplete = False
         self._depth = 0
-        self.text = self._describe(root) + self._environment()
+        self.text = self._describe(root) + self._environment() + self._logged_calls()
 
     @property
     def condition(self) -> str:
@@ -106,7 +118,9 @@ class Dependencies:
             return f"{kind}({self._describe_all(value)})"
         if id(value) in self._seen:
             return f"#{self._seen[id(value)][0]}"
-        if len(self._seen) >= _MAX_OBJECTS or self._depth >= _MAX_DEPTH:
+        is_too_much = len(self._seen) >= _MAX_OBJECTS or (_is_array(value) and math.prod(value.shape) > _MAX_ELEMENTS)
+        if (is_too_much and self._in_constexpr_function) or self._depth >= _MAX_DEPTH:
+            self._is_incomplete = True
             return object.__repr__(value)
         # The entry keeps the object alive, so that no other gets its id.
         self._seen[id(value)] = len(self._seen), value
@@ -122,6 +136,7 @@ class Dependencies:
         if value is os.environ or value is os.getenv:
             self._reads_environment = True
             return "the environment"
+        self._is_incomplete |= _may_read_outside(value)
         if isinstance(value, SourceFunction):
             return self._source_function(value)
         if self._is_argument and isinstance(value, (FunctionType, type)):
@@ -148,7 +163,7 @@ class Dependencies:
             self._watch("{}({}, {})", _same_items, value, items)
             texts = list(map(self._describe, items))
             return str(texts if isinstance(value, (list, deque)) else sorted(texts))
-        if _is_small_array(value):
+        if _is_array(value):
             elements = repr(value.tolist())
             self._watch("repr({}.tolist()) == {}", value, elements)
             return elements
@@ -200,7 +215,11 @@ class Dependencies:
 
     def _constexpr_function(self, function: SourceFunction) -> str:
         """Python runs its code and not its text, but Triton's callers expect a new key for a new text."""
+        if self._watching and isinstance(function, ConstexprFunction):
+            self._constexpr_functions.append(function)
+        inside, self._in_constexpr_function = self._in_constexpr_function, True
         text = self._describe(function.fn)
+        self._in_constexpr_function = inside
         with contextlib.suppress(CompilationError):
             text += function.src
         return text
@@ -235,6 +254,7 @@ class Dependencies:
         self._watch("{0}.__code__ is {1} and {0}.__defaults__ is {2}", function, code, function.__defaults__)
         names = names_in(code)
         self._words |= names.words
+        self._is_incomplete |= not _READING_WORDS.isdisjoint(names.words)
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         parts = [name, self._describe((function.__defaults__, function.__kwdefaults__))]
         for inner in nested_code(code):
@@ -253,6 +273,7 @@ class Dependencies:
         with contextlib.suppress(ImportError):
             name = importlib.util.resolve_name(name, package)
         module = sys.modules.get(name)
+        self._is_incomplete |= module is None
         self._watch("{}({}) is {}", sys.modules.get, name, module)
         spelled = sorted(word for word in words if word in getattr(module, "__dict__", ()))
         return [self._attribute_path(module, (word,)) for word in spelled]
@@ -311,6 +332,14 @@ class Dependencies:
             self._watch("{}({}) == {}", os.environ.get, variable, value)
         return repr(variables)
 
+    def _logged_calls(self) -> str:
+        counts = []
+        for function in self._constexpr_functions if self._is_incomplete else ():
+            function.log = function.log or CallLog(function.fn, describe_constant)
+            counts.append(function.log.changes())
+            self._watch(f"{{}}() == {counts[-1]}", function.log.changes)
+        return repr(counts) if any(counts) else ""
+
 
 def describe_constant(value: object) -> str:
     """Text that identifies a constexpr argument, be it a number, a tuple, an object or a jit function."""
@@ -365,11 +394,21 @@ def _is_bookkeeping(name: str, member: object) -> bool:
     return name.startswith(("__", "_abc_")) and not isinstance(member, (FunctionType, SourceFunction, staticmethod))
 
 
-def _is_small_array(value: Any) -> bool:
+def _is_array(value: Any) -> bool:
     """Of NumPy, or of PyTorch on the CPU."""
-    if not (hasattr(type(value), "tolist") and _is_library_class(type(value)) and getattr(value, "is_cpu", True)):
-        return False
-    return math.prod(getattr(value, "shape", ())) <= _MAX_ELEMENTS
+    kind = type(value)
+    is_dense = hasattr(kind, "tolist") and hasattr(kind, "shape")
+    return is_dense and _is_library_class(kind) and getattr(value, "is_cpu", True)
+
+
+def _may_read_outside(value: Any) -> bool:
+    """Whether it is a library's, and of a part that may read files, devices or settings."""
+    if isinstance(value, ModuleType):
+        module: object = value.__name__
+    else:
+        module = getattr(value, "__module__", None) if callable(value) else type(value).__module__
+    is_library = _is_library(module) and not _is_language(module)
+    return str(module).partition(".")[0] not in _PURE_LIBRARIES and is_library
 
 
 def _may_name_variable(word: str) -> bool:

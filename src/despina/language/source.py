@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from despina.language.call_log import CallLog
 from despina.language.constants import constexpr, unwrap
 from despina.language.context import current, is_compiling
 from despina.language.parameters import KernelParam
@@ -153,10 +154,22 @@ class KernelFunction(SourceFunction):
 class ConstexprFunction(SourceFunction):
     """Ordinary Python that kernels may call while they are compiled. Host code may call it too."""
 
+    # `Dependencies` gives it one if it may read what that cannot watch.
+    log: CallLog | None = None
+
     def __call__(self, *args: Any, _semantic: object = None, **kwargs: Any) -> Any:
         if is_compiling() or any(isinstance(item, constexpr) for item in (*args, *kwargs.values())):
-            return self.fn(*map(unwrap, args), **{name: unwrap(item) for name, item in kwargs.items()})
-        return self.fn(*args, **kwargs)
+            args, kwargs = tuple(map(unwrap, args)), {name: unwrap(item) for name, item in kwargs.items()}
+        return self.call_for_kernel(args, kwargs) if is_compiling() else self.fn(*args, **kwargs)
+
+    def call_for_kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self.fn(*args, **kwargs)
+        if self.log is not None:
+            self.log.record(args, kwargs, result)
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"log": None}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
