@@ -33,7 +33,7 @@ _MIN_TRIPS = 3
 
 def prefetch_into_registers(function: Function, context: Context) -> Function:
     for _ in range(_ROUNDS if context.choices.register_prefetch else 0):
-        loops = [op for op in function.body.walk() if op.name == "for" and _candidates(op)]
+        loops = [op for op in function.body.walk() if op.name == "for" and _candidates(op) and not _is_grid_stride(op)]
         if not loops:
             break
         dependences = Dependences(function, AxisInfoAnalysis(function, False), context.options.overlaps)
@@ -55,6 +55,12 @@ def _candidates(loop: Op) -> list[Op]:
     if any(op.name in LOOPS for op in body.walk()) or (trip_count(loop) or _MIN_TRIPS) < _MIN_TRIPS:
         return []
     return [op for op in body.ops if op.name == "load" and "prefetched" not in op.attrs]
+
+
+def _is_grid_stride(loop: Op) -> bool:
+    """Such a loop often runs once in each program, unless its author asked for stages."""
+    step = loop.operands[2].op
+    return step is not None and step.name == "num_programs" and loop.attrs.get("num_stages", 1) == 1
 
 
 def _awaited(loads: list[Op], body: Block) -> list[Op]:
