@@ -162,7 +162,7 @@ assert triton.testing.do_bench(lambda: Double.apply(hidden)) == 1
 
 def test_without_ptxas_it_says_what_is_unknown(explain):
     text = explain("doubled(128)", DESPINA_PTXAS="none", DESPINA_TARGET="sm_89").stdout
-    assert "unknown without ptxas" in text and "at most 12 blocks" in text and "No ptxas for sm_89" in text
+    assert "unknown without ptxas" in text and "at most 24 blocks" in text and "No ptxas for sm_89" in text
 
 
 def test_a_module_gets_its_arguments_and_one_without_kernels_does_not_pass(explain):

@@ -54,7 +54,7 @@ def test_instructions_are_named_and_counted(statement, group, name):
 @despina.jit
 def normalise(data, BLOCK: tl.constexpr):
     row = tl.load(data + tl.arange(0, BLOCK))
-    tl.store(data + tl.arange(0, BLOCK), row / tl.sum(row))
+    tl.store(data + tl.arange(0, BLOCK), tl.cumsum(row) / tl.sum(row))
 
 
 @pytest.mark.parametrize(("block", "spills"), [(128, 0), (8192, 1)])

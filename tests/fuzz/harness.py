@@ -1,5 +1,7 @@
 """Runs one kernel twice and compares all its memory. A printed program includes this text, so it stands alone."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 
@@ -76,7 +78,8 @@ def as_numbers(tensor):
 def check(kernel, launch, expected, target=None, device="cpu", disable=()):
     """On the CPU, no `target` means the interpreter after the builder's folding. Returns the compiled kernel."""
     values, tensors, margins = make_arguments(launch["arguments"], device)
-    with despina.configure(target=target, disable=disable):
+    # These grids are small, and the simulator is to pack their programs all the same.
+    with despina.configure(target=target, disable=disable), mock.patch("despina.compiler.lowered.MIN_PACKED_BLOCKS", 1):
         compiled = kernel[launch["grid"]](*values, **launch["options"])
     for name, tensor in tensors.items():
         got, wanted = as_numbers(tensor), as_numbers(expected[name])

@@ -12,6 +12,7 @@ from addresses import addresses
 from choices import Choices
 from draft import BOOL, INT32, INT64, WILD, Draft, tame
 from memory import operand
+from streams import stream
 
 _DEEPEST = 3
 # Beyond this a tile spills, and the assembler can take a minute.
@@ -156,6 +157,7 @@ def tiles(draft):
 KINDS = {
     "tiles": [tiles],
     "addresses": [addresses],
+    "streams": [stream],
     "dots": [*[dots.matmul, dots.attention, dots.phases] * 2, dots.matmul, dots.recurrence, dots.scaled],
     "scaled": [dots.scaled],
     "quantized": [*[quantized.dequantised_tile, quantized.weight_only_matmul] * 2, quantized.block_scaled_matmul],
@@ -183,6 +185,10 @@ def generate(choices: Choices, kind: str) -> Program:
         options["enable_fp_fusion"] = False
     if draft.chance("stages given", 0.6):
         options["num_stages"] = draft.between("stages", 1 + draft.tuned, 4)
+    if not multiplies and draft.chance("exact warps", 0.5):
+        options["exact_warps"] = True
+    if kind in ("tiles", "streams") and draft.chance("few registers", 0.3):
+        options["maxnreg"] = 24
     kernel = draft.source()
     helpers = [text.lstrip() for name, text in compute.HELPERS.items() if name in kernel]
     source = "\n\n".join(f"@despina.jit\n{text}" for text in [*helpers, kernel])

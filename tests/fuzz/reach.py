@@ -70,6 +70,8 @@ _SIGNS = {
     "compacted load": _repeats_a_load,
     "decoded operand in registers": lambda op: op.name == "async_dot" and is_decoded(op.operands[1]),
     "prefetch into registers": lambda op: "prefetched" in op.attrs,
+    "batched loads": lambda op: "batched" in op.attrs,
+    "first extreme": lambda op: "extreme" in op.attrs,
     "tcgen05": lambda op: op.name == "async_dot" and "tensors" in op.attrs,
     "TMA store that may meet itself": lambda op: op.attrs.get("meets_itself"),
     "waiting beside a producer": _waits_beside_a_producer,
@@ -82,16 +84,26 @@ _VARIANTS = {
     "variant for views of one storage": lambda options: any(not same for _, _, same in options.overlaps),
     "variant for tiles that overlap": lambda options: any(a == b for a, b, _ in options.overlaps),
 }
-TRANSFORMATIONS = (*_SIGNS, *_VARIANTS)
+_NOTES = {
+    "fewer warps": "tiles are too small",
+    "programs that share a block": "programs share a block",
+    "strip mining": "registers in chunks",
+}
+TRANSFORMATIONS = (*_SIGNS, *_VARIANTS, *_NOTES)
 
 
 @contextmanager
 def watching():
     """Gives a set, which afterwards names the transformations in the variant that was compiled last, and so ran."""
     reached = set()
-    with mock.patch.object(pipeline, "emit", wraps=pipeline.emit) as emit:
+    with (
+        mock.patch.object(pipeline, "emit", wraps=pipeline.emit) as emit,
+        mock.patch.object(pipeline, "LoweredKernel", wraps=pipeline.LoweredKernel) as lowered,
+    ):
         yield reached
     if emit.called:
         planned, _, options = emit.call_args.args[:3]
         reached.update(name for op in planned.function.body.walk() for name, shows in _SIGNS.items() if shows(op))
         reached.update(name for name, shows in _VARIANTS.items() if shows(options))
+        notes = [note.text for note in lowered.call_args.kwargs["notes"]]
+        reached.update(name for name, words in _NOTES.items() if any(words in note for note in notes))

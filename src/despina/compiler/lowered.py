@@ -12,6 +12,9 @@ from despina.core.tensor_map import TensorMap
 # overhang a tensor's edge, and for a tile's spread.
 NARROW_REACH = 1 << 30
 
+# Several for each SM of any card.
+MIN_PACKED_BLOCKS = 1024
+
 
 class Note(NamedTuple):
     """A compiler's decision. `kind` is "declined", "emulated", "chosen", "spilled", or "fitted", which also warns."""
@@ -73,6 +76,15 @@ class LoweredKernel(NamedTuple):
     # How many blocks an SM holds at once. Without a producer this rests on an estimate of their registers.
     blocks_per_sm: int = 1
     size_check: SizeCheck = SizeCheck()
+    # The most programs that one block can run side by side, each on `threads` of its own.
+    packing: int = 1
+
+    def blocks_for(self, x: int, y: int, z: int) -> tuple[int, int, int, int]:
+        """The grid of blocks for a grid of programs, and a block's threads. Blocks stay many enough to share out."""
+        programs = min(self.packing, x & -x)
+        while programs > 1 and x * y * z < programs * MIN_PACKED_BLOCKS:
+            programs //= 2
+        return x // programs, y, z, programs * self.threads
 
     @property
     def hidden_parameters(self) -> list[HiddenParameter]:

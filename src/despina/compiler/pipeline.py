@@ -18,17 +18,21 @@ from despina.compiler.schedule.mma.rotation import rotate_loops
 from despina.compiler.schedule.mma.shared_operands import bind_shared_operands
 from despina.compiler.schedule.mma.sink_scalars import sink_scalars
 from despina.compiler.schedule.mma.swap_operands import has_fp8_instruction, swap_operands
+from despina.compiler.schedule.pipelining.load_batching import batch_loads
 from despina.compiler.schedule.pipelining.multistage import prefetch_loads
 from despina.compiler.schedule.pipelining.register_prefetch import prefetch_into_registers
 from despina.compiler.schedule.pipelining.slots import hold_slots_briefly
 from despina.compiler.schedule.pipelining.warp_specialization import warp_specialize
 from despina.compiler.schedule.placement import Schedule
+from despina.compiler.schedule.strip_mining import strip_mine
+from despina.compiler.small_programs import packing_limit, with_fewer_warps
 from despina.compiler.tracing import Trace
 from despina.compiler.transforms.carried_tiles import scalarize_carried_tiles
 from despina.compiler.transforms.combine import combine
 from despina.compiler.transforms.compact_loads import compact_loads
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.descriptors import expand_descriptors
+from despina.compiler.transforms.extrema import simplify_extrema
 from despina.compiler.transforms.interior_masks import skip_interior_masks
 from despina.compiler.transforms.licm import hoist_invariants
 from despina.compiler.transforms.narrow_floats import narrow_floats
@@ -52,6 +56,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
     ("compact-loads", lambda function, context: compact_loads(function, context.guard)),
     ("combine", lambda function, context: _combine(function, context)),
+    ("extrema", lambda function, context: simplify_extrema(function)),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("narrow-floats", lambda function, context: narrow_floats(function)),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
@@ -64,12 +69,14 @@ TRANSFORMS: tuple[Pass, ...] = (
 
 # These decide when data moves. Fitting runs them, and the next list, again for each choice that it tries.
 SCHEDULING: tuple[Pass, ...] = (
+    ("strip-mine", strip_mine),
     ("normalize-loops", lambda function, context: normalize_loops(function, context.guard)),
     ("warp-specialize", warp_specialize),
     ("expand-descriptors", lambda function, context: expand_descriptors(function)),
     ("licm", lambda function, context: hoist_invariants(function.body)),
     ("multistage", prefetch_loads),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
+    ("batch-loads", batch_loads),
     ("register-prefetch", prefetch_into_registers),
     ("interior-accesses", widen_interior_accesses),
     ("shared-operands", bind_shared_operands),
@@ -114,8 +121,11 @@ def lower(function: Function, target: Target, options: CompileOptions, trace: Tr
     common.trace.record("front-end", function)
     sizes = size_check(function)
     function = _run(TRANSFORMS, function, common)
+    options = with_fewer_warps(function, options, common.notes)
+    common = common._replace(options=options)
     planned, context = fit(function, common, _schedule)
     common.trace.adopt(context.trace)
+    planned.packing = packing_limit(planned, options, context.notes)
     module = emit(planned, target, options)
     return LoweredKernel(
         name=module.name,
@@ -132,6 +142,7 @@ def lower(function: Function, target: Target, options: CompileOptions, trace: Tr
         tensor_columns=planned.tensor_columns,
         blocks_per_sm=planned.blocks_per_sm,
         size_check=sizes,
+        packing=planned.packing,
     )
 
 

@@ -11,6 +11,8 @@ class CompileOptions(NamedTuple):
     num_stages: int | None = None
     # Whether the compiler must not add stages to those.
     exact_stages: bool = False
+    # Whether each program must have all of `num_warps`, and a block to itself.
+    exact_warps: bool = False
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
     # The `input_precision` of an FP32 dot that names none. Empty leaves it to `allow_tf32`.

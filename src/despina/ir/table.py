@@ -339,11 +339,12 @@ OPS: dict[str, OpSpec] = {
     # Stack along, and take apart, a last axis of extent 2.
     "join": OpSpec("left right", _join, traits=Trait.THREAD_LOCAL),
     "split": OpSpec("value", _split, traits=Trait.THREAD_LOCAL),
-    # It gives `other` where it is masked. One that is `prefetched` has been moved to the iteration before its use.
+    # It gives `other` where it is masked. One that is `prefetched` has been moved to the iteration before its use,
+    # and one that is `batched` stands with those of other iterations.
     "load": OpSpec(
         "pointers mask other",
         _access(result=True, mask_at=1),
-        _ACCESS | SCRATCH | {"volatile": FLAG, "prefetched": FLAG},
+        _ACCESS | SCRATCH | {"volatile": FLAG, "prefetched": FLAG, "batched": FLAG},
         _load_effects,
         Trait.POINTER_ACCESS,
         buffers=USES_SCRATCH,
@@ -394,8 +395,8 @@ OPS: dict[str, OpSpec] = {
     ),
     # The region combines two sets of scalars, (*left, *right), into one. A reduction may combine in any order.
     # One that `fuses` is a sum, into which the product that it sums may be fused.
-    # `extreme` says what the region does, so that a back end need not follow it: of 32-bit numbers and their positions
-    # along the axis, it picks the first that is least or greatest. A NaN loses to any number.
+    # `extreme` says what the region does, so that a back end need not follow it: of 32-bit numbers and positions that
+    # count up along the axis, it picks the first that is least or greatest. A NaN loses to any number.
     "reduce": OpSpec(
         "*tiles",
         _combine(keeps_axis=False),

@@ -11,18 +11,18 @@ from collections.abc import Callable
 from typing import Any
 
 from despina.core import dtypes
+from despina.language import reductions
 from despina.language.arithmetic import elementwise, where
 from despina.language.context import primitive, require
 from despina.language.conversions import as_bits, convert, reinterpret
-from despina.language.reductions import xor_sum
-from despina.language.shapes import moved, positions, reshaped, split
+from despina.language.shapes import moved, positions, reshaped
 from despina.language.values import known, method, static_axis, static_shape, tensor
 
 
 def _partners(rows: tensor, distance: int) -> tensor:
     """Element i of the result is element i ^ distance, in row-major order."""
     pairs = reshaped(as_bits(rows), (rows.numel // (2 * distance), 2, distance))
-    return reinterpret(reshaped(pairs ^ xor_sum(pairs, 1, keep_dims=True), rows.shape), rows.dtype)
+    return reinterpret(reshaped(pairs ^ reductions.xor_sum(pairs, 1, keep_dims=True), rows.shape), rows.dtype)
 
 
 def _merge(rows: tensor, length: int, descending: bool) -> tensor:
@@ -45,8 +45,8 @@ def _best(rows: tensor, count: int, descending: bool) -> tensor:
     while rows.shape[1] > count:
         # Of two runs in opposite directions, the elementwise winners are the better half, and are bitonic.
         height, width = rows.shape
-        left, right = split(moved(reshaped(rows, (height * width // (2 * count), 2, count)), 1, 2))
-        winners = elementwise("max" if descending else "min", left, right)
+        pairs = reshaped(rows, (height * width // (2 * count), 2, count))
+        winners = reductions.max(pairs, 1) if descending else reductions.min(pairs, 1)
         rows = _merge(reshaped(winners, (height, width // 2)), count, descending)
     return rows
 

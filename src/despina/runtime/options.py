@@ -12,7 +12,17 @@ from despina.language.constants import unwrap
 from despina.runtime.errors import ArgumentError, OptionError, UnknownOptionError
 
 _MAX_WARPS = 32
-_USED = ("num_warps", "num_stages", "exact_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "debug", "launch_pdl")
+_USED = (
+    "num_warps",
+    "num_stages",
+    "exact_stages",
+    "exact_warps",
+    "num_ctas",
+    "maxnreg",
+    "enable_fp_fusion",
+    "debug",
+    "launch_pdl",
+)
 OPTION_NAMES = (*_USED, "launch_cooperative_grid")
 # These steer parts of Triton that have no counterpart here, and do not change what a kernel computes.
 IGNORED_OPTIONS = (
@@ -54,6 +64,7 @@ def parse_options(given: Mapping[str, Any], settings: Settings) -> LaunchOptions
         num_warps=num_warps,
         num_stages=None if num_stages is None else max(num_stages, 1),
         exact_stages=bool(chosen.get("exact_stages")),
+        exact_warps=bool(chosen.get("exact_warps")),
         maxnreg=_integer(chosen, "maxnreg", 1),
         enable_fp_fusion=bool(chosen.get("enable_fp_fusion", settings.fp_fusion)),
         fp32_default=settings.fp32_default,

@@ -11,6 +11,7 @@ from despina.compiler.ptx import integers
 from despina.compiler.ptx.elements import Tile, extend
 from despina.compiler.ptx.emitter import Emitter
 from despina.compiler.ptx.writer import Writer, at
+from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.ir import Op, Value
 from despina.ir.table import pointee
@@ -42,7 +43,13 @@ def addresses(emitter: Emitter, op: Op, layout: Layout) -> list[str]:
         if atom is None:
             continue
         stride, inner = _sum(writer, _terms(emitter, polynomial, size)), layout.pull(atom.embedding)
-        if atom.is_iota:
+        if atom.is_iota and (word := _word_stride(emitter, polynomial, size * atom.value.type.size)):
+            # One instruction multiplies two words into 64 bits, where a 64-bit stride would take three.
+            scale = size * next(iter(polynomial.values()))
+            first = integers.multiply_constant(writer, emitter.by_thread(inner.threads), scale)
+            shared.append(_wide_product(writer, word, first))
+            include([_wide_product(writer, word, writer.constant("r", scale * i)) for i in span(inner.registers)], atom)
+        elif atom.is_iota:
             shared.append(_scaled(writer, emitter.by_thread(inner.threads), stride, True))
             include([integers.multiply_constant(writer, stride, index) for index in span(inner.registers)], atom)
         else:
@@ -57,11 +64,28 @@ def addresses(emitter: Emitter, op: Op, layout: Layout) -> list[str]:
     return [_operand(writer, integers.add(writer, base, _sum(writer, terms))) for terms in own]
 
 
+def _word_stride(emitter: Emitter, polynomial: Polynomial, reach: int) -> str | None:
+    """The one int32 scalar that a stride is a multiple of, if `reach` times that multiple fits an int32 too."""
+    if [len(scalars) for scalars in polynomial] != [1]:
+        return None
+    (((scalar,), factor),) = polynomial.items()
+    register, dtype = _scalar(emitter, scalar)
+    return register if dtype is dtypes.int32 and abs(factor) * reach < _IMMEDIATE_LIMIT else None
+
+
+def _wide_product(writer: Writer, left: str, right: str) -> str:
+    if writer.constants.get(right) == 0:
+        return writer.constant("d", 0)
+    return writer.pure("d", "mul.wide.s32", left, right)
+
+
 def _terms(emitter: Emitter, polynomial: Polynomial, size: int) -> list[str]:
     writer, terms = emitter.writer, []
     for scalars, factor in polynomial.items():
         term = writer.constant("d", factor * size)
         factors = [_scalar(emitter, scalar) for scalar in scalars]
+        if [dtype for _, dtype in factors] == [dtypes.int32] * 2 and not any(writer.varies(r) for r, _ in factors):
+            factors = [(_wide_product(writer, factors[0][0], factors[1][0]), dtypes.int64)]
         for register, dtype in sorted(factors, key=lambda entry: writer.varies(entry[0])):
             term = _scaled(writer, register, term, dtype.kind == "int")
         terms.append(term)

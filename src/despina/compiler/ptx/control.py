@@ -16,6 +16,7 @@ from despina.ir.loops import is_negative_constant
 from despina.ir.rewrite import produced_by
 from despina.ir.scheduled import InFlight, plain_dtype
 from despina.ir.specs import reaches_global_memory
+from despina.layout.bits import log2
 
 _AXES = "xyz"
 
@@ -167,7 +168,14 @@ def branch(emitter: Emitter, op: Op) -> list[Tile]:
     return results.tiles()
 
 
+def _in_programs(emitter: Emitter, threads: str) -> str:
+    """A special register that counts threads, in a block that holds several programs."""
+    return emitter.writer.pure("r", "shr.u32", emitter.special(threads), log2(emitter.threads))
+
+
 def _grid(emitter: Emitter, axis: int) -> str:
+    if axis == 0 and emitter.schedule.packing > 1:
+        return integers.multiply(emitter.writer, emitter.special("nctaid.x"), _in_programs(emitter, "ntid.x"))
     if emitter.program is None:
         return emitter.special(f"nctaid.{_AXES[axis]}")
     return emitter.writer.pure("r", "ld.param.u32", f"[{grid_parameter(axis)}]")
@@ -189,8 +197,11 @@ def persistent_loop(emitter: Emitter, op: Op) -> None:
 
 def program_id(emitter: Emitter, op: Op) -> list[Tile]:
     writer, axis, number = emitter.writer, op.attrs["axis"], emitter.program
+    if axis == 0 and emitter.schedule.packing > 1:
+        count, own = _in_programs(emitter, "ntid.x"), _in_programs(emitter, "tid.x")
+        return [[integers.natural(writer, writer.pure("r", "mad.lo.s32", emitter.special("ctaid.x"), count, own))]]
     if number is None:
-        return [[emitter.special(f"ctaid.{_AXES[axis]}")]]
+        return [[integers.natural(writer, emitter.special(f"ctaid.{_AXES[axis]}"))]]
     for faster in range(axis):
         number = integers.divide(writer, number, _grid(emitter, faster), False)
     return [[integers.remainder(writer, number, _grid(emitter, axis), False)]]

@@ -139,7 +139,34 @@ def widen(writer: Writer, register: str, is_signed: bool) -> str:
     if register in writer.constants:
         bits = writer.constants[register]
         return writer.constant("d", signed(bits, 32) if is_signed else bits)
-    return writer.pure("d", "cvt.s64.s32" if is_signed else "cvt.u64.u32", register)
+    wide = writer.pure("d", "cvt.s64.s32" if is_signed else "cvt.u64.u32", register)
+    if is_signed:
+        writer.sign_extended[wide] = register
+    return wide
+
+
+def as_words(writer: Writer, *registers: str) -> list[str] | None:
+    """The int32s that some int64s equal, if all are known to. Programs often widen their ids, and then divide them."""
+    words = []
+    for register in registers:
+        if register in writer.sign_extended:
+            words.append(writer.sign_extended[register])
+        elif _width(register) == 64 and abs(number := signed(writer.constants.get(register, 1 << 32), 64)) < 1 << 31:
+            words.append(writer.constant("r", number))
+        else:
+            return None
+    return words
+
+
+def natural(writer: Writer, register: str) -> str:
+    """Notes that an int32 is not negative."""
+    return _knowing(writer, register, _ALL_BITS >> 1)
+
+
+def _divides_as_words(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> list[str] | None:
+    """Of all quotients of int32s, only -2**31 / -1 needs more bits."""
+    words = as_words(writer, dividend, divisor) if is_signed else None
+    return words if words and any(_is_natural_word(writer, word, True) for word in words) else None
 
 
 def _is_natural_word(writer: Writer, register: str, is_signed: bool) -> bool:
@@ -148,6 +175,8 @@ def _is_natural_word(writer: Writer, register: str, is_signed: bool) -> bool:
 
 def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
     """Division by a constant becomes a multiplication by its reciprocal, rounded up (Granlund and Montgomery)."""
+    if words := _divides_as_words(writer, dividend, divisor, is_signed):
+        return widen(writer, divide(writer, words[0], words[1], True), True)
     kind, width = dividend[1], _width(dividend)
     number = writer.constants.get(divisor, 0)
     if not number:
@@ -178,6 +207,8 @@ def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
 
 
 def remainder(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
+    if words := _divides_as_words(writer, dividend, divisor, is_signed):
+        return widen(writer, remainder(writer, words[0], words[1], True), True)
     kind, width = dividend[1], _width(dividend)
     number = writer.constants.get(divisor, 0)
     if number and not number & (number - 1) and _is_natural_word(writer, dividend, is_signed):

@@ -48,6 +48,8 @@ class Writer:
         self.shifted_by: dict[Operand, tuple[str, str]] = {}
         # For 32-bit registers with bits that are known to be zero, the others.
         self.possible_bits: dict[Operand, int] = {}
+        # 64-bit registers that are known to be the sign extension of a word.
+        self.sign_extended: dict[Operand, str] = {}
         # Registers that are known to be another, under a constant mask.
         self.masked: dict[Operand, tuple[str, str]] = {}
 

@@ -43,6 +43,8 @@ class Schedule:
         self.consumers = Role(self.split.regions[1] if self.split else function.body, context.warps)
         self.roles = [self.consumers, self.producer] if self.producer else [self.consumers]
         self.persistent = any(op.name == "persistent_loop" for op in self.consumers.body.ops)
+        # The most programs that a launch may put in one block.
+        self.packing = 1
         self.buffers: list[Buffer] = []
         # The shared memory through which tcgen05 reports, in a kernel that uses it.
         self.tensor_control: Buffer | None = None

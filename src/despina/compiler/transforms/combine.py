@@ -35,6 +35,8 @@ class _Combiner(Rewriter):
     def rewrite(self, op: Op) -> Sequence[Value]:
         if op.name == "dot":
             return [self._dot(op, self.new(op.operands[2]))]
+        if op.name == "reduce" and op.operands[0].shape[op.attrs["axis"]] == 1 and op.results[0].shape:
+            return [self.builder.reshape(tile, op.results[0].shape) for tile in self.all_new(op.operands)]
         if op.name == "reduce" and self.fuse and self._sums_products(op):
             return self.copy(Op("reduce", op.operands, op.attrs | {"fuses": True}, op.regions, (), op.location))
         if op.name in ("add", "sub") and "rounding" not in op.attrs:

@@ -81,8 +81,9 @@ class _Simulated(Program):
         if lowered.resident:
             grid = min(math.prod(grid), _PERSISTENT_BLOCKS), 1, 1
         buffer = struct.pack(self._format, *fields)
+        x, y, z, threads = lowered.blocks_for(*grid)
         try:
-            return sim.launch(self._program, grid, lowered.threads, lowered.shared_bytes, buffer, regions)
+            return sim.launch(self._program, (x, y, z), threads, lowered.shared_bytes, buffer, regions)
         except sim.SimulatorError:
             if failure := assertions.describe_failure(lowered.name, lowered.assertions, list(record)):
                 raise assertions.assertion_error(failure) from None

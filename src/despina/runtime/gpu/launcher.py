@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from despina.compiler.hidden_parameters import in_order
-from despina.compiler.lowered import LoweredKernel
+from despina.compiler.lowered import MIN_PACKED_BLOCKS, LoweredKernel
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits
 from despina.core.overlap import Overlap
@@ -93,9 +93,13 @@ class Launcher:
             for index, (slot, dtype) in enumerate(zip(parameters, self._types))
         ]
         grid = ["x", "y", "z"]
-        blocks = [f"min(x * y * z, {self._max_blocks})", "1", "1"] if self._max_blocks else grid
+        blocks = [f"min(x * y * z, {self._max_blocks})", "1", "1"] if self._max_blocks else [*grid]
         hidden = in_order(self._lowered.hidden_parameters, maps, self._status, grid)
-        config = [*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, "stream"]
+        blocks.append(str(self._lowered.threads))
+        if self._lowered.packing > 1:
+            unpacked = ", ".join(blocks)
+            blocks = [f"*(({unpacked}) if x * y * z < {2 * MIN_PACKED_BLOCKS} else blocks_for(x, y, z))"]
+        config = [*blocks, 1, 1, self._lowered.shared_bytes, "stream"]
         packed = ", ".join(map(str, [*config, *self._attribute_fields, *fields, *hidden]))
         signature = ", ".join([*grid, "stream", *slots, "sources"])
         lines = [f"def launch({signature}):", "  if not (x and y and z): return"]
@@ -133,6 +137,7 @@ class Launcher:
             "launch_kernel": cuda.bindings().cuLaunchKernelEx,
             "fallback": functools.cache(self._fallback),
             "widened": self._widened,
+            "blocks_for": self._lowered.blocks_for,
             **overlap_scope,
             "encode_maps": self._encode_maps,
             "prepare_thread": self._prepare_thread,
@@ -182,7 +187,7 @@ class Launcher:
             handle = int(getattr(stream, "cuda_stream", stream) or 0)
             grid = checked_grid(grid)
             blocks = (min(math.prod(grid), self._max_blocks), 1, 1) if self._max_blocks else grid
-            config = (*blocks, self._lowered.threads, 1, 1, self._lowered.shared_bytes, handle)
+            config = (*self._lowered.blocks_for(*blocks), 1, 1, self._lowered.shared_bytes, handle)
             values = packable(parameters, self._types)
         except ArgumentError as error:
             raise ArgumentError(f"cannot launch `{self._lowered.name}`: {error}") from None

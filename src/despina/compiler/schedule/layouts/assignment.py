@@ -11,7 +11,7 @@ Where two layouts meet, `conversions` adds a conversion, which is always legal.
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
 from despina.compiler.analysis.addresses import Address, Addresses
@@ -23,7 +23,7 @@ from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import factors_of, is_decoded, k_width
 from despina.compiler.schedule.pipelining.async_copies import MIN_COPY_BYTES
 from despina.core.targets import WARP_SIZE
-from despina.ir import CARRYING_LOOPS, DOTS, POINTER_ACCESSES, THREAD_LOCAL, Block, Op, Trait, Value, names_with
+from despina.ir import CARRYING_LOOPS, DOTS, LOOPS, POINTER_ACCESSES, THREAD_LOCAL, Block, Op, Trait, Value, names_with
 from despina.ir.mma import FMA, MMA_SYNC
 from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
@@ -110,6 +110,8 @@ class _Assigner:
         self.layouts, self.warps = layouts, layouts.warps
         self.ops = list(body.walk())
         self.users = users_of(body)
+        # How many loops an operation lies in. Those outside had better be the ones to convert.
+        self.depth = Counter(inner for op in self.ops if op.name in LOOPS for inner in op.walk())
         self.result_uses = ResultUses(self.ops, self.users, layouts.rematerialized | layouts.repeatable)
         self.queue: deque[Demand] = deque()
         # Layouts for rematerialised values, which are offered to their users once nothing else is left to spread.
@@ -189,7 +191,13 @@ class _Assigner:
         size = max((value.type.size for value in (*op.operands, *op.results)), default=0)
         if pattern is None:
             return size, 0, op.name not in THREAD_LOCAL
-        return size, 1 + (pattern.contiguous > 1), pattern.width * pattern.element_bytes, pattern.element_bytes
+        return (
+            size,
+            1 + (pattern.contiguous > 1),
+            self.depth[op],
+            pattern.width * pattern.element_bytes,
+            pattern.element_bytes,
+        )
 
     def _seed(self, op: Op) -> None:
         layouts = self.layouts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from despina.compiler.schedule.layouts.assignment import Layouts
 from despina.core.occupancy import occupancy
 from despina.core.targets import SM_REGISTERS, WARP_SIZE, Target
-from despina.ir import LOOPS, THREAD_LOCAL, Block, Op, Value, operand
+from despina.ir import DOTS, LOOPS, THREAD_LOCAL, Block, Op, Value, operand
 from despina.ir.mma import WGMMA
 from despina.ir.rewrite import blocks_of, inputs_of
 from despina.layout.bits import Shape, axis_bits, log2, without
@@ -106,6 +106,12 @@ def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
 
 def estimate_registers(body: Block, layouts: Layouts) -> int:
     return min(_MAX_REGISTERS, peak_tile_registers(body, layouts) + _OVERHEAD)
+
+
+def needs_every_register(body: Block, layouts: Layouts, limit: int) -> bool:
+    """Whether the assembler should be told not to aim at several blocks on an SM. It would hold back loads for that."""
+    has_dot = any(op.name in DOTS for op in body.walk())
+    return not has_dot and limit == _MAX_REGISTERS and peak_tile_registers(body, layouts) >= limit
 
 
 def _producer_registers(roles: Op, blocks: int) -> tuple[int, ...]:

@@ -21,17 +21,36 @@ from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.mma.dots import feeding_loads, is_asynchronous
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
 from despina.compiler.schedule.pipelining.lookahead import Lookahead, obstacle_to_running_ahead, slice_of
+from despina.compiler.schedule.pipelining.register_prefetch import moves_with_loop, words_of
 from despina.core import dtypes
-from despina.ir import CARRYING_LOOPS, Function, Op, Value, operand
+from despina.ir import CARRYING_LOOPS, DOTS, LOOPS, Function, Op, Value, operand
 from despina.ir.buffers import TileBuffer
 from despina.ir.loops import LoopBounds
 from despina.ir.rewrite import Rewriter
 
+_VECTOR_WORDS = 4
+# A few more registers in each thread, or any number in a few warps, seldom cost an SM one of its blocks.
+_FEW_WORDS, _MANY_WARPS = 16, 4
+
 
 def prefetch_loads(function: Function, context: Context) -> Function:
-    if any(feeding_loads(op.regions[0]) for op in function.body.walk() if op.name == "for"):
+    if any(
+        feeding_loads(op.regions[0]) or _streamed_loads(op, context) for op in function.body.walk() if op.name == "for"
+    ):
         return _Prefetcher(function, context).run(function)
     return function
+
+
+def _streamed_loads(loop: Op, context: Context) -> list[Op]:
+    """The large loads of a loop without a dot that asks for stages. In registers they would cost it occupancy."""
+    body = loop.regions[0]
+    if loop.attrs.get("num_stages", 1) < 2 or any(op.name in (*DOTS, *LOOPS) for op in body.walk()):
+        return []
+    loads = [op for op in body.ops if op.name == "load" and moves_with_loop(op, body)]
+    addressing = slice_of(body, (value for load in loads for value in load.operands)).ops
+    large = [load for load in loads if load not in addressing and words_of(load, context) >= _VECTOR_WORDS]
+    words = sum(words_of(load, context) for load in large)
+    return large if words > _FEW_WORDS and context.warps >= _MANY_WARPS else []
 
 
 class _Prefetcher(Rewriter):
@@ -55,6 +74,11 @@ class _Prefetcher(Rewriter):
                 self.context.notes.add("declined", f"the load is not prefetched: {reason}", load)
             else:
                 copies[load] = copy
+        if streamed := _streamed_loads(op, self.context):
+            planned = (plan_copy(load, self.forms) for load in streamed)
+            copies = {copy.load: copy for copy in planned if not (copy.obstacle or self._obstacle(op, copy.load))}
+            # The registers that a slot is read into count as a stage.
+            stages = max(2, stages - 1)
         return self._pipeline(op, copies, stages) if copies else self.copy(op)
 
     def _obstacle(self, loop: Op, load: Op) -> str:

@@ -23,7 +23,7 @@ from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.short_loops import trip_count
 from despina.ir import DOTS, LOOPS, POINTER_ACCESSES, Block, Function, Op, Value, variadic
 from despina.ir.loops import LoopBounds
-from despina.ir.rewrite import Rewriter
+from despina.ir.rewrite import Rewriter, inputs_of
 
 # The registers that a thread may spend on it: as a rule, and where a loop without a dot asks for stages.
 _BUDGET_WORDS, _ASKED_BUDGET_WORDS = 16, 64
@@ -46,15 +46,21 @@ def prefetch_into_registers(function: Function, context: Context) -> Function:
 
 
 def _budget(loop: Op) -> int:
-    has_dot = any(op.name in DOTS for op in loop.regions[0].ops)
-    return _ASKED_BUDGET_WORDS if loop.attrs.get("num_stages", 1) > 1 and not has_dot else _BUDGET_WORDS
+    if any(op.name in DOTS for op in loop.regions[0].ops):
+        return _BUDGET_WORDS
+    if loop.attrs.get("num_stages", 1) > 1:
+        return _ASKED_BUDGET_WORDS
+    # A loop that accumulates no tile leaves room for many blocks, which hide each other's waits if they keep it.
+    following = zip(loop.results, loop.regions[0].yields)
+    accumulates = any(result.shape and not _is_prefetched(last) for result, last in following)
+    return _BUDGET_WORDS if accumulates else _BUDGET_WORDS // 2
 
 
 def _candidates(loop: Op) -> list[Op]:
     body = loop.regions[0]
     if any(op.name in LOOPS for op in body.walk()) or (trip_count(loop) or _MIN_TRIPS) < _MIN_TRIPS:
         return []
-    return [op for op in body.ops if op.name == "load" and "prefetched" not in op.attrs]
+    return [op for op in body.ops if op.name == "load" and op.attrs.keys().isdisjoint(("prefetched", "batched"))]
 
 
 def _is_grid_stride(loop: Op) -> bool:
@@ -80,21 +86,29 @@ def _choose(loop: Op, dependences: Dependences, context: Context) -> list[Op]:
     candidates = _awaited(_candidates(loop), body)
     addressing = slice_of(body, (value for load in candidates for value in load.operands)).ops
     taken = [op for op in body.ops if op.name == "load" and "prefetched" in op.attrs]
-    spare = _budget(loop) - sum(_words(load, context) for load in taken)
-    for load in sorted((op for op in candidates if op not in addressing), key=lambda op: _words(op, context)):
-        if _words(load, context) > spare:
+    spare = _budget(loop) - sum(words_of(load, context) for load in taken)
+    # What every iteration reads again is in the L1 cache.
+    moving = [op for op in candidates if op not in addressing and moves_with_loop(op, body)]
+    for load in sorted(moving, key=lambda op: words_of(op, context)):
+        if words_of(load, context) > spare:
             reason = "it is too large to hold in registers meanwhile"
         else:
             reason = obstacle_to_running_ahead(loop, load, dependences, context.guard)
         if not reason:
             chosen.append(load)
-            spare -= _words(load, context)
+            spare -= words_of(load, context)
         elif not any(op.name in DOTS for op in body.ops):
             context.notes.add("declined", f"the load is not prefetched: {reason}", load)
     return chosen
 
 
-def _words(load: Op, context: Context) -> int:
+def moves_with_loop(load: Op, body: Block) -> bool:
+    pointers = load.operands[0]
+    inputs = {pointers, *(value for op in slice_of(body, [pointers]).ops for value in inputs_of(op))}
+    return not inputs.isdisjoint(body.args)
+
+
+def words_of(load: Op, context: Context) -> int:
     """In each thread, if no two hold the same element."""
     return max(1, load.result.type.size * load.result.dtype.bytes // (4 * context.threads))
 
