@@ -149,6 +149,24 @@ class Matrix:
         fill = self.draft.pick("fill", [0] * (7 + 20 * self.draft.tidy) + [1] * (not self.draft.tuned))
         return f", mask={' & '.join(masks)}, other={float(fill) if self.stored.is_float else fill}" if masks else ""
 
+    def _through_pointers(self, pointers):
+        """A branch may drop the mask of a whole tile, or skip one tile's load."""
+        draft, mask, moving = self.draft, self._mask(), self.axes[self.walked]
+        if not draft.chance("in a branch", self.oddness):
+            return f"tl.load({pointers}{mask})"
+        shape, fill = tuple(axis.block for axis in self.axes), draft.pick("instead", [0.0, 0.0, 1.0])
+        name = draft.let("chosen", f"tl.full({shape}, {fill}, tl.float32).to({self.stored})")
+        if draft.chance("skips", 0.3):
+            with draft.block(f"if {moving.start} != {moving.block}:"):
+                draft.write(f"{name} = tl.load({pointers}{mask})")
+            return name
+        is_ragged = " or ".join(f"{axis.start} + {axis.block} > {axis.limit}" for axis in self.axes)
+        with draft.block(f"if {is_ragged}:"):
+            draft.write(f"{name} = tl.load({pointers}{mask})")
+        with draft.block("else:"):
+            draft.write(f"{name} = tl.load({pointers})")
+        return name
+
     def load(self):
         draft = self.draft
         with draft.choices.scope(self.label):
@@ -157,9 +175,9 @@ class Matrix:
             elif self.style == "block pointer":
                 text = f'tl.load({self.cursor}, boundary_check=(0, 1), padding_option="zero")'
             elif self.style == "offsets":
-                text = f"tl.load({self.base} + {self._offsets(self.axes[self.walked].indices)}{self._mask()})"
+                text = self._through_pointers(f"{self.base} + {self._offsets(self.axes[self.walked].indices)}")
             else:
-                text = f"tl.load({self.cursor}{self._mask()})"
+                text = self._through_pointers(self.cursor)
             tile = Tile(draft.let(self.label + "_", text) + ".T" * self.transposed, self.stored, (), DATA)
             if not self.stored.is_fp8 and draft.chance("computed", self.oddness):
                 form = draft.pick("computation", ["(-{0})", "tl.where({0} > 0, {0}, 1)", "(tl.abs({0}) - 1)"])

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from despina.compiler import pipeline
+from despina.compiler.analysis.masks import waiver_of
 from despina.compiler.schedule.mma.dots import is_decoded
 from despina.ir import constant_of
 from despina.ir.rewrite import produced_by
@@ -52,7 +53,15 @@ def _repeats_a_load(op):
     return spaced and produced_by(spaced.operands[0], "load", "shared_load")
 
 
+def _reads_a_ring_late(op):
+    names = [inner.name for inner in op.regions[0].ops] if op.name == "for" else []
+    dots = [at for at, name in enumerate(names) if name in _DOTS]
+    return len(dots) > 1 and "shared_load" in names[dots[0] :]
+
+
 _SIGNS = {
+    "merged conditional load": lambda op: op.name in ("load", "cp_async") and waiver_of(op.operands[1]),
+    "late read of a ring buffer": _reads_a_ring_late,
     "prefetch by cp.async": lambda op: op.name == "cp_async_wait",
     "copies that stop short": lambda op: op.name == "cp_async" and constant_of(op.operands[4]) is None,
     "producer warp": lambda op: op.name == "warp_specialize",
@@ -85,6 +94,7 @@ _VARIANTS = {
     "variant for tiles that overlap": lambda options: any(a == b for a, b, _ in options.overlaps),
 }
 _NOTES = {
+    "more warps": "would take",
     "fewer warps": "tiles are too small",
     "programs that share a block": "programs share a block",
     "strip mining": "registers in chunks",

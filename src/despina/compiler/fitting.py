@@ -1,8 +1,10 @@
 """Fits a kernel to the card, by scheduling it again with other choices until its memory suffices.
 
-The compiler gives up its own choices first: a persistent grid, roomy scratch, then the producer warp. Only then does it
-lower the caller's `num_stages`, and last of all it leaves the asynchronous matrix instructions, whose operands must lie
-whole in shared memory, for `mma.sync`. Block sizes are never changed.
+A program whose tiles would overflow the registers gets more warps.
+
+For shared memory, the compiler gives up its own choices first: a persistent grid, roomy scratch, then the producer
+warp. Only then does it lower the caller's `num_stages`, and last of all it leaves the asynchronous matrix instructions,
+whose operands must lie whole in shared memory, for `mma.sync`. Block sizes are never changed.
 """
 
 from __future__ import annotations
@@ -14,7 +16,9 @@ from typing import NamedTuple
 from despina.compiler.lowered import LedgerEntry
 from despina.compiler.schedule.context import Choices, Context, Declined
 from despina.compiler.schedule.memory.allocation import footprint
+from despina.compiler.schedule.memory.registers import MAX_TILE_REGISTERS
 from despina.compiler.schedule.pipelining.depth import stage_cost
+from despina.compiler.schedule.pipelining.warp_specialization import reads_thread_ids
 from despina.compiler.schedule.placement import Schedule
 from despina.core.errors import OutOfResources
 from despina.core.occupancy import shared_budget
@@ -26,7 +30,10 @@ _DEFAULT_STAGES = 3
 _ENOUGH_WARPS = 8
 # Operands that go through registers may well spill. Past this much of one in a thread, ptxas takes minutes.
 _MAX_TILE_BYTES = 8192
+# More warps must leave each thread at most this share of what it held.
+_WORTHWHILE_SHARE = 0.8
 
+_NO_MORE_WARPS = "the tiles may overflow the registers, but no warps are added"
 _WITHOUT = {
     "warp_specialize": "no producer warp is used",
     "register_prefetch": "small loads are not made an iteration early",
@@ -62,6 +69,7 @@ def fit(function: Function, common: Context, schedule: Scheduler) -> Attempt:
     deepest, by_caller = max([stages, *asked]), options.num_stages is not None or bool(asked)
     choices = Choices(stages, deepest, warp_specialize=options.maxnreg is None, persistent=True)
 
+    choices = search.with_enough_warps(choices)
     refused = search.best(choices)
     if refused.fits:
         return refused if options.exact_stages else search.deepened(refused)
@@ -108,6 +116,29 @@ class _Search:
             raise _out_of("tensor", planned, TENSOR_COLUMNS, "use smaller tiles")
         again = self._attempt(choices._replace(asynchronous_mma=False))
         return again.noting("plain dots use mma.sync, because their accumulators do not fit in tensor memory")
+
+    def with_enough_warps(self, choices: Choices) -> Choices:
+        """Doubles the warps while the tiles overflow a thread's registers, which halves each thread's part."""
+        options, asked = self.common.options, self.attempt(choices)
+        if options.exact_warps or options.maxnreg or not _is_crowded(asked):
+            return choices
+        if asm := next((op for op in self.function.body.walk() if reads_thread_ids(op)), None):
+            self.common.notes.add("declined", f"{_NO_MORE_WARPS}: its assembly depends on which threads there are", asm)
+            return choices
+        best = asked
+        while _is_crowded(best):
+            wider = self.attempt(choices._replace(warps=2 * best.context.warps))
+            if wider.schedule.tile_registers > _WORTHWHILE_SHARE * best.schedule.tile_registers:
+                self.common.notes.add("declined", f"{_NO_MORE_WARPS}: they would hold copies of the same tiles")
+                break
+            best = wider
+        if best is not asked:
+            self.common.notes.add(
+                "chosen",
+                f"{best.context.warps} warps run each program, since with num_warps={options.num_warps} its tiles "
+                f"would take {asked.schedule.tile_registers} of a thread's 255 registers",
+            )
+        return choices._replace(warps=best.context.choices.warps)
 
     def best(self, choices: Choices) -> Attempt:
         """The fastest schedule of one pipeline depth that fits, or else the smallest."""
@@ -166,6 +197,11 @@ class _Search:
         tiles = attempt.schedule.consumers.layouts.of.items()
         largest = max(layout.per_thread * tile.dtype.bytes for tile, layout in tiles)
         return attempt.noting(text) if attempt.fits and largest <= _MAX_TILE_BYTES else None
+
+
+def _is_crowded(attempt: Attempt) -> bool:
+    """Eight warps with 255 registers each have all of an SM's, so more would gain none."""
+    return attempt.context.warps < _ENOUGH_WARPS and attempt.schedule.tile_registers > MAX_TILE_REGISTERS
 
 
 def _has_loop(function: Function) -> bool:

@@ -18,6 +18,7 @@ from despina.compiler.schedule.mma.rotation import rotate_loops
 from despina.compiler.schedule.mma.shared_operands import bind_shared_operands
 from despina.compiler.schedule.mma.sink_scalars import sink_scalars
 from despina.compiler.schedule.mma.swap_operands import has_fp8_instruction, swap_operands
+from despina.compiler.schedule.pipelining.late_reads import read_rings_late
 from despina.compiler.schedule.pipelining.load_batching import batch_loads
 from despina.compiler.schedule.pipelining.multistage import prefetch_loads
 from despina.compiler.schedule.pipelining.register_prefetch import prefetch_into_registers
@@ -30,6 +31,7 @@ from despina.compiler.tracing import Trace
 from despina.compiler.transforms.carried_tiles import scalarize_carried_tiles
 from despina.compiler.transforms.combine import combine
 from despina.compiler.transforms.compact_loads import compact_loads
+from despina.compiler.transforms.conditional_loads import merge_conditional_loads
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.extrema import simplify_extrema
@@ -54,6 +56,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     ("spin-loops", lambda function, context: make_polls_volatile(function)),
     ("short-loops", lambda function, context: inline_short_loops(function)),
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
+    ("conditional-loads", lambda function, context: merge_conditional_loads(function, context.notes)),
     ("compact-loads", lambda function, context: compact_loads(function, context.guard)),
     ("combine", lambda function, context: _combine(function, context)),
     ("extrema", lambda function, context: simplify_extrema(function)),
@@ -81,6 +84,7 @@ SCHEDULING: tuple[Pass, ...] = (
     ("interior-accesses", widen_interior_accesses),
     ("shared-operands", bind_shared_operands),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
+    ("late-reads", lambda function, context: read_rings_late(function)),
     ("hold-slots", lambda function, context: hold_slots_briefly(function.body)),
     ("rotate-loops", lambda function, context: rotate_loops(function, context.notes)),
     ("sink-scalars", lambda function, context: sink_scalars(function.body)),

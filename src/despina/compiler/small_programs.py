@@ -76,7 +76,7 @@ def with_fewer_warps(function: Function, options: CompileOptions, notes: Notes) 
 
 def packing_limit(schedule: Schedule, options: CompileOptions, notes: Notes) -> int:
     """The most programs that a block may hold. They can share neither its memory nor its barrier."""
-    function, threads = schedule.function, options.num_warps * WARP_SIZE
+    function, threads = schedule.function, schedule.consumers.layouts.threads
     if options.exact_warps or threads >= _PACKED_THREADS or not _is_straight(function):
         return 1
     ops = list(function.body.walk())

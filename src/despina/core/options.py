@@ -11,7 +11,7 @@ class CompileOptions(NamedTuple):
     num_stages: int | None = None
     # Whether the compiler must not add stages to those.
     exact_stages: bool = False
-    # Whether each program must have all of `num_warps`, and a block to itself.
+    # Whether each program must have exactly `num_warps` and a block to itself, with occupancy left to ptxas.
     exact_warps: bool = False
     maxnreg: int | None = None
     enable_fp_fusion: bool = True

@@ -71,6 +71,10 @@ def _fold_elementwise(
         return operands[0]
     if name == "bitcast" and operands[0].op is not None and operands[0].op.name == "bitcast":
         return builder.emit("bitcast", operands[0].op.operands[0], dtype=type.dtype)
+    if name == "cast" and type.dtype is dtypes.int1 and operands[0].op is not None and operands[0].op.name == "select":
+        condition, *sides = operands[0].op.operands
+        if list(map(constant_of, sides)) == [1, 0]:
+            return condition
     if name == "select" and (known[0] is not None or operands[1] is operands[2]):
         return operands[1 if known[0] else 2]
     if len(operands) == 2 and name != "cmp" and type.dtype.kind != "float":

@@ -11,6 +11,8 @@ from despina.layout.registers import Layout, blocked, blocked_within_warps, lead
 
 # Memory is fetched in sectors, so a warp that takes less than one at a time wastes the rest.
 SECTOR_BYTES = 32
+# Each scalar access may keep an address in two registers, so several warps should not repeat many of them.
+_MAX_REPEATED_SCALARS = 16
 
 
 class Pattern(NamedTuple):
@@ -45,6 +47,8 @@ class Pattern(NamedTuple):
         threads = WARP_SIZE << len(layout.warps)
         size, vector = math.prod(self.shape), self.vector_in(layout)
         if layout.per_thread >> len(vector) > max(32, 4 * size // (threads * self.width)):
+            return False
+        if self.width == 1 and not all(layout.warps) and layout.per_thread > _MAX_REPEATED_SCALARS:
             return False
         run = leading(axis_bits(self.shape, self.axis), vector + layout.lanes)
         whole_sectors = 1 << len(run) >= min(self.contiguous, SECTOR_BYTES // self.element_bytes)

@@ -178,9 +178,8 @@ class CompiledKernel:
         self.assembly = assembly
         if assembly is None:
             return
-        registers = re.search(r"[Uu]sed (\d+) registers", assembly.log)
         stack = re.search(r"(\d+) bytes stack frame", assembly.log)
-        self.n_regs, self.n_spills = int(registers[1]) if registers else 0, int(stack[1]) // 4 if stack else 0
+        self.n_regs, self.n_spills = assembly.registers, int(stack[1]) // 4 if stack else 0
         self.notes = tuple(note for note in self.notes if note.kind != "spilled")
         stored, loaded = assembly.spilled_bytes
         if stored:

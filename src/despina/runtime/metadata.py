@@ -12,7 +12,7 @@ _TRITON_DEFAULT_STAGES = 3
 
 
 class KernelMetadata(NamedTuple):
-    """`shared` is in bytes. `threads` exceeds 32 * `num_warps` where the compiler added a producer."""
+    """`shared` is in bytes. `threads` exceeds 32 * `num_warps` where the compiler added warps."""
 
     name: str
     hash: str

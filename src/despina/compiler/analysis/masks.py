@@ -160,7 +160,8 @@ class Conjuncts(NamedTuple):
     scalars: tuple[Value, ...]
 
 
-def conjuncts_of(mask: Value) -> Conjuncts | None:
+def conjuncts_of(mask: Value, unless: Waiver | None = None) -> Conjuncts | None:
+    """With `unless`, those of the tiles in which its scalar is false."""
     comparisons, scalars = [], []
     pending = [(mask, all_bits(mask.type.size))]
     while pending:
@@ -169,6 +170,8 @@ def conjuncts_of(mask: Value) -> Conjuncts | None:
         if not value.shape:
             if constant_of(value) != 1:
                 scalars.append(value)
+        elif unless and value.op is unless.op:
+            pending.append((unless.op.operands[1], embedding))
         elif op is None:
             return None
         elif op.name in REARRANGEMENTS:
@@ -182,11 +185,26 @@ def conjuncts_of(mask: Value) -> Conjuncts | None:
     return Conjuncts(comparisons, tuple(scalars))
 
 
+class Waiver(NamedTuple):
+    """The operation of a mask that is `scalar or rest`."""
+
+    op: Op
+    scalar: Value
+
+
+def waiver_of(mask: Value) -> Waiver | None:
+    either = produced_by(underlying(mask)[0], "or")
+    if either is None or not either.result.shape:
+        return None
+    scalar = underlying(either.operands[0])[0]
+    return None if scalar.shape else Waiver(either, scalar)
+
+
 def mask_without(rewriter: Rewriter, mask: Value, comparisons: set[Op]) -> Value:
     """Rebuilds a mask, less some of its conjuncts."""
     if mask.op in comparisons:
         return rewriter.builder.const(True, *mask.type)
-    op = produced_by(mask, "and", "hint", *REARRANGEMENTS)
+    op = produced_by(mask, "and", "or", "hint", *REARRANGEMENTS)
     if op is None or not comparisons or not mask.shape:
         return rewriter.new(mask)
     operands = [mask_without(rewriter, operand, comparisons) for operand in op.operands]
@@ -195,6 +213,8 @@ def mask_without(rewriter: Rewriter, mask: Value, comparisons: set[Op]) -> Value
 
 def throughout(forms: LinearForms, mask: Value) -> TilePredicate | None:
     """A predicate that passes only where every element is true. It needs no guard."""
+    if waiver := waiver_of(mask):
+        return TilePredicate(flags=(waiver.scalar,))
     conjuncts = conjuncts_of(mask)
     if conjuncts is None:
         return None
@@ -217,6 +237,8 @@ def kept_count(rewriter: Rewriter, extent: int, limits: list[Polynomial]) -> Val
 
 
 def bounds_of(forms: LinearForms, mask: Value) -> MaskBounds | None:
+    if waiver := waiver_of(mask):
+        return MaskBounds([], TilePredicate(), TilePredicate(flags=(waiver.scalar,)), ALWAYS)
     conjuncts = conjuncts_of(mask)
     if conjuncts is None:
         return None

@@ -26,7 +26,7 @@ from despina.compiler.ptx.elements import truncate
 from despina.compiler.ptx.emitter import SHARED_SYMBOL, Emitter, Lowering
 from despina.compiler.ptx.version import required_version
 from despina.compiler.ptx.writer import braces
-from despina.compiler.schedule.memory.registers import PRODUCER_THREADS, needs_every_register
+from despina.compiler.schedule.memory.registers import PRODUCER_THREADS
 from despina.compiler.schedule.placement import Schedule
 from despina.core.options import CompileOptions
 from despina.core.targets import Target
@@ -86,8 +86,8 @@ def emit(schedule: Schedule, target: Target, options: CompileOptions) -> Module:
     lines = [f".version {version}", f".target {target.arch}", ".address_size 64", *_variables(emitter)]
     lines += [f".visible .entry {name}(", ",\n".join(_parameters(emitter)), ")"]
     lines.append(f".maxntid {threads * schedule.packing}" if schedule.packing > 1 else f".reqntid {threads}")
-    if needs_every_register(function.body, emitter.layouts, emitter.register_limit):
-        lines.append(".minnctapersm 1")
+    if schedule.occupancy_hint:
+        lines.append(f".minnctapersm {schedule.occupancy_hint}")
     lines += [f".maxnreg {emitter.maxnreg}", "{"] if emitter.maxnreg else ["{"]
     if emitter.strings:
         lines.append(f".local .align 8 .b8 {reports.PRINT_ARGUMENTS}[{reports.PRINT_ARGUMENT_BYTES}];")

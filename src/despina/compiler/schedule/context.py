@@ -18,7 +18,7 @@ from despina.layout.registers import Layout
 
 
 class Choices(NamedTuple):
-    """The settings that fitting may change. None of them can change a result."""
+    """The settings that fitting may change. Only `warps` can change a result, by the order of a sum."""
 
     # The depth of a software pipeline; a loop's own `num_stages` counts up to `stage_ceiling`.
     stages: int = 1
@@ -32,6 +32,8 @@ class Choices(NamedTuple):
     # The depth of a pipeline for which fewer stages were asked than pay.
     stage_floor: int = 1
     register_prefetch: bool = True
+    # How many warps share a program's tiles, where that is more than the caller's `num_warps`.
+    warps: int = 0
 
     def stages_of(self, loop: Op) -> int:
         stages = max(min(loop.attrs.get("num_stages", self.stages), self.stage_ceiling), self.stage_floor)
@@ -68,8 +70,8 @@ class Context(NamedTuple):
 
     @property
     def warps(self) -> int:
-        """The caller's, to which a producer's may be added."""
-        return self.options.num_warps
+        """Those that compute, to which a producer's may be added."""
+        return self.choices.warps or self.options.num_warps
 
     @property
     def threads(self) -> int:

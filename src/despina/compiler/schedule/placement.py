@@ -11,7 +11,13 @@ from despina.compiler.schedule.layouts.assignment import Layouts
 from despina.compiler.schedule.layouts.conversions import insert_conversions
 from despina.compiler.schedule.memory.allocation import allocate, footprint
 from despina.compiler.schedule.memory.barriers import insert_barriers
-from despina.compiler.schedule.memory.registers import RegisterSplit, estimate_registers, split_registers
+from despina.compiler.schedule.memory.registers import (
+    RegisterSplit,
+    estimate_registers,
+    peak_tile_registers,
+    split_registers,
+    squeezed_registers,
+)
 from despina.compiler.schedule.memory.scratch import attach_scratch
 from despina.compiler.schedule.mma.ping_pong import add_ping_pong
 from despina.compiler.schedule.mma.tensor_memory import attach_tensor_memory
@@ -22,6 +28,9 @@ from despina.ir.buffers import Buffer
 from despina.layout.fragments import WARPGROUP_WARPS
 from despina.layout.registers import Layout
 from despina.layout.tensor_memory import MIN_COLUMNS
+
+# With tiles this small, registers seldom decide how many blocks an SM holds.
+_LIGHT_TILE_REGISTERS = 48
 
 
 class Role:
@@ -45,6 +54,8 @@ class Schedule:
         self.persistent = any(op.name == "persistent_loop" for op in self.consumers.body.ops)
         # The most programs that a launch may put in one block.
         self.packing = 1
+        # Whether ptxas may be told how many blocks to plan for.
+        self.takes_hint = not (context.options.exact_warps or context.options.maxnreg)
         self.buffers: list[Buffer] = []
         # The shared memory through which tcgen05 reports, in a kernel that uses it.
         self.tensor_control: Buffer | None = None
@@ -65,13 +76,33 @@ class Schedule:
         return used and max(MIN_COLUMNS, 1 << (used - 1).bit_length())
 
     @cached_property
+    def tile_registers(self) -> int:
+        """The most registers that tiles take at once in a thread that computes."""
+        return peak_tile_registers(self.consumers.body, self.consumers.layouts)
+
+    @cached_property
     def blocks_per_sm(self) -> int:
         """Without a producer this rests on an estimate of the registers, which ptxas decides."""
         if self.registers:
             return self.registers.blocks
-        layouts = self.consumers.layouts
-        registers = estimate_registers(self.function.body, layouts)
-        return occupancy(self.target, layouts.threads, self.shared_bytes, self.tensor_columns, registers).blocks
+        return self._occupancy(estimate_registers(self.tile_registers))
+
+    @property
+    def occupancy_hint(self) -> int | None:
+        """The blocks that ptxas should plan for, unless the kernel is so light that its own choice will do.
+
+        It cannot see dynamic shared memory. Left alone, it takes a few registers too many for the last block that would
+        fit, or it delays loads to save registers for blocks that can never be resident.
+        """
+        if self.registers or self.packing > 1 or not self.takes_hint:
+            return None
+        blocks = self._occupancy(squeezed_registers(self.function.body, self.consumers.layouts, self.tile_registers))
+        is_heavy = self.tile_registers > _LIGHT_TILE_REGISTERS
+        return max(1, blocks) if is_heavy or blocks == self._occupancy(None) else None
+
+    def _occupancy(self, registers: int | None) -> int:
+        threads = self.consumers.layouts.threads
+        return occupancy(self.target, threads, self.shared_bytes, self.tensor_columns, registers).blocks
 
     @property
     def limited_by_memory(self) -> bool:

@@ -43,6 +43,7 @@ class Tiles(NamedTuple):
             "num_warps": self.warps,
             "num_stages": self.stages,
             "exact_stages": True,
+            "exact_warps": True,
         }
 
 

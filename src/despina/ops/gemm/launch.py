@@ -207,6 +207,7 @@ class Launch:
             num_warps=choice.warps,
             num_stages=stages,
             exact_stages=True,
+            exact_warps=True,
         )
 
     def run(self, row_tiles: torch.Tensor | None) -> None:
@@ -215,7 +216,11 @@ class Launch:
         shape = self.shape if row_tiles is None else self.shape._replace(row_tiles=row_tiles)
         partials = self._partials(choice, self.device)
         gemm_kernel[(plan.programs,)](
-            *self._arguments(choice, shape, partials), num_warps=plan.warps, num_stages=plan.stages, exact_stages=True
+            *self._arguments(choice, shape, partials),
+            num_warps=plan.warps,
+            num_stages=plan.stages,
+            exact_stages=True,
+            exact_warps=True,
         )
         if partials is not None:
             _reduce_split_k(partials, shape, self.epilogue_args, self.request, plan.block_m, plan.split_k)

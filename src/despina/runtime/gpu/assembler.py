@@ -20,6 +20,10 @@ _LOG_BYTES = 1 << 16
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 # What a ptxas says when it is too old for this PTX or this GPU.
 _TOO_OLD = re.compile(r"Unsupported \.version|not defined for option 'gpu-name'|Unsupported \.target")
+_OCCUPANCY_HINT = re.compile(r"^\.minnctapersm \d+$", re.MULTILINE)
+_MAX_REGISTERS = 255
+# Stores and loads together. So few stay in L1, and cost less than a block that no longer fits.
+_TOLERATED_SPILL_BYTES = 256
 _WHEEL_FOLDERS = (("nvidia", "cu13", "bin"), ("nvidia", "cuda_nvcc", "bin"))
 
 
@@ -40,6 +44,16 @@ class Assembly(NamedTuple):
         """What each thread's code stores to local memory for want of registers, and what it loads back."""
         match = re.search(r"(\d+) bytes spill stores, (\d+) bytes spill loads", self.log)
         return (int(match[1]), int(match[2])) if match else (0, 0)
+
+    @property
+    def registers(self) -> int:
+        match = re.search(r"[Uu]sed (\d+) registers", self.log)
+        return int(match[1]) if match else 0
+
+    @property
+    def troubles(self) -> tuple[int, int]:
+        """Orders the assemblies of one kernel, the better first."""
+        return len(self.performance_messages), sum(self.spilled_bytes)
 
 
 class LoadedFunction(NamedTuple):
@@ -107,9 +121,18 @@ def assemble(ptx: str, machine: str, settings: Settings) -> Assembly | None:
         return Assembly(program, log, cubin) if cubin else None
     usable = (program for program in programs if (found := release_of(program)) and found[0] <= (newest or found[0]))
     assembly = next(filter(None, (_run_ptxas(program, ptx, machine) for program in usable)), None)
+    if assembly and (plain := _without_failed_hint(ptx, assembly)):
+        again = _run_ptxas(assembly.assembler, plain, machine)
+        assembly = again if again and again.troubles < assembly.troubles else assembly
     program, log, cubin = assembly or Assembly("", "")
     cache.store(settings.cache_dir, name, [program, log], cubin)
     return assembly
+
+
+def _without_failed_hint(ptx: str, assembly: Assembly) -> str | None:
+    """The compiler's occupancy hint rests on an estimate. Gives the PTX without it, if it may have cost a spill."""
+    held_back = assembly.troubles > (0, _TOLERATED_SPILL_BYTES) and assembly.registers < _MAX_REGISTERS
+    return _OCCUPANCY_HINT.sub("", ptx) if held_back and _OCCUPANCY_HINT.search(ptx) else None
 
 
 def _run_ptxas(program: str, ptx: str, machine: str) -> Assembly | None:
@@ -146,6 +169,8 @@ def load(gpu: cuda.Device, lowered: LoweredKernel, assembly: Assembly | None) ->
     with gpu.active():
         if assembly is None:
             module, assembly = _translate(lowered.ptx)
+            if plain := _without_failed_hint(lowered.ptx, assembly):
+                module, assembly = min((module, assembly), _translate(plain), key=lambda each: each[1].troubles)
         else:
             module = cuda.call("cuModuleLoadData", assembly.cubin)
         handle = cuda.call("cuModuleGetFunction", module, lowered.name.encode())

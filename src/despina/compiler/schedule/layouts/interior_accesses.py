@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.analysis.linear_forms import LinearForms, values_in
-from despina.compiler.analysis.masks import TilePredicate, throughout
+from despina.compiler.analysis.masks import TilePredicate, throughout, waiver_of
 from despina.compiler.schedule.context import Context
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import loaded_operands
@@ -27,7 +27,9 @@ def widen_interior_accesses(function: Function, context: Context) -> Function:
     forms, tests = LinearForms(axis_info), {}
     staged = {load for op in function.body.walk() if op.name == "dot" for load in loaded_operands(op)}
     for op in function.body.walk():
-        if op.name not in ("load", "store") or op in staged or op.operands[0].type.size <= WARP_SIZE * context.warps:
+        if op.name not in ("load", "store") or op.operands[0].type.size <= WARP_SIZE * context.warps:
+            continue
+        if op in staged and not waiver_of(operand(op, "mask")):
             continue
         narrowed = pattern_of(op, axis_info, masked=False).width > pattern_of(op, axis_info).width
         test = throughout(forms, operand(op, "mask")) if narrowed else None

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from despina.compiler.schedule.layouts.assignment import Layouts
+from despina.compiler.schedule.layouts.assignment import Demand, Layouts
+from despina.compiler.schedule.layouts.rematerialization import operand_layout
 from despina.core.occupancy import occupancy
 from despina.core.targets import SM_REGISTERS, WARP_SIZE, Target
-from despina.ir import DOTS, LOOPS, THREAD_LOCAL, Block, Op, Value, operand
+from despina.ir import CARRYING_LOOPS, DOTS, LOOPS, THREAD_LOCAL, Block, Op, Value, operand
 from despina.ir.mma import WGMMA
-from despina.ir.rewrite import blocks_of, inputs_of
+from despina.ir.rewrite import blocks_of
 from despina.layout.bits import Shape, axis_bits, log2, without
+from despina.layout.exchange import stays_in_threads
 from despina.layout.fragments import WGMMA_MAX_COLUMNS
 from despina.layout.registers import Layout
 
@@ -21,6 +23,10 @@ _GRANULE = 8
 _MAX_REGISTERS = 248
 # Addresses, counters and temporaries, beside the tiles.
 _OVERHEAD = 48
+# Tiles that take more than this make ptxas spill.
+MAX_TILE_REGISTERS = 216
+# With 128 registers an SM holds 16 warps. That is worth a tight fit, even for tiles that seem to take a quarter more.
+_SQUEEZED_REGISTERS, _MAX_SQUEEZED = 128, 160
 # What ptxas wants beside one wgmma's accumulator.
 _BESIDE_WGMMA = 30
 # What a producer would like, and what it can do with. With cp.async it holds an address for each of its rows.
@@ -41,42 +47,79 @@ class RegisterSplit(NamedTuple):
     limited_by_memory: bool
 
 
-def peak_tile_registers(block: Block, layouts: Layouts, live_after: frozenset[Value] = frozenset()) -> int:
-    """The most that is live between two operations. A running wgmma also holds on to its A."""
-
-    def placed(values: Iterable[Value]) -> set[Value]:
-        return {value for value in values if value in layouts.of}
-
-    def words(values: Iterable[Value]) -> int:
-        return sum(-(-layouts[value].per_thread * max(8, value.dtype.bits) // 32) for value in values)
-
-    live, peak, decoding = set(live_after) | placed(block.yields), 0, _decoding(block)
-    held = _held_operands(block, decoding)
-    for op in reversed(block.ops):
-        if op not in decoding:
-            peak = max(peak, words(live | placed(held.get(op, ()))))
-        live -= set(op.results)
-        if op.regions:
-            nested = [inner for region in op.regions for inner in blocks_of(region)]
-            own = {value for inner in nested for value in (*inner.args, *(r for o in inner.ops for r in o.results))}
-            outer = placed(inputs_of(op)[len(op.operands) :]) - own
-            through = frozenset(live | outer if op.name in LOOPS else live)
-            peak = max(peak, *(peak_tile_registers(region, layouts, through) for region in op.regions))
-            live |= outer
-        live |= placed(op.operands)
-    return peak
+def peak_tile_registers(body: Block, layouts: Layouts) -> int:
+    """The most that is live between two operations, once conversions are in place."""
+    return _Pressure(layouts).peak(body, (), frozenset())
 
 
-def _held_operands(block: Block, decoding: set[Op]) -> dict[Op, list[Value]]:
-    """For each wgmma, its own A and those that were decoded for others since the last wait."""
-    held: dict[Op, list[Value]] = {}
-    running: list[Value] = []
+class _Pressure:
+    def __init__(self, layouts: Layouts) -> None:
+        self.layouts = layouts
+
+    def peak(self, block: Block, results: Sequence[Value], live_after: frozenset[Value]) -> int:
+        """The block's yields become `results`. A running wgmma also holds on to its A."""
+        live, peak, decoding = set(live_after) | self._yielded(block, results), 0, _decoding(block)
+        held = _held_operands(block, decoding)
+        for op in reversed(block.ops):
+            if op not in decoding:
+                operands = (self._holders(self.layouts.dot_demands(dot)[:-1]) for dot in held.get(op, ()))
+                peak = max(peak, _words(live.union(*operands), self.layouts))
+            live -= set(op.results)
+            if op.regions:
+                outer = self._read_from_outside(op)
+                through = frozenset(live | outer if op.name in LOOPS else live)
+                peak = max(peak, *(self.peak(region, _results_of(op, region), through) for region in op.regions))
+                live |= outer
+            live |= self._read_by(op)
+        return peak
+
+    def _read_by(self, op: Op) -> set[Value]:
+        if op.results and op.results[0] in self.layouts.rematerialized:
+            return set()
+        return self._holders(self.layouts.demands(op))
+
+    def _yielded(self, block: Block, results: Sequence[Value]) -> set[Value]:
+        return self._holders((value, self.layouts[result]) for value, result in zip(block.yields, results))
+
+    def _read_from_outside(self, op: Op) -> set[Value]:
+        read: set[Value] = set()
+        for region in op.regions:
+            read |= self._yielded(region, _results_of(op, region))
+            for inner in reversed(region.ops):
+                read = read.difference(inner.results) | self._read_by(inner) | self._read_from_outside(inner)
+            read -= set(region.args)
+        return read
+
+    def _holders(self, demands: Iterable[Demand]) -> set[Value]:
+        """The tiles whose registers meet these demands: converted copies, and what rematerialised values come from."""
+        layouts, holders, seen, pending = self.layouts, set(), set(), list(demands)
+        while pending:
+            demand = value, layout = pending.pop()
+            if not value.shape or demand in seen:
+                continue
+            seen.add(demand)
+            if value.op is not None and value in layouts.rematerialized:
+                needed = operand_layout(value.op, layout)
+                pending += ((source, needed) for source in value.op.operands)
+            else:
+                copies = (value, *layouts.copies[value])
+                holders.add(next((copy for copy in copies if stays_in_threads(layouts[copy], layout)), value))
+        return holders
+
+
+def _results_of(op: Op, region: Block) -> Sequence[Value]:
+    return op.results if op.name == "if" or (op.name in CARRYING_LOOPS and region is op.regions[-1]) else ()
+
+
+def _held_operands(block: Block, decoding: set[Op]) -> dict[Op, list[Op]]:
+    """For each wgmma, itself and the others since the last wait whose A was decoded."""
+    held: dict[Op, list[Op]] = {}
+    running: list[Op] = []
     for op in block.ops:
         if op.name == "async_dot":
-            a = operand(op, "a")
-            held[op] = [*running, a]
-            if a.op in decoding:
-                running.append(a)
+            held[op] = [*running, op]
+            if operand(op, "a").op in decoding:
+                running.append(op)
         elif op.name == "mma_wait":
             running = []
     return held
@@ -104,14 +147,26 @@ def wgmma_columns(accumulator: Layout, shape: Shape, registers: int) -> int:
     return min(own, WGMMA_MAX_COLUMNS, 2 << log2(max(8, registers - _BESIDE_WGMMA)))
 
 
-def estimate_registers(body: Block, layouts: Layouts) -> int:
-    return min(_MAX_REGISTERS, peak_tile_registers(body, layouts) + _OVERHEAD)
+def estimate_registers(tile_registers: int) -> int:
+    return min(_MAX_REGISTERS, tile_registers + _OVERHEAD)
 
 
-def needs_every_register(body: Block, layouts: Layouts, limit: int) -> bool:
-    """Whether the assembler should be told not to aim at several blocks on an SM. It would hold back loads for that."""
-    has_dot = any(op.name in DOTS for op in body.walk())
-    return not has_dot and limit == _MAX_REGISTERS and peak_tile_registers(body, layouts) >= limit
+def squeezed_registers(body: Block, layouts: Layouts, tile_registers: int) -> int:
+    """What a kernel without a producer can be held to.
+
+    Tiles are seldom all live at once, since ptxas takes a part of each through several operations. But what a loop
+    carries, and a dot's result, are live whole.
+    """
+    if tile_registers > _MAX_SQUEEZED:
+        return estimate_registers(tile_registers)
+    whole = (op.results for op in body.walk() if op.name in (*LOOPS, *DOTS))
+    least = max((_words(results, layouts) for results in whole), default=0) + _OVERHEAD
+    return max(least, min(estimate_registers(tile_registers), _SQUEEZED_REGISTERS))
+
+
+def _words(values: Iterable[Value], layouts: Layouts) -> int:
+    tiles = (value for value in values if value.shape)
+    return sum(-(-layouts[tile].per_thread * max(8, tile.dtype.bits) // 32) for tile in tiles)
 
 
 def _producer_registers(roles: Op, blocks: int) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import factors_of, mma_kind
 from despina.core import dtypes
-from despina.ir import Block, Function, Op, Type, Value, operand, variadic
+from despina.ir import DOTS, ELEMENTWISE, Block, Function, Op, Type, Value, operand, variadic
 from despina.ir.buffers import SharedOperand, TileBuffer
 from despina.ir.mma import FMA, MMA_SYNC
 from despina.ir.rewrite import blocks_of, produced_by
@@ -126,8 +126,21 @@ class _Binder:
 
     def _natural_axis(self, source: Value) -> int:
         """Staging is fastest along the axis that the tile is contiguous on in memory, or was computed along."""
-        load = produced_by(source, "load")
-        return pattern_of(load, self.axis_info).axis if load else len(source.shape) - 1
+        pending, seen = [source], set()
+        while pending:
+            value = pending.pop(0)
+            if (op := value.op) is None or value in seen:
+                continue
+            seen.add(value)
+            if op.name == "load":
+                return pattern_of(op, self.axis_info).axis
+            if op.name in DOTS:
+                break
+            if op.name in ELEMENTWISE:
+                pending += op.operands
+            elif op.name == "if":
+                pending.append(op.regions[0].yields[op.results.index(value)])
+        return len(source.shape) - 1
 
     def _write(self, dot: Op, source: Value, buffer: TileBuffer) -> None:
         if buffer not in self.staged.setdefault(source, []):

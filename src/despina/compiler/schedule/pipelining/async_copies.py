@@ -17,6 +17,7 @@ from despina.compiler.analysis.masks import (
     kept_count,
     mask_without,
     throughout,
+    waiver_of,
 )
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.core import dtypes
@@ -73,7 +74,7 @@ class Copy(NamedTuple):
 def plan_copy(load: Op, forms: LinearForms) -> Copy:
     axis_info, mask = forms.axis_info, load.operands[1]
     masked, unmasked = pattern_of(load, axis_info), pattern_of(load, axis_info, masked=False)
-    conjuncts = conjuncts_of(mask) if unmasked.width > masked.width else None
+    conjuncts = conjuncts_of(mask, waiver_of(mask)) if unmasked.width > masked.width else None
     if conjuncts is None:
         return Copy(load, masked, {})
     within = set(axis_bits(unmasked.shape, unmasked.axis)[: log2(unmasked.width)])

@@ -71,7 +71,7 @@ def _split_into_roles(function: Function, context: Context) -> Function:
         reason = "it needs num_warps of 4 or 8, and a target that can move registers between warps"
         raise Declined(reason, _pipelined_loops(function, context)[0])
     for op in function.body.walk():
-        if op.name == "asm" and _reads_thread_ids(op):
+        if reads_thread_ids(op):
             raise Declined("the kernel's assembly depends on which threads there are", op)
     if windows := [op for op in function.body.walk() if op.name == "descriptor_load"]:
         transfers = Transfers(function)
@@ -105,8 +105,9 @@ def _split_into_roles(function: Function, context: Context) -> Function:
     return builder.function
 
 
-def _reads_thread_ids(asm: Op) -> bool:
-    return any(word in asm.attrs["text"] for word in ("%tid", "%ntid", "%warpid", "%ctaid", "%nctaid", "bar"))
+def reads_thread_ids(op: Op) -> bool:
+    words = "%tid", "%ntid", "%warpid", "%ctaid", "%nctaid", "bar"
+    return op.name == "asm" and any(word in op.attrs["text"] for word in words)
 
 
 def _check_producer(function: Function, router: Router) -> None:

@@ -1,0 +1,129 @@
+"""Attention-like loops whose loads lie in branches, or whose tiles overflow the registers."""
+
+import re
+
+import pytest
+import torch
+
+import despina
+import despina.language as tl
+from despina.core import settings
+from despina.runtime.gpu import assembler
+
+compiled_backends = pytest.mark.parametrize(
+    "backend", ["sm_80", "sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+hopper = pytest.mark.parametrize("backend", ["sm_90"], indirect=True)
+
+
+def small_integers(*shape, dtype=torch.float16):
+    return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def notes_of(kernel):
+    return "\n".join(note.text for note in kernel.notes)
+
+
+@despina.jit
+def two_dots(q, k, v, out, length, M: tl.constexpr, D: tl.constexpr, N: tl.constexpr, BRANCH: tl.constexpr):
+    """`v` is contiguous along the ragged axis, as in a paged cache."""
+    rows, d = tl.arange(0, M), tl.arange(0, D)
+    queries, acc = tl.load(q + rows[:, None] * D + d[None, :]), tl.zeros((M, D), tl.float32)
+    for start in range(0, length, N):
+        n = start + tl.arange(0, N)
+        keys_at, values_at = k + n[None, :] * D + d[:, None], v + n[:, None] + d[None, :] * 256
+        values = tl.load(values_at, n[:, None] < length, 0.0)
+        keys = tl.zeros((D, N), tl.float16)
+        if BRANCH == "ragged":
+            if start + N > length:
+                values = tl.load(values_at, n[:, None] < length, 0.0)
+                keys = tl.load(keys_at, n[None, :] < length, 0.0)
+            else:
+                values, keys = tl.load(values_at), tl.load(keys_at)
+        elif BRANCH == "skips":
+            if start != N:
+                keys = tl.load(keys_at, n[None, :] < length, 0.0)
+        elif BRANCH == "moves":
+            keys = tl.load(keys_at, n[None, :] < length, 0.0) if start != N else tl.load(keys_at - N * D)
+        else:
+            keys = tl.load(keys_at, n[None, :] < length, 0.0)
+        acc = tl.dot(tl.dot(queries, keys).to(tl.float16), values, acc)
+    tl.store(out + rows[:, None] * D + d[None, :], acc)
+
+
+def run_two_dots(backend, branch, m=64, d=32, n=32, **options):
+    length = 5 * 32 + 3
+    q, k, v = small_integers(m, d), small_integers(256, d), small_integers(d, 256)
+    # What lies past the end must never reach the result.
+    k[length:], v[:, length:] = torch.nan, torch.nan
+    out = torch.empty(m, d, device=backend.device)
+    kernel = two_dots[(1,)](*(x.to(backend.device) for x in (q, k, v)), out, length, m, d, n, branch, **options)
+    keys = k[:length].double()
+    if branch in ("skips", "moves"):
+        keys[n : 2 * n] = 0 if branch == "skips" else keys[:n]
+    assert torch.equal(out.cpu().double(), q.double() @ keys.T @ v[:, :length].double().T)
+    return kernel
+
+
+@compiled_backends
+@pytest.mark.parametrize("branch", ["ragged", "skips"])
+def test_loads_in_a_branch_are_pipelined(backend, branch):
+    kernel = run_two_dots(backend, branch)
+    assert sum(entry.stages > 1 for entry in kernel.lowered.ledger) == 2
+
+
+@hopper
+def test_a_merged_load_that_is_not_pipelined_keeps_its_wide_form(backend):
+    ptx = run_two_dots(backend, "ragged", num_stages=1, exact_stages=True).asm["ptx"]
+    # Two vectors of the queries, and one each of the keys and the values.
+    assert ptx.count("ld.global.v4") == 4
+
+
+@hopper
+def test_a_branch_between_two_addresses_is_kept_and_noted(backend):
+    assert "whose sides read different addresses" in notes_of(run_two_dots(backend, "moves"))
+
+
+@pytest.mark.parametrize("backend", ["sm_80"], indirect=True)
+def test_a_ring_is_read_after_the_dot_that_does_not_need_it(backend):
+    steps = re.findall(r"= (shared_load|dot)\(", run_two_dots(backend, None).asm["ttgir"])
+    assert steps == ["shared_load", "dot", "shared_load", "dot"]
+
+
+@compiled_backends
+def test_tiles_that_overflow_the_registers_get_more_warps(backend):
+    kernel = run_two_dots(backend, None, m=128, d=128, n=128, num_warps=4, num_stages=2)
+    assert "8 warps run each program" in notes_of(kernel)
+    assert kernel.metadata.num_warps == 4 and kernel.metadata.threads >= 256
+
+
+@despina.jit
+def running_sum(x, out, count, READS_THREAD: tl.constexpr):
+    at = tl.arange(0, 4096)
+    total = tl.zeros((4096,), tl.float32)
+    for row in range(count):
+        total += tl.load(x + row * 4096 + at)
+    if READS_THREAD:
+        total += tl.inline_asm_elementwise("mov.u32 $0, %ntid.x;", "=r", [], tl.int32, True, 1) - 32
+    tl.store(out + at, total)
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("reads_thread", "options", "threads"),
+    [(False, {}, 64), (False, {"exact_warps": True}, 32), (False, {"maxnreg": 255}, 32), (True, {}, 32)],
+)
+def test_warps_are_kept_where_the_caller_depends_on_them(backend, reads_thread, options, threads):
+    x, out = small_integers(3, 4096, dtype=torch.float32), torch.empty(4096)
+    kernel = running_sum[(1,)](x, out, 3, reads_thread, num_warps=1, **options)
+    assert torch.equal(out, x.sum(0)) and kernel.metadata.threads == threads
+    assert ("depends on which threads there are" in notes_of(kernel)) == reads_thread
+
+
+@hopper
+def test_an_occupancy_hint_that_makes_the_assembler_spill_is_dropped(backend, ptxas):
+    ptx = running_sum[(1,)](torch.zeros(3, 4096), torch.empty(4096), 3, False, num_warps=1).asm["ptx"]
+    hint = re.search(r"\.minnctapersm \d+", ptx)[0]
+    # That many blocks leave each thread 32 registers, which is half of its tile.
+    assembly = assembler.assemble(ptx.replace(hint, ".minnctapersm 32"), "sm_90a", settings.current())
+    assert assembly.spilled_bytes == (0, 0) and assembly.registers > 64
