@@ -37,6 +37,16 @@ def test_batch_max_fills_the_memory():
     assert 0.99 < data["memory"]["total"] / data["memory"]["capacity"] <= 1
 
 
+@pytest.mark.parametrize(("text", "count"), [("128k", 131072), ("1M", 2**20), ("1.5K", 1536), ("100,000", 100_000)])
+def test_counts_as_people_write_them(text, count):
+    assert json.loads(run("llama-3.1-8b --gpu h100 --json --input-len", text).stdout)["setup"]["input_len"] == count
+
+
+def test_a_request_that_is_too_long_is_an_answer():
+    done = run("llama-3.1-8b --gpu h100 --input-len 1M")
+    assert done.exit_code == 0 and "too long  Input and output make 1,049,576 tokens" in done.stdout
+
+
 def test_not_fitting_is_an_answer():
     done = run("llama-3.1-405b --gpu rtx-4090 --batch max --json")
     data = json.loads(done.stdout)
@@ -50,6 +60,9 @@ def test_not_fitting_is_an_answer():
         ("lama-3.1-8b", "Did you mean llama-3.1-8b"),
         ("llama-3.1-8b --batch lots", "'lots'"),
         ("llama-3.1-8b --input-len -1", "the input length is -1"),
+        ("llama-3.1-8b --input-len 100.000", "the input length is '100.000'. Write a whole number"),
+        ("llama-3.1-8b --output-len 1,5k", "the output length is '1,5k'"),
+        ("llama-3.1-8b --output-len 0.1k", "the output length is '0.1k'"),
         ("llama-3.1-8b --html no/such/folder/page.html", "cannot write"),
         ("llama-3.1-8b --html --json", "--html is followed by the page"),
         ("llama-3.1-8b --html config.json", "--html is followed by the page"),

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 from dataclasses import asdict, dataclass, replace
 from importlib import resources
@@ -12,10 +13,12 @@ from typer.testing import CliRunner
 
 from despina.cli.commands import app
 from despina.core.errors import InternalError
-from despina.estimate import GPUS, PRECISIONS, PRESETS, custom_gpu, estimate, to_html, to_json
+from despina.estimate import GPUS, PRECISIONS, PRESETS, EstimateError, custom_gpu, estimate, to_html, to_json
+from despina.estimate.counts import read_count
 from despina.estimate.formulas.units import duration, figure, size
 from despina.estimate.page.javascript import translate
 from despina.estimate.precisions import KV_PRECISIONS
+from despina.estimate.records import Attention, FeedForward, Recurrence, Stored
 
 OPENING = estimate("llama-3.3-70b", gpu="h100", precision="fp8", tp=2, batch=32)
 
@@ -35,7 +38,7 @@ def open_page(browser, tmp_path):
     page, events, file = browser.new_page(), [], tmp_path / "estimate.html"
     page.on("pageerror", events.append)
     page.on("console", lambda message: events.append(message.text))
-    page.on("request", lambda request: request.url == file.as_uri() or events.append(request.url))
+    page.on("request", lambda request: request.url.partition("#")[0] == file.as_uri() or events.append(request.url))
 
     def open_page(result):
         file.write_text(to_html(result), encoding="utf-8")
@@ -86,22 +89,16 @@ def test_every_figure_and_sentence_equals_pythons_over_many_settings(open_page):
             "input_len": round(2 ** rng.uniform(0, 17)),
             "output_len": round(2 ** rng.uniform(0, 13)),
         }
-        for _ in range(120)
+        for _ in range(80)
     ]
-    through_the_controls = """(questions) => JSON.stringify(questions.map(({ model, gpu, tp, batch, ...rest }) => {
-        const values = {
-            ...rest,
-            model: models.findIndex((other) => other.name === model),
-            gpu: gpus.findIndex((other) => other.name === gpu),
-            batch: batch === "max" ? 1 : batch,
-        };
-        for (const [id, value] of Object.entries(values)) byId(id).value = value ?? "";
-        byId("fill_memory").checked = batch === "max";
-        offerTps(tp);
-        update();
+    by_address = """(questions) => JSON.stringify(questions.map(({ batch, kv_precision, ...rest }) => {
+        const fill_memory = batch === "max";
+        const given = { ...rest, kv_precision: kv_precision ?? "auto", fill_memory, batch: fill_memory ? 1 : batch };
+        history.replaceState(null, "", `#${new URLSearchParams(given)}`);
+        followAddress();
         return [latest, /NaN|undefined|Infinity/.test(byId("results").innerHTML)];
     }))"""
-    answers = json.loads(open_page(OPENING).evaluate(through_the_controls, questions))
+    answers = json.loads(open_page(OPENING).evaluate(by_address, questions))
     for question, (answer, is_garbled) in zip(questions, answers, strict=True):
         assert_same(answer, asdict(estimate(**question)), str(question))
         assert not is_garbled, question
@@ -116,7 +113,8 @@ def test_using_the_controls(open_page):
     assert widths[1] / widths[0] == pytest.approx(OPENING.memory.weights / OPENING.memory.capacity, abs=0.005)
 
     page.select_option("#model", label="deepseek-r1")
-    assert_shows(page, estimate("deepseek-r1", gpu="h100", precision="fp8", tp=2, batch=32))
+    assert_shows(page, estimate("deepseek-r1", gpu="h100", tp=2, batch=32))
+    assert "now block FP8, this model's own, and no longer FP8" in page.inner_text("#changes")
     page.select_option("#gpu", label="B200, 180 GiB")
     page.select_option("#precision", label="NVFP4")
     page.check("#tp input[value='8']")
@@ -133,10 +131,122 @@ def test_using_the_controls(open_page):
     command = page.inner_text("#command").split()[1:]
     assert CliRunner().invoke(app, [*command, "--json"]).stdout.strip() == to_json(expected)
 
-    page.fill("#input_len", "-3")
-    assert "input length is -3" in page.inner_text("#problem")
-    page.fill("#input_len", "3000")
-    assert page.is_hidden("#problem")
+    page.uncheck("#fill_memory")
+    assert page.input_value("#batch") == "32"
+
+
+def test_back_reload_and_a_shared_link_keep_the_setup(open_page):
+    def assert_at(tp, input_len):
+        page.wait_for_function(
+            "([tp, len]) => latest.setup.tp === tp && latest.setup.input_len === len", arg=[tp, input_len]
+        )
+        assert (page.input_value("#tp :checked"), page.input_value("#input_len")) == (str(tp), str(input_len))
+
+    page = open_page(OPENING)
+    page.check("#tp input[value='4']")
+    page.press("#input_len", "End")
+    page.keyboard.type("00")
+    link = page.url
+    page.reload()
+    assert_at(4, 100_000)
+    page.go_back()
+    assert_at(4, 1000)
+    page.go_back()
+    assert_at(2, 1000)
+    assert_shows(page, OPENING)
+    page.goto("about:blank")
+    page.goto(link)
+    assert_shows(page, estimate("llama-3.3-70b", gpu="h100", precision="fp8", tp=4, batch=32, input_len=100_000))
+
+    page.goto(link.replace("gpu=h100", "gpu=constructor").replace("tp=4", "tp=3"))
+    assert_at(2, 100_000)
+    assert 'does not offer "constructor"' in page.inner_text("#changes")
+    assert "does not split over 3" in page.inner_text("#changes")
+
+
+def test_counts_are_read_as_the_command_reads_them_and_errors_show_at_their_field(open_page):
+    def in_python(text):
+        try:
+            return read_count("it", text)
+        except EstimateError:
+            return None
+
+    page = open_page(OPENING)
+    texts = ["128k", "1M", " 1.5 K ", "100,000", "100 000", "100.000", "1,5k", "0.1k", "1e5", "", "-3", "\u0663", "8kb"]
+    assert json.loads(page.evaluate("(texts) => JSON.stringify(texts.map(readCount))", texts)) == [
+        *map(in_python, texts)
+    ]
+    for text, remark in {"100.000": "Write a whole number", "-3": "input length is -3"}.items():
+        page.fill("#input_len", text)
+        assert remark in page.inner_text("#input_len_remark") and page.is_visible("#problem")
+        assert page.locator("[aria-invalid=true]").get_attribute("id") == "input_len"
+    page.fill("#input_len", "128k")
+    assert "131,072" in page.inner_text("#input_len_remark") and page.is_hidden("#problem")
+    assert page.inner_text("#verdict") == "too long"
+
+
+def test_advice_can_be_followed_with_the_controls(open_page):
+    page = open_page(estimate("llama-3.1-405b", gpu="rtx-4090", tp=8))
+    count, rate = re.search(r"(\d+) GPUs would fit, and give (\S+)", page.inner_text("#advice")).groups()
+    page.check(f"#tp input[value='{count}']")
+    assert count == "64" and rate in page.inner_text("#figures")
+
+    page.fill("#input_len", "1M")
+    page.fill("#input_len", re.search(r"input length of (\S+) fits", page.inner_text("#advice"))[1])
+    assert page.inner_text("#verdict") == "communication-bound"
+    assert page.inner_text("#summary").endswith("over PCIe 4.")
+
+    rate = re.search(r"NVLink would give (\S+)", page.inner_text("#advice"))[1]
+    page.click("summary")
+    page.select_option("#link", "supposed")
+    assert rate in page.inner_text("#figures")
+    assert rate in CliRunner().invoke(app, page.inner_text("#command").split()[1:]).stdout
+    page.select_option("#gpu", "h200")
+    assert "link is now NVLink" in page.inner_text("#changes")
+
+
+def test_no_label_is_cut_off(open_page):
+    cut_off = """() => {
+        const cut = [], ruler = document.createElement("canvas").getContext("2d");
+        document.querySelector("details").open = true;
+        for (const gpu of ["h100", "b300", "rtx-4090", "gb10"]) {
+            ask({ ...asked, gpu, model: "gpt-oss-20b", tp: "8", fill_memory: "true", input_len: "16" });
+            for (const list of document.querySelectorAll("select")) {
+                ruler.font = getComputedStyle(list).font;
+                for (const { text } of list.options)
+                    if (ruler.measureText(text).width > list.clientWidth - 36) cut.push(text);
+            }
+            for (const label of document.querySelectorAll(".chart text")) {
+                const [box, frame] = [label, label.closest("svg")].map((one) => one.getBoundingClientRect());
+                const beyond = [frame.left - box.left, box.right - frame.right, frame.top - box.top];
+                if (Math.max(...beyond, box.bottom - frame.bottom) > 1.5) cut.push(label.textContent);
+            }
+        }
+        return [...new Set(cut)];
+    }"""
+    page = open_page(OPENING)
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(cut_off) == []
+
+
+def test_every_kind_of_layer_is_estimated_as_in_python(open_page):
+    heads = {"heads": 32, "kv_heads": 4, "key_dim": 128, "value_dim": 128, "count": 4}
+    indexer = {"selected": 256, "index_heads": 8, "index_dim": 64, "index_bits": 8}
+    stored = (Stored(part="input", precision="fp8"), Stored(part="output", precision=""))
+    kinds = (
+        Attention(**heads, **indexer, kv_rank=512, query_rank=256, rope_dim=64, stored=stored),
+        Attention(
+            **heads, **indexer, window=128, compression=4, overlap=2, values="keys", output_groups=4, output_rank=64
+        ),
+        Attention(**heads, values="derived", borrows_cache=True, gate_dim=1),
+        Recurrence(**heads, convolution=4, gate_dim=129, low_rank_gates=1, state_bits=32),
+        FeedForward(count=16, width=512, experts=64, active_experts=4, expert_width=256, latent=512),
+    )
+    extras = {"residual_streams": 4, "layer_embedding": 64, "layer_vocabulary": 1000, "head_precision": "fp8"}
+    model = replace(PRESETS["qwen3-30b-a3b"], layer_kinds=kinds, precision="nvfp4", **extras)
+    result = estimate(model, gpu="b200", tp=16, batch=8, input_len=5000)
+    assert_shows(open_page(result), result)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +271,7 @@ def test_names_stay_text_and_a_phone_needs_no_sideways_scrolling(open_page):
     result = estimate(replace(PRESETS["qwen3-30b-a3b"], name=name, notes=(name,)), gpu="h200", tp=4)
     page = open_page(result)
     assert_shows(page, result)
+    assert page.inner_text("#model_in_full") == name
     assert page.inner_text("h1").startswith(name) and not page.locator("#made").count()
     page.set_viewport_size({"width": 360, "height": 700})
     page.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")

@@ -58,8 +58,8 @@ def estimate(
     ] = "bf16",
     tp: Annotated[int, _setting("N", "GPUs that share the model, by tensor parallelism.")] = 1,
     batch: Annotated[str, _setting("N|max", "Requests at once; max fills the memory.")] = "1",
-    input_len: Annotated[int, _setting("TOKENS", "Each request's prompt.")] = 1000,
-    output_len: Annotated[int, _setting("TOKENS", "Each request's answer.")] = 1000,
+    input_len: Annotated[str, _setting("TOKENS", "Each request's prompt, such as 4000 or 128k (131,072).")] = "1000",
+    output_len: Annotated[str, _setting("TOKENS", "Each request's answer.")] = "1000",
     link: Annotated[str | None, _setting("nvlink|pcie", "What joins the GPUs; NVLink where they have it.")] = None,
     all_reduce: Annotated[str, _setting("auto|ring|tree", "The algorithm; auto takes the faster.")] = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the report.")] = False,
@@ -95,7 +95,7 @@ def estimate(
             kv_precision=kv_precision,
             other_precision=other_precision,
             tp=tp,
-            batch=_batch(batch),
+            batch=batch,
             input_len=input_len,
             output_len=output_len,
             all_reduce=all_reduce,
@@ -115,13 +115,6 @@ def estimate(
         print_estimate(result, console)
     if html:
         typer.echo(f"\nWrote {html}", err=True)
-
-
-def _batch(text: str) -> Any:
-    try:
-        return int(text)
-    except ValueError:
-        return text.lower()
 
 
 def _write(path: Path, page: str) -> None:

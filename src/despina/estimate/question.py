@@ -6,9 +6,10 @@ import dataclasses
 import json
 import operator
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from despina.estimate.configs import UnknownFormatError
+from despina.estimate.counts import read_count
 from despina.estimate.formulas.answer import answer, problem
 from despina.estimate.formulas.outcome import usual_cache
 from despina.estimate.gpus import custom_gpu
@@ -28,6 +29,8 @@ def _precision(what: str, name: str, table: Mapping[str, Precision]) -> Precisio
 
 
 def _whole(what: str, value: Any) -> int:
+    if isinstance(value, str):
+        return read_count(what, value)
     try:
         return operator.index(value)
     except TypeError:
@@ -42,9 +45,9 @@ def estimate(
     kv_precision: str | None = None,
     other_precision: str = "bf16",
     tp: int = 1,
-    batch: int | Literal["max"] = 1,
-    input_len: int = 1000,
-    output_len: int = 1000,
+    batch: int | str = 1,
+    input_len: int | str = 1000,
+    output_len: int | str = 1000,
     all_reduce: str = "auto",
     efficiency: Efficiency | None = None,
 ) -> Estimate:
@@ -52,6 +55,7 @@ def estimate(
 
     `model` is a preset, a path, a hub name or a config's dictionary. `precision` is the checkpoint's own unless it is
     given, and `other_precision` is that of the weights which it leaves: the embedding, the head and the routers.
+    A count may be written out, as in "128k", and `batch` may be "max".
     Raises `EstimateError` for a question that makes no sense; running out of memory is an answer.
     """
     card = custom_gpu(gpu)
@@ -63,6 +67,7 @@ def estimate(
         shape = error.unquantized
     weights = _precision("precision", shape.precision if precision is None else precision, PRECISIONS)
     cache = usual_cache(shape, weights).name if kv_precision is None else kv_precision
+    fill_memory = isinstance(batch, str) and batch.lower() == "max"
     setup = Setup(
         model=shape,
         gpu=card,
@@ -71,8 +76,8 @@ def estimate(
         cache_follows_weights=kv_precision is None,
         other_precision=_precision("precision", other_precision, PRECISIONS),
         tp=_whole("tp", tp),
-        batch=1 if batch == "max" else _whole('the batch, unless "max",', batch),
-        fill_memory=batch == "max",
+        batch=1 if fill_memory else _whole('the batch, unless "max",', batch),
+        fill_memory=fill_memory,
         input_len=_whole("the input length", input_len),
         output_len=_whole("the output length", output_len),
         all_reduce=choose("all-reduce", all_reduce, ALL_REDUCES),

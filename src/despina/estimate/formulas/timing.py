@@ -28,6 +28,7 @@ from despina.estimate.records import Attention, Gpu, Matrix, Phase, Precision, R
 
 # Prefill runs a recurrence as matmuls over chunks of this many tokens.
 RECURRENCE_CHUNK = 64
+SCORE_BYTES = 4
 
 
 def rate_on(gpu: Gpu, precision: Precision) -> Rate:
@@ -116,8 +117,10 @@ def _attention(setup: Setup, tokens: float, first: int, last: int, decoding: boo
 def _indexer(setup: Setup, layer: Attention, tokens: float, context: float, decoding: bool) -> Work:
     """Every GPU scores every entry of the context, so this is the part of sparse attention that grows with it."""
     sharing = 1 if decoding else min(setup.input_len, setup.efficiency.prefill_chunk)
-    moved = layer.count * tokens * context / sharing * index_bytes(layer)
-    flops = layer.count * 2 * tokens * context / (layer.compression or 1) * layer.index_heads * layer.index_dim
+    scores = context / (layer.compression or 1) if layer.index_heads else 0
+    # Scores are written, and read again to choose the best.
+    moved = layer.count * tokens * (context / sharing * index_bytes(layer) + 2 * scores * SCORE_BYTES)
+    flops = layer.count * 2 * tokens * scores * layer.index_heads * layer.index_dim
     tflops = (layer.index_bits == 8 and setup.gpu.tflops["fp8"]) or setup.gpu.tflops["bf16"]
     return _kernel(setup, "indexer", moved, flops, tflops * setup.efficiency.tensor_cores)
 

@@ -105,7 +105,7 @@ def notes(setup: Setup) -> list[str]:
     if rate_on(setup.gpu, precision) != precision.rate:
         found.append(f"This GPU cannot multiply {precision.label}, which saves memory but runs at the BF16 rate.")
     if _mixed_in(setup):
-        found.append(f"Some of the weights are in {' and '.join(_mixed_in(setup))}, as in the checkpoint.")
+        found.append(f"The checkpoint mixes formats, so some weights are in {' and '.join(_mixed_in(setup))}.")
     if recurrences(model):
         found.append("The KV cache includes each request's recurrent states, which do not grow with its length.")
     fewest = min([setup.tp, *[layer.kv_heads for layer in attentions(model)]])

@@ -8,14 +8,15 @@ from dataclasses import replace
 from importlib import resources
 from string import Template
 
-from despina.estimate.formulas import answer, outcome, timing, units, words
+from despina.estimate import counts
+from despina.estimate.formulas import advice, answer, outcome, timing, units, words
 from despina.estimate.gpus import GPUS
 from despina.estimate.page.javascript import literal, translate
 from despina.estimate.precisions import KV_PRECISIONS, PRECISIONS
 from despina.estimate.presets import PRESETS
 from despina.estimate.records import Gpu, Setup
 
-_SCRIPTS = ("elements.js", "charts.js", "page.js")
+_SCRIPTS = ("elements.js", "charts.js", "page.js", "controls.js")
 _EXPORTS = (
     answer.answer,
     answer.problem,
@@ -53,6 +54,9 @@ def render_page(setup: Setup) -> str:
         "gpus": list(GPUS.values()),
         "precisions": PRECISIONS,
         "kv_precisions": list(KV_PRECISIONS),
+        "max_gpus": outcome.MAX_GPUS,
+        "supposed_link": replace(advice.NVLINK, label=f"a supposed {advice.NVLINK.gb_per_s} GB/s NVLink"),
+        "counts": {"pattern": counts.PATTERN, "units": counts.UNITS, "hint": counts.HINT},
         "opening": setup,
     }
     exported = ", ".join(function.__name__ for function in _EXPORTS)

@@ -46,12 +46,17 @@ function draw(id, frame, xTitle, yTitle, ...parts) {
   show(id, svg("svg", attributes, titles, parts));
 }
 
+// In the font of `.chart .label`, whichever of its families this browser has.
+const ruler = document.createElement("canvas").getContext("2d");
+ruler.font = `550 11.5px ${getComputedStyle(document.body).fontFamily}`;
+const labelWidth = (words) => ruler.measureText(words).width + 2;
+
 // Puts each label on the first side of its mark where it covers no other label or mark. The rest keep their tooltips.
 function labelsBeside(frame, marks, isClear) {
   const boxes = marks.map(({ x, y, radius }) => [x - radius, y - radius, x + radius, y + radius]);
   const collide = (a, b) => a[0] < b[2] && b[0] < a[2] && a[1] < b[3] && b[1] < a[3];
   return marks.map(({ x, y, radius, name, style }) => {
-    const [width, gap] = [6.3 * name.length, radius + 3];
+    const [width, gap] = [labelWidth(name), radius + 3];
     const sides = [
       [x + gap, y - 4],
       [x - width / 2, y + gap],
@@ -102,8 +107,12 @@ function drawRoofline({ setup, timing }) {
   const { gpu } = setup;
   const slope = gpu.gb_per_s / 1e3;
   const rates = [...new Set(["bf16", formulas.rate_on(gpu, setup.precision)])];
-  const peak = Math.max(...rates.map((rate) => gpu.tflops[rate]));
   const work = rooflineWork(timing);
+  // An indexer, or a matrix in a format of its own, may run at a higher rate than the other weights.
+  for (const rate of ["fp8", "fp4"])
+    if (gpu.tflops[rate] && work.some((point) => rates.every((shown) => point.tflops > gpu.tflops[shown])))
+      rates.push(rate);
+  const peak = Math.max(...rates.map((rate) => gpu.tflops[rate]));
   const intensities = work.map((point) => point.intensity);
   const xLow = decadeBelow(Math.min(10, peak / slope / 10, ...intensities.map((value) => value / 1.3)));
   const xHigh = Math.max((15 * peak) / slope, ...intensities.map((value) => value * 2));

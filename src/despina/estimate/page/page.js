@@ -1,95 +1,5 @@
-// The controls, and the answer to what they say.
-const AMOUNTS = ["batch", "input_len", "output_len"];
-const MAX_GPUS_OFFERED = 32;
-const { opening } = choices;
-const models = [...choices.own_models, ...choices.models];
-const gpus = [...choices.own_gpus, ...choices.gpus];
+// The answer.
 let latest = null;
-
-function offer(id, options, value) {
-  show(
-    id,
-    options.map(([key, label]) => html("option", { value: key }, label)),
-  );
-  byId(id).value = value;
-}
-
-const chosenModel = () => models[byId("model").value];
-const chosenGpu = () => gpus[byId("gpu").value];
-const chosenTp = () => Number(byId("tp").querySelector(":checked").value);
-const sameRecord = (a, b) => JSON.stringify(a) === JSON.stringify(b);
-
-function offerTps(wanted) {
-  const tps = formulas.possible_tps(chosenModel(), Math.max(MAX_GPUS_OFFERED, opening.tp));
-  const nearest = tps.findLast((tp) => tp <= wanted);
-  const radio = (tp) => html("input", { type: "radio", name: "tp", value: tp, ...(tp === nearest && { checked: "" }) });
-  show(
-    "tp",
-    tps.map((tp) => html("label", {}, radio(tp), String(tp))),
-  );
-}
-
-function offerLinks(wanted) {
-  const { link, pcie } = chosenGpu();
-  const hasChoice = !sameRecord(link, pcie);
-  offer("link", [["link", link.label], ...(hasChoice ? [["pcie", pcie.label]] : [])], hasChoice ? wanted : "link");
-}
-
-function openControls() {
-  const labelled = (names) => names.map((name) => [name, choices.precisions[name].label]);
-  const everyPrecision = labelled(Object.keys(choices.precisions));
-  const model = models.findIndex((other) => sameRecord(other, opening.model));
-  const gpu = gpus.findIndex((other) => other.name === opening.gpu.name);
-  offer(
-    "model",
-    models.map(({ name }, index) => [index, name]),
-    model,
-  );
-  offer(
-    "gpu",
-    gpus.map((card, index) => [index, `${card.label}, ${rounded(card.memory_gib, 0)} GiB`]),
-    gpu,
-  );
-  offer("precision", everyPrecision, opening.precision.name);
-  offer("other_precision", everyPrecision, opening.other_precision.name);
-  const cache = opening.cache_follows_weights ? "" : opening.kv_precision.name;
-  offer("kv_precision", [["", "Auto"], ...labelled(choices.kv_precisions)], cache);
-  offer(
-    "all_reduce",
-    [
-      ["auto", "The faster"],
-      ["ring", "Ring"],
-      ["tree", "Tree"],
-    ],
-    opening.all_reduce,
-  );
-  offerLinks(sameRecord(opening.gpu.link, chosenGpu().link) ? "link" : "pcie");
-  offerTps(opening.tp);
-  for (const amount of AMOUNTS) byId(amount).value = opening[amount];
-  byId("fill_memory").checked = opening.fill_memory;
-}
-
-function readControls() {
-  const model = chosenModel();
-  const precision = choices.precisions[byId("precision").value];
-  const cache = choices.precisions[byId("kv_precision").value];
-  const fill_memory = byId("fill_memory").checked;
-  return {
-    model,
-    gpu: { ...chosenGpu(), link: chosenGpu()[byId("link").value] },
-    precision,
-    kv_precision: cache ?? formulas.usual_cache(model, precision),
-    cache_follows_weights: !cache,
-    other_precision: choices.precisions[byId("other_precision").value],
-    tp: chosenTp(),
-    batch: fill_memory ? 1 : Number(byId("batch").value),
-    fill_memory,
-    input_len: Number(byId("input_len").value),
-    output_len: Number(byId("output_len").value),
-    all_reduce: byId("all_reduce").value,
-    efficiency: opening.efficiency,
-  };
-}
 
 function showFigures({ setup, timing, output_tokens_per_s: rate, largest_batch, largest_context }) {
   const speeds = timing
@@ -197,7 +107,7 @@ function showPrecisions({ setup, by_precision: outcomes }) {
 // The command that gives the same answer. A model from a file goes by a placeholder, since its name is not its path.
 function commandFor(setup) {
   const { gpu, model } = setup;
-  const hasName = gpu.name === "local" || choices.gpus.includes(chosenGpu());
+  const hasName = gpu.name === "local" || choices.gpus.includes(gpus.get(asked.gpu));
   const figures = hasName
     ? {}
     : {
@@ -212,7 +122,8 @@ function commandFor(setup) {
       };
   const options = {
     gpu: gpu.name,
-    link: byId("link").value === "pcie" && "pcie",
+    link: { pcie: "pcie", supposed: "nvlink" }[asked.link],
+    "link-bandwidth": asked.link === "supposed" && gpu.link.gb_per_s,
     ...figures,
     precision: setup.precision.name,
     "kv-precision": !setup.cache_follows_weights && setup.kv_precision.name,
@@ -230,6 +141,8 @@ function commandFor(setup) {
 
 function showAnswer(result) {
   const { setup } = result;
+  latest = result;
+  byId("results").hidden = false;
   const title = `${setup.model.name} on ${setup.tp > 1 ? `${setup.tp} × ` : ""}${setup.gpu.label}`;
   document.title = `${title} · Despina estimate`;
   show("title", title);
@@ -250,37 +163,3 @@ function showAnswer(result) {
   );
   for (const part of [showFigures, showMemory, showTime, showPrecisions, drawRoofline, drawScaling]) part(result);
 }
-
-function update() {
-  const setup = readControls();
-  const problem = formulas.problem(setup);
-  byId("batch").disabled = setup.fill_memory;
-  byId("kv_precision").options[0].text = `Auto (${formulas.usual_cache(setup.model, setup.precision).label})`;
-  byId("problem").hidden = !problem;
-  show("problem", problem);
-  if (problem) return;
-  latest = formulas.answer(setup);
-  if (setup.fill_memory) byId("batch").value = latest.setup.batch;
-  for (const amount of AMOUNTS) byId(`${amount}_slider`).value = Math.round(Math.log2(latest.setup[amount]));
-  showAnswer(latest);
-}
-
-let previousModel = opening.model;
-function onInput({ target }) {
-  if (target.id.endsWith("_slider")) byId(target.id.replace("_slider", "")).value = 2 ** target.value;
-  if (target.id === "batch_slider") byId("fill_memory").checked = false;
-  if (target.id === "gpu") offerLinks(byId("link").value);
-  if (target.id === "model") {
-    // A precision that was only the last checkpoint's own gives way to this one's.
-    if (byId("precision").value === previousModel.precision) byId("precision").value = chosenModel().precision;
-    previousModel = chosenModel();
-    offerTps(chosenTp());
-  }
-  update();
-}
-
-byId("controls").addEventListener("input", onInput);
-byId("controls").addEventListener("submit", (event) => event.preventDefault());
-addEventListener("resize", () => showAnswer(latest));
-openControls();
-update();
