@@ -119,6 +119,7 @@ def test_fp4_experts_in_an_fp8_checkpoint():
     "settings",
     [
         {"quant_method": "aqlm"},
+        {"quant_method": "fp8", "ignore": ["model.layers.*.routed_moe"]},
         {"quant_algo": "MIXED_PRECISION"},
         {"quant_method": "gptq", "bits": 3},
         {"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*attn.*": {}}},

@@ -29,6 +29,16 @@ _OTHER_DENSE = {"up": ("mlp.gate_up_proj", "mlp.c_fc"), "down": ("mlp.c_proj",)}
 _GRANITE_SHARED = {"up": "shared_mlp.input_linear", "down": "shared_mlp.output_linear"}
 _RECURRENT_MODULES = {"gated delta": "linear_attn", "mamba2": "mixer mamba"}
 _MLP_MODULES = "mlp ffn feed_forward block_sparse_moe mixer"
+_ATTENTION_MODULES = "self_attn attn attention self_attention mixer"
+_FAMILIAR = f"{_ATTENTION_MODULES} {_MLP_MODULES} linear_attn mamba experts moe share_expert shared_mlp".split()
+
+
+def is_unfamiliar(entry: object) -> bool:
+    """Whether it names what seems to be a large part of a layer, in a word that `module_names` never uses."""
+    found = re.match(r"layers\.[\d*]+\.(\w+)", _ROOT.sub("", str(entry)))
+    if not found or found[1] in _FAMILIAR or re.search("norm|^ln_|hc|_res|gate", found[1]):
+        return False
+    return bool(re.search("attn|attention|mlp|moe|ffn|feed|expert|mixer", found[1]))
 
 
 def _joined(*choices: str) -> list[str]:
@@ -40,7 +50,7 @@ def _joined(*choices: str) -> list[str]:
 def module_names(config: Config, layer: LayerKind, part: str) -> list[str]:
     """What checkpoints call this matrix, within its layer."""
     if layer.kind == "attention":
-        return _joined("self_attn attn attention mixer", _MIXER_PARTS[part])
+        return _joined(_ATTENTION_MODULES, _MIXER_PARTS[part])
     if layer.kind == "recurrence":
         return _joined(_RECURRENT_MODULES.get(config.value("recurrence"), "self_attn"), _MIXER_PARTS[part])
     if part == "latent":

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from despina.estimate.configs.modules import Modules, module_names
+from despina.estimate.configs.modules import Modules, is_unfamiliar, module_names
 from despina.estimate.configs.settings import Config
 from despina.estimate.formulas.shapes import layer_matrices, numbers_in
 from despina.estimate.records import LayerKind, Stored
@@ -113,8 +113,11 @@ def _rules(config: Config, settings: Mapping[str, Any]) -> _Rules:
         is_sparse = key == "sparsity_config" and _table(value).get("format", "dense") != "dense"
         if is_sparse or (key in _UNREAD and value) or "bits" in _table(value):
             raise FormatNotKnown(f"with {key!r:.60}")
-    spared = Modules(config, [name for key in _SPARED_LISTS for name in _list(settings.get(key))])
-    if listed := _table(settings.get("quantized_layers")):
+    excluded = [name for key in _SPARED_LISTS for name in _list(settings.get(key))]
+    spared, listed = Modules(config, excluded), _table(settings.get("quantized_layers"))
+    if unfamiliar := next(filter(is_unfamiliar, [*excluded, *listed]), None):
+        raise FormatNotKnown(f"for {unfamiliar!r:.80}")
+    if listed:
         by_format = defaultdict(list)
         for name, entry in listed.items():
             by_format[_modelopt_format(_table(entry).get("quant_algo"))].append(name)
