@@ -50,9 +50,13 @@ class Format:
                 return np.where(invalid, self.storage.type(self.nan), bits)
         return bits
 
+    def quantum(self, values: Array) -> Array:
+        """The exponent of the last place that this format keeps of each value."""
+        return np.maximum(np.frexp(values)[1] - 1, self.least_exponent) - (self.precision - 1)
+
     def round(self, values: Array, mode: str, *, finite: bool = False) -> Array:
         """The bits of float64 `values` rounded by `mode`. `finite` turns overflow into the largest number."""
-        quantum = np.maximum(np.frexp(values)[1] - 1, self.least_exponent) - (self.precision - 1)
+        quantum = self.quantum(values)
         rounded = np.ldexp(TO_INTEGER[mode](np.ldexp(values, -quantum)), quantum)
         too_large = np.abs(rounded) > self.largest
         if np.count_nonzero(too_large):

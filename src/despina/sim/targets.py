@@ -33,6 +33,7 @@ _RULES = [
     (r"tcgen05\..*\.kind::i8", _Need(only=(100, 101, 110), suffixes="a")),
     (r"mma\..*\.kind::", _Need(only=_SCALED_MMA)),
     (r"cvt\..*(e2m1|e2m3|e3m2|ue8m0)x2|(ld|st)matrix\..*\.b8", _Need(only=_BLACKWELL)),
+    (r"cvt\.(.*\.)?rs\.", _Need(only=(100, 103), suffixes="a")),
     (r"redux\..*\.f32", _Need(only=(100, 103))),
     (r"setmaxnreg\.", _Need(only=(90, *_BLACKWELL))),
     (r".*\.tile::gather4|.*\.f32x2|(add|sub|fma)\..*f32\.b?f16|(ld|st)\..*\.(v8\..32|v4\..64)", _Need(100)),

@@ -9,6 +9,7 @@ import numpy as np
 from despina.sim import fragments
 from despina.sim.decoding import Builder, Opcode, assignment, decodes
 from despina.sim.instructions.floating import clamp, format_of
+from despina.sim.instructions.stochastic import convert_stochastically
 from despina.sim.operands import Operands
 from despina.sim.rounding import FORMATS, MODES, TO_INTEGER, odd_sum, redirect, two_sum
 from despina.sim.scalars import F32, INTEGERS, STORAGE, Array, Scalar
@@ -28,6 +29,8 @@ def resize(value: Array, scalar: Scalar, bits: int) -> Array:
 
 @decodes("cvt")
 def _convert(opcode: Opcode) -> Builder:
+    if opcode.take("rs"):
+        return convert_stochastically(opcode)
     target, source = opcode.scalar(*_TYPES), opcode.scalar(*_TYPES)
     packs = target.name.endswith("x2") and source is F32
     if not packs and target.name.endswith("x2") != source.name.endswith("x2"):
