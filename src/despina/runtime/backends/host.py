@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +12,7 @@ from despina.core.dtypes import DType
 from despina.runtime.arguments.arrays import CPU, Span, allocation_span, is_read_only
 from despina.runtime.arguments.binding import Binding
 from despina.runtime.arguments.parameters import checked_number
+from despina.runtime.backends.live_tensors import live_tensor_regions
 from despina.runtime.errors import ArgumentError
 from despina.runtime.gpu import cuda
 
@@ -54,7 +53,7 @@ def on_host(
             regions.append((name, spans[index].address + shift, spans[index].nbytes))
         types = [dtype for dtype in slot_types if dtype is not None]
         if any(map(_may_hold_address, types)) and None in accesses().read | accesses().written:
-            regions += _live_tensors()
+            regions += live_tensor_regions()
         parameters, sources = [checked_number(slots[at], dtype) for at, dtype in zip(indices, types)], binding.sources
         yield HostLaunch(parameters, regions, [sources[index] for index in indices])
 
@@ -72,17 +71,6 @@ def _span(binding: Binding, index: int) -> Span:
 
 def _may_hold_address(dtype: DType) -> bool:
     return getattr(dtype, "element_ty", dtype) in (dtypes.int64, dtypes.uint64)
-
-
-def _live_tensors() -> list[tuple[str, int, int]]:
-    """A kernel that follows a table of addresses may reach any tensor, be it an argument or not."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return []
-    kinds = (torch.Tensor, torch.nn.Parameter)
-    tensors = [item for item in gc.get_objects() if type(item) in kinds and item.is_cpu]
-    storages = [tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)]
-    return sorted({("a tensor that is not an argument", item.data_ptr(), item.nbytes()) for item in storages})
 
 
 @contextmanager
