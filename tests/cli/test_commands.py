@@ -1,6 +1,9 @@
 """`despina run` and `despina demo`, as a user calls them."""
 
 import json
+import os
+import signal
+import sys
 
 import pytest
 
@@ -49,6 +52,26 @@ if __name__ == "__main__":
         "despina.runtime.jit",
         "86",
     ]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a shell")
+def test_a_command_gets_the_alias_and_takes_over_the_process(python, tmp_path):
+    (commands := tmp_path / "bin").mkdir()
+    question = "import sys, triton; print(triton.runtime.driver.active.get_current_target().arch, *sys.argv[1:])"
+    (commands / "tool").write_text(f'#!/bin/sh\n"$PYTHON" -c "{question}" "$@"\nkill -TERM $$\n')
+    (commands / "tool").chmod(0o755)
+    # A project's checkout has a folder with the name of its command.
+    (tmp_path / "tool").mkdir()
+    variables = {"PATH": f"{commands}:{os.environ['PATH']}", "PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    for name in ("tool", "bin/tool"):
+        done = python(*RUN, "--target", "sm_86", name, "-m", "--help", cwd=tmp_path, check=False, **variables)
+        assert (done.stdout, done.returncode) == ("86 -m --help\n", -signal.SIGTERM)
+    (commands / "tool").chmod(0o644)
+    assert "chmod +x" in python(*RUN, commands / "tool", check=False).stderr
+
+
+def test_this_environments_commands_need_not_be_on_the_path(python):
+    assert python(*RUN, "pytest", "--version", PATH="").stdout.startswith("pytest")
 
 
 def test_the_exit_status_is_the_programs(python, tmp_path):

@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 
 import despina
 from despina.compat import SITE
+from despina.compat.environment import switch_on
 from despina.doctor.checks.pins import is_satisfiable
 from despina.doctor.checks.pytorch import has_code_for
 
@@ -173,6 +174,18 @@ def test_despinas_alias_is_not_triton(site, monkeypatch, how, real):
     report = site.examine()
     assert report.row("Triton")["version"] == (real or "")
     assert report.codes() == ([] if real else ["triton-absent"])
+
+
+@pytest.mark.parametrize("real", [None, "3.4.0"])
+def test_a_switched_environment_is_shown_and_needs_no_triton(site, real):
+    (site.packages / "despina").symlink_to(despina.__path__[0])
+    switch_on(site.packages)
+    site.torch(LINUX_PIN)
+    if real:
+        site.triton(real)
+    report = site.examine()
+    assert report.row("Triton")["version"] == (real or "") and report.codes() == []
+    assert any("despina install" in detail for detail in report.row("Triton")["details"])
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ def variables_for(scratch: Path, cold: bool = True) -> dict[str, str]:
         "TRITON_CACHE_DIR": str(scratch / "triton-cache"),
         "CUDA_CACHE_DISABLE": "1",
     }
-    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths))} | (caches if cold else {})
+    imports = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)), "DESPINA_ALIAS": "0"}
+    return imports | (caches if cold else {})
 
 
 class Subject:

@@ -13,6 +13,7 @@ from despina.cli.doctor import doctor
 from despina.cli.estimate import estimate
 from despina.cli.explain import explain
 from despina.cli.generate import generate
+from despina.cli.install import install, uninstall
 from despina.cli.quantize import quantize
 from despina.cli.serve import serve
 from despina.compat.names import LANGUAGE_LEVEL
@@ -62,16 +63,25 @@ def _select(target: str | None) -> None:
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)],
-    module: Annotated[bool, typer.Option("-m", help="SCRIPT is the name of a module, as with `python -m`.")] = False,
+    command: Annotated[list[str], typer.Argument(metavar="PROGRAM [ARGS]...", show_default=False)],
+    module: Annotated[bool, typer.Option("-m", help="PROGRAM is the name of a module, as with `python -m`.")] = False,
     target: TargetOption = None,
 ) -> None:
-    """Run a Python program in which `import triton` gives Despina, as it does in the program's children."""
+    """Run a Python script, or a command on the PATH, so that `import triton` gives Despina in it and its children."""
     _select(target)
     name, *arguments = command
-    if not module and not os.path.exists(name):
-        raise _fail(f"there is no file {name!r}; to run a module, use `despina run -m {name}`")
-    context.obj.append(functools.partial(program.run, name, arguments, is_module=module))
+    if module or program.is_python(name):
+        context.obj.append(functools.partial(program.run, name, arguments, is_module=module))
+    elif executable := program.find_command(name):
+        context.obj.append(functools.partial(program.execute, executable, arguments))
+    elif os.path.isdir(name):
+        raise _fail(f"the folder {name!r} has no __main__.py, and the PATH has no such command; name a script in it")
+    elif os.path.exists(name):
+        raise _fail(f"{name!r} is neither Python nor executable; use `chmod +x`, or put its interpreter before it")
+    else:
+        raise _fail(
+            f"there is no file {name!r}, and the PATH has no such command; to run a module, use `despina run -m {name}`"
+        )
 
 
 @app.command()
@@ -88,5 +98,5 @@ def demo(target: TargetOption = None) -> None:
 
 
 app.command(context_settings={"ignore_unknown_options": True})(explain)
-for command in (bench, doctor, estimate, quantize, generate, serve):
+for command in (install, uninstall, bench, doctor, estimate, quantize, generate, serve):
     app.command()(command)

@@ -1,19 +1,62 @@
-"""Running the user's program in this process, as `python` would."""
+"""Running the user's program: Python in this process, as `python` would, and a command in this process's place."""
 
 from __future__ import annotations
 
 import os
 import runpy
+import shutil
+import signal
+import subprocess
 import sys
+import sysconfig
 from collections.abc import Sequence
 from types import ModuleType, TracebackType
 
 from despina.compat import install
 
+_PACKED = (".zip", ".pyz", ".pyc")
+
+
+def is_python(name: str) -> bool:
+    """Whether `python` could run this path. A binary, or a script that names another interpreter, is a command."""
+    if os.path.isdir(name):
+        return any(os.path.exists(os.path.join(name, main)) for main in ("__main__.py", "__main__.pyc"))
+    # Reading from a pipe would take the start of the program away.
+    if name.endswith((".py", *_PACKED)) or not os.path.isfile(name):
+        return os.path.exists(name)
+    with open(name, "rb") as file:
+        first_line = file.readline(1024)
+    if first_line.startswith(b"#!"):
+        return b"python" in first_line
+    return b"\0" not in first_line and not name.endswith((".sh", ".bat", ".cmd"))
+
+
+def find_command(name: str) -> str | None:
+    """A file here, a command on the PATH, or else one of this environment's, which need not be activated."""
+    if os.path.isfile(name):
+        return shutil.which(os.path.abspath(name))
+    return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
+
+
+def execute(path: str, arguments: Sequence[str]) -> None:
+    """The command takes over this process, so that signals, the terminal and the exit status are its own."""
+    install()
+    try:
+        if sys.platform == "win32":
+            # Windows cannot replace a process, and sends Ctrl-C to both of these.
+            signal.signal(signal.SIGINT, lambda *_: None)
+            raise SystemExit(subprocess.call([path, *arguments]))
+        # Python ignores these, and a program would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.execv(path, [path, *arguments])
+    except OSError as error:
+        raise SystemExit(f"despina: cannot run {path}: {error.strerror}; check the `#!` line at its top") from None
+
 
 def run(name: str, arguments: Sequence[str], is_module: bool) -> None:
     sys.argv[:] = [name, *arguments]
-    is_file = not is_module and os.path.isfile(name) and not name.endswith((".zip", ".pyz", ".pyc"))
+    is_file = not is_module and os.path.isfile(name) and not name.endswith(_PACKED)
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(name)) if is_file else os.getcwd()
     install()

@@ -70,7 +70,15 @@ def is_hopper_or_newer() -> bool:
 
 
 def is_blackwell() -> bool:
-    return _generation() == 10
+    return _generation() in (10, 11)
+
+
+def is_blackwell_ultra() -> bool:
+    return get_arch() == "103"
+
+
+def is_rubin() -> bool:
+    return get_arch() == "107"
 
 
 def is_sm12x() -> bool:
@@ -82,6 +90,7 @@ def _other_vendor() -> bool:
 
 
 is_hip = is_hip_cdna = is_hip_cdna2 = is_hip_cdna3 = is_hip_cdna4 = _other_vendor
+is_hip_cdna3_or_newer = is_hip_rdna = is_hip_rdna3 = is_hip_rdna4 = _other_vendor
 is_hip_gfx11 = is_hip_gfx12 = is_hip_gfx1250 = is_xpu = _other_vendor
 
 

@@ -11,7 +11,7 @@ from despina.doctor.checks.stack import Results, Stack
 from despina.doctor.environment import FRAMEWORKS, TRITON
 from despina.doctor.findings import Finding, Fix, Row, Severity, listed
 from despina.doctor.hardware import release_of
-from despina.doctor.probes.interpreter import is_alias
+from despina.doctor.probes.interpreter import SWITCH, is_alias
 from despina.doctor.remedies import WITHOUT_TRITON
 
 _WARNING = 'This is why xFormers says "A matching Triton is not available".'
@@ -22,6 +22,8 @@ def check(stack: Stack) -> Results:
     details = [f"from {package.name}" for package in packages if package.name != "triton"]
     if any(map(is_alias, os.environ.get("PYTHONPATH", "").split(os.pathsep))):
         details.append("under `despina run`, as here, `import triton` gives Despina")
+    if SWITCH in stack.environment.places:
+        details.append("after `despina install`, `import triton` gives Despina in this environment")
     row = stack.row(TRITON)
     yield Row(row.name, row.status, row.version, [*row.details, *details])
     for finding in _faults(stack) if stack.is_present(TRITON) else _absence(stack):
@@ -53,7 +55,7 @@ def _absence(stack: Stack) -> list[Finding]:
         if stack.is_present(component) and component.layer != "TransformerEngine"
     ]
     users += ["torch.compile"] if stack.torch_cuda else []
-    if not (demands or users) or not is_satisfiable(together(demands)):
+    if SWITCH in environment.places or not (demands or users) or not is_satisfiable(together(demands)):
         return []
     evidence = [*map(str, demands), f"{environment.python} finds no module `triton`"]
     why = f"On a GPU it is used by {listed(users)}." if users else ""

@@ -18,6 +18,8 @@ import re
 import traceback
 from typing import Any
 
+# The module that `despina install` puts in site-packages.
+SWITCH = "_despina_alias"
 ANSWER_MARK = "@despina-doctor "
 OFFLINE = "despina doctor allows no network access"
 _LIBRARY = re.compile(r"/\S*/lib(cudart|cublas|cudnn|nccl)(?:-\w+)?\.so\S*")
@@ -60,7 +62,7 @@ def describe_environment(*modules: str) -> None:
             # An interrupted installation leaves metadata that cannot be read.
             continue
     places = {}
-    for module in (*modules, "pip"):
+    for module in (*modules, "pip", SWITCH):
         if spec := util.find_spec(module):
             places[module] = next(iter(spec.submodule_search_locations or ()), spec.origin or "")
     # Debian's own scheme names a folder that holds no headers, so Triton does not use it.
@@ -179,8 +181,9 @@ def _stay_offline(event: str, arguments: tuple[Any, ...]) -> None:
 
 def main(question: str, timeout: str, *arguments: str) -> None:
     sys.path[:] = [entry for entry in sys.path if not is_alias(entry)]
-    # A `sitecustomize` may have called `despina.install()`.
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not type(finder).__module__.startswith("despina.compat")]
+    # A `sitecustomize` may have called `despina.install()`, or `despina install` may have switched the environment.
+    ours = ("despina.compat", SWITCH)
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not type(finder).__module__.startswith(ours)]
     sys.addaudithook(_stay_offline)
     faulthandler.enable(all_threads=False)
     faulthandler.dump_traceback_later(0.9 * float(timeout))
