@@ -4,6 +4,8 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import pathlib
+import runpy
 import sys
 
 import numpy as np
@@ -128,3 +130,30 @@ def test_a_ragged_descriptor_stays_inside_its_rows(target):
     with despina.configure(target=target):
         kernel[(1,)](create_ragged_descriptor(x, [8, 8]), 2, 3)
     assert x[:, 5].tolist() == [0, 1, 103, 104, 100, *range(5, 16)]
+
+
+def test_what_helion_asks_before_it_tunes():
+    from triton.backends.nvidia.compiler import min_dot_size
+    from triton.testing import _summarize_statistics
+
+    least = min_dot_size(triton.backends.compiler.GPUTarget("cuda", 90, 32))
+    assert [least(dtype, dtype) for dtype in (tl.float8e4nv, tl.bfloat16, tl.float32)] == [
+        (1, 1, 32),
+        (1, 1, 16),
+        (1, 1, 8),
+    ]
+    assert _summarize_statistics([3.0, 1.0, 8.0], None, "median") == 3
+    assert _summarize_statistics([3.0, 1.0, 8.0], [0, 0.75], "mean") == [1, 5.5]
+
+
+def test_the_scan_reports_only_names_that_triton_has_and_despina_lacks(tmp_path):
+    scan = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "tools" / "host_api.py"))
+    (release := tmp_path / "release" / "runtime").mkdir(parents=True)
+    (release / "jit.py").write_text("def compute_cache_key(): ...\ndef novelty(): ...\n")
+    (tmp_path / "user.py").write_text(
+        "from triton.runtime import jit as j\nj.compute_cache_key, j.novelty.x, j.long_gone\nkernel.params"
+    )
+    names, attributes = scan["scan"]([tmp_path])
+    missing = set(filter(None, map(scan["first_missing"], names)))
+    assert list(filter(scan["Release"](release.parent).may_have, missing)) == ["triton.runtime.jit.novelty"]
+    assert list(attributes) == ["params"]

@@ -1,16 +1,15 @@
-"""The compiler's half of a Triton back end, as far as other projects look at it."""
+"""What other projects ask of Triton's back end for NVIDIA, beside the classes of `runtime/backend_api.py`."""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from despina.core import settings
-from despina.runtime import cache
 from despina.runtime.ahead import resolve_target
 from despina.runtime.arguments.signature import GPUTarget
+from despina.runtime.backend_api import CUDABackend
 from despina.runtime.errors import AssemblerError
 from despina.runtime.gpu import assembler
 
@@ -20,53 +19,19 @@ class Language(enum.Enum):
     GLUON = 1
 
 
-@dataclasses.dataclass(frozen=True)
-class CUDAOptions:
-    num_warps: int = 4
-    num_ctas: int = 1
-    num_stages: int = 3
-    warp_size: int = 32
-    maxnreg: int | None = None
-    enable_fp_fusion: bool = True
-    enable_reflect_ftz: bool = True
-    launch_cooperative_grid: bool = False
-    launch_pdl: bool = False
-    debug: bool = False
-    sanitize_overflow: bool = False
-    extern_libs: Any = ()
-    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4b15", "fp8e4nv", "fp8e5")
-    default_dot_input_precision: str = "tf32"
-    allowed_dot_input_precisions: tuple[str, ...] = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
-    backend_name: str = "cuda"
-    arch: str | None = None
-
-
-class BaseBackend:
-    def __init__(self, target: GPUTarget) -> None:
-        self.target = target
-
-
-class CUDABackend(BaseBackend):
-    binary_ext = "cubin"
-
-    @staticmethod
-    def supports_target(target: GPUTarget) -> bool:
-        return target.backend in ("cuda", "cpu")
-
-    def hash(self) -> str:
-        current = settings.current()
-        return cache.key_of(self.target, current.target and current.target.name, current.disable)
-
-    def parse_options(self, options: Mapping[str, Any]) -> CUDAOptions:
-        known = {field.name for field in dataclasses.fields(CUDAOptions)}
-        given = {name: value for name, value in options.items() if name in known and value is not None}
-        return dataclasses.replace(CUDAOptions(arch=f"sm{self.target.arch}"), **given)
-
-
 def make_backend(target: GPUTarget) -> CUDABackend:
     """This refuses the targets of other vendors."""
     resolve_target(target)
     return CUDABackend(target)
+
+
+def min_dot_size(target: GPUTarget) -> Callable[[Any, Any], tuple[int, int, int]]:
+    """Gives the least M, N and K that fill a tensor-core instruction, whose K has 256 bits. Smaller dots run too."""
+
+    def of_operands(lhs_type: Any, rhs_type: Any) -> tuple[int, int, int]:
+        return 1, 1, 256 // max(lhs_type.scalar.primitive_bitwidth, rhs_type.scalar.primitive_bitwidth)
+
+    return of_operands
 
 
 class Tool(NamedTuple):

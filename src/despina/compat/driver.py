@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from despina.compat.backend import CUDABackend
 from despina.core import settings
 from despina.core.targets import TARGETS
 from despina.runtime import timing
 from despina.runtime.ahead import resolve_target
 from despina.runtime.arguments.signature import GPUTarget
+from despina.runtime.backend_api import CUDABackend
 from despina.runtime.gpu import cuda
 
 # property: (the driver's attribute, what is reported with no GPU)
@@ -71,8 +71,7 @@ class CudaDriver(DriverBase):
         if cuda.device_count() and settings.current().target is None:
             major, minor = cuda.get_device().capability
             return GPUTarget("cuda", 10 * major + minor, 32)
-        target = resolve_target(None)
-        return GPUTarget("cuda", target.sm, 32) if target else GPUTarget("cpu", 0, 32)
+        return GPUTarget.describing(resolve_target(None))
 
     def get_active_torch_device(self) -> Any:
         import torch

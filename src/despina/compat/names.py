@@ -22,6 +22,7 @@ OUT_OF_SCOPE = {
 _CORE_ERRORS = "despina.core.errors"
 _ERRORS = "despina.runtime.errors"
 _BACKEND = "despina.compat.backend"
+_BACKEND_API = "despina.runtime.backend_api"
 _DRIVER = "despina.compat.driver"
 _CACHE = "despina.compat.cache"
 _UTILITIES = "despina.compat.utilities"
@@ -31,7 +32,8 @@ _COMPILER = {
     "despina": "ASTSource CompilationError CompiledKernel OutOfResources compile",
     "despina.runtime.hooks": "LazyDict",
     "despina.runtime.arguments.signature": "GPUTarget",
-    _BACKEND: "BaseBackend make_backend",
+    _BACKEND: "make_backend",
+    _BACKEND_API: "BaseBackend",
     _CACHE: "get_cache_manager triton_key",
     _DRIVER: "driver max_shared_mem",
 }
@@ -53,11 +55,18 @@ ASSEMBLED: dict[str, dict[str, str]] = {
     },
     "triton._C": {},
     "triton._C.libtriton": {_UTILITIES: "get_cache_invalidating_env_vars", "despina.compat.cublas": "nvidia"},
-    "triton.backends": {_BACKEND: "BaseBackend", _DRIVER: "Backend DriverBase backends"},
-    "triton.backends.compiler": {_BACKEND: "BaseBackend Language", "despina.runtime.arguments.signature": "GPUTarget"},
+    "triton.backends": {_BACKEND_API: "BaseBackend", _DRIVER: "Backend DriverBase backends"},
+    "triton.backends.compiler": {
+        _BACKEND: "Language",
+        _BACKEND_API: "BaseBackend",
+        "despina.runtime.arguments.signature": "GPUTarget",
+    },
     "triton.backends.driver": {_DRIVER: "DriverBase GPUDriver=CudaDriver"},
     "triton.backends.nvidia": {},
-    "triton.backends.nvidia.compiler": {_BACKEND: "CUDABackend CUDAOptions get_ptxas ptx_get_version"},
+    "triton.backends.nvidia.compiler": {
+        _BACKEND: "get_ptxas min_dot_size ptx_get_version",
+        _BACKEND_API: "CUDABackend CUDAOptions",
+    },
     "triton.backends.nvidia.driver": {_DRIVER: "CudaDriver CudaUtils"},
     "triton.compiler": _COMPILER,
     "triton.compiler.compiler": _COMPILER,
@@ -90,9 +99,11 @@ ASSEMBLED: dict[str, dict[str, str]] = {
         "despina": f"{_WRAPPERS} constexpr_function jit",
         "despina.language.parameters": "KernelParam",
         "despina.language.source": "ConstexprFunction JITCallable=SourceFunction",
+        "despina.runtime.arguments.specialization": "serialize_specialization_data",
+        "despina.runtime.device_cache": "compute_cache_key",
         "despina.runtime.jit": "T",
         _DRIVER: "driver",
-        _UTILITIES: "mangle_type type_canonicalisation_dict",
+        _UTILITIES: "find_paths_if get_iterable_path mangle_type type_canonicalisation_dict",
     },
     "triton.tools": {},
     "triton.tools.disasm": {"despina.runtime.gpu.assembler": "get_sass=disassemble", _UTILITIES: "extract"},

@@ -18,7 +18,7 @@ from despina.runtime.backends.selection import backend_for
 from despina.runtime.compiled import CompiledKernel
 from despina.runtime.errors import ArgumentError, without_compiler_frames
 from despina.runtime.jit import JITFunction, Prepared, warmup_listener
-from despina.runtime.options import IGNORED_OPTIONS, OPTION_NAMES, parse_options
+from despina.runtime.options import known_options, parse_options
 from despina.runtime.variant import Variant
 
 if TYPE_CHECKING:
@@ -48,8 +48,7 @@ def compile(
     """Compile and assemble one variant. With an explicit `target` this needs no GPU, and does not initialise CUDA."""
     if not isinstance(src, ASTSource):
         raise ArgumentError(f"Despina compiles an ASTSource, and cannot read files of Triton's IR such as {src!r}")
-    # Callers pass the options of every vendor and release alike.
-    known = {name: value for name, value in (options or {}).items() if name in (*OPTION_NAMES, *IGNORED_OPTIONS)}
+    known = known_options(options or {})
     parsed = parse_options({"debug": getattr(src.fn, "debug", None), **known}, settings.current())
     compiled = CompiledKernel(Variant(src.fn, src.arguments(), parsed, resolve_target(target)))
     compiled.src = src

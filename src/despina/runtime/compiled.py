@@ -79,7 +79,6 @@ class CompiledKernel:
         self._size_check = self.lowered.size_check if self.lowered else None
         self._machine = ""
         self.metadata = metadata_of(self.name, self.hash, variant, self.lowered)
-        self.packed_metadata = (self.metadata.num_warps, self.metadata.num_ctas, self.metadata.shared)
         if self.lowered is None:
             return
         self._announce()
@@ -115,6 +114,25 @@ class CompiledKernel:
             with contextlib.suppress(AssemblerError):
                 self.assemble()
         return explanation(self)
+
+    @property
+    def packed_metadata(self) -> tuple[int, int, int]:
+        return self.metadata.num_warps, self.metadata.num_ctas, self.metadata.shared
+
+    @packed_metadata.setter
+    def packed_metadata(self, packed: Sequence[int]) -> None:
+        """Helion changes this to launch in clusters. A launch here does not read it, and would go wrong unnoticed."""
+        if tuple(packed) != self.packed_metadata:
+            raise TargetError(
+                f"`{self.name}` launches with the warps, cluster size and shared memory {self.packed_metadata} that it "
+                f"was compiled for, and not with {tuple(packed)}; choose a configuration without clusters"
+            )
+
+    @property
+    def kernel(self) -> bytes:
+        """The cubin."""
+        cubin: bytes = self.asm["cubin"]
+        return cubin
 
     @property
     def asm(self) -> Mapping[str, Any]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from types import MethodType, SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar, overload
@@ -22,19 +21,19 @@ from despina.runtime.arguments.arrays import MockTensor
 from despina.runtime.arguments.binding import Binding, argument_key, constant_key, specialize
 from despina.runtime.arguments.parameters import checked_grid
 from despina.runtime.arguments.placement import default_device, place_of, place_on
-from despina.runtime.arguments.signature import ASTSource
+from despina.runtime.arguments.signature import ASTSource, GPUTarget
+from despina.runtime.backend_api import CUDABackend, CUDAOptions
 from despina.runtime.backends.selection import backend_for
 from despina.runtime.compiled import CompiledKernel
+from despina.runtime.device_cache import DeviceCache, DeviceCaches, Key, device_index
 from despina.runtime.dispatch import Dispatcher, make_binder
 from despina.runtime.errors import GlobalChangedError, without_compiler_frames
 from despina.runtime.gpu import cuda, preload
 from despina.runtime.hooks import hooks
-from despina.runtime.options import OPTION_NAMES, LaunchOptions, parse_options
+from despina.runtime.options import OPTION_NAMES, LaunchOptions, known_options, option_keywords, parse_options
 from despina.runtime.variant import Variant
 
 T = TypeVar("T")
-# The state of all that a kernel reads, and what it is specialised on.
-Key = tuple[Hashable, Hashable]
 # Threads that want the same variant compile it once. Python runs one of them at a time in any case.
 _compiling = threading.RLock()
 
@@ -65,12 +64,17 @@ class KernelInterface(Generic[T]):
         return functools.partial(self.run, grid=grid, warmup=False)
 
 
-def _device_cache() -> tuple[dict[Key, CompiledKernel]]:
-    return ({},)
-
-
 class JITFunction(KernelFunction, KernelInterface[T]):
     """A function in the language, which may be launched as a kernel or called from one."""
+
+    # Whoever takes the steps of a launch for themselves compiles through these.
+    ASTSource = ASTSource
+
+    @staticmethod
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        from despina.runtime.ahead import compile
+
+        return compile(*args, **kwargs)
 
     def __init__(
         self,
@@ -89,9 +93,15 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self.launch_metadata, self._repr = launch_metadata, repr
         self.pre_run_hooks: list[Callable[..., object]] = []
-        # The first item for each device holds its compiled kernels.
-        self.device_caches: dict[int, tuple[dict[Key, CompiledKernel]]] = defaultdict(_device_cache)
         preload.begin()
+
+    @functools.cached_property
+    def device_caches(self) -> DeviceCaches:
+        return DeviceCaches(self)
+
+    def create_binder(self) -> DeviceCache:
+        """An empty entry for `device_caches`."""
+        return DeviceCache(self)
 
     @functools.cached_property
     def params(self) -> list[KernelParam]:
@@ -122,8 +132,8 @@ class JITFunction(KernelFunction, KernelInterface[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Generated functions and loaded kernels belong to this process."""
-        kept = {name: value for name, value in super().__getstate__().items() if name not in ("_dispatcher", "_bind")}
-        return kept | {"device_caches": defaultdict(_device_cache)}
+        dropped = ("_dispatcher", "_bind", "device_caches")
+        return {name: value for name, value in super().__getstate__().items() if name not in dropped}
 
     def _unsafe_update_src(self, text: str) -> None:
         super()._unsafe_update_src(text)
@@ -159,10 +169,36 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         current = settings.current()
         arguments, given = specialization.deserialize(self, specialization_data)
         device, target = place_on(default_device(current), current)
-        compiled = self._compiled(arguments, parse_options(given, current), target, device, is_warmup=True)
+        compiled = self._compiled(arguments, parse_options(known_options(given), current), target, device, True)
         if compiled is not None:
             backend_for(device, target).prepare(compiled)
         return compiled
+
+    def _pack_args(
+        self,
+        backend: CUDABackend,
+        kwargs: Mapping[str, Any],
+        bound_args: Mapping[str, Any],
+        specialization: Sequence[Any],
+        options: Mapping[str, Any],
+    ) -> tuple[CUDAOptions, Mapping[str, Any], dict[Any, Any], dict[Any, Any]]:
+        """From what the binder gave to the options, and the signature, constants and attributes of an `ASTSource`."""
+        source = ASTSource.of_specialization(self, specialization)
+        keywords = option_keywords(self._options(source.constants_by_parameter(), options, settings.current()))
+        return backend.parse_options(keywords), source.signature, source.constants, source.attrs
+
+    @without_compiler_frames
+    def _do_compile(
+        self, key: Key, signature: Any, device: Any, constexprs: Any, options: CUDAOptions, attrs: Any, warmup: bool
+    ) -> CompiledKernel | None:
+        """Compile what `_pack_args` gave, with the hooks, and keep it under `key`."""
+        current = settings.current()
+        device, target = place_on(device_index(device), current)
+        arguments = ASTSource(self, signature, constexprs, attrs).arguments()
+        variant = Variant(self, arguments, parse_options(known_options(vars(options)), current), target)
+        with _compiling:
+            self._compile(variant, key, device, warmup)
+        return self.device_caches[device].kernels.get(key)
 
     @without_compiler_frames
     def _warm_up(self, values: Sequence[Any], options: dict[str, Any]) -> CompiledKernel | None:
@@ -201,15 +237,20 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         arguments = tuple(map(specialize, self.params, values))
         binding = Binding(self.arg_names, arguments, values)
         device, target = place_of(binding, current)
+        compiled = self._compiled(arguments, self._options(values, given, current), target, device, is_warmup)
+        return None if compiled is None else Prepared(compiled, binding, device)
+
+    def _options(self, values: Sequence[Any], given: Mapping[str, Any], current: settings.Settings) -> LaunchOptions:
         # A constexpr parameter with the name of a launch option is that option too.
         named = {
             param.name: value
             for param, value in zip(self.params, values)
             if param.is_constexpr and param.name in OPTION_NAMES
         }
-        options = parse_options({"debug": self.debug, **named, **given}, current)
-        compiled = self._compiled(arguments, options, target, device, is_warmup)
-        return None if compiled is None else Prepared(compiled, binding, device)
+        return parse_options({"debug": self.debug, **named, **given}, current)
+
+    def _key(self, arguments: tuple[Argument, ...], options: LaunchOptions, target: Target | None) -> Key:
+        return (self.checked_key(), settings.epoch), (tuple(map(argument_key, arguments)), options, target)
 
     def _compiled(
         self,
@@ -219,8 +260,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         device: int,
         is_warmup: bool,
     ) -> CompiledKernel | None:
-        kernels = self.device_caches[device][0]
-        key = (self.checked_key(), settings.epoch), (tuple(map(argument_key, arguments)), options, target)
+        kernels, key = self.device_caches[device].kernels, self._key(arguments, options, target)
         if key not in kernels:
             variant = Variant(self, arguments, options, target)
             try:
@@ -233,7 +273,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         return kernels.get(key)
 
     def _compile(self, variant: Variant, key: Key, device: int, is_warmup: bool) -> None:
-        kernels, function = self.device_caches[device][0], None
+        kernels, function = self.device_caches[device].kernels, None
         # What has changed since an earlier compilation often leaves this variant's IR as it was.
         if earlier := {compiled.hash: old for old, compiled in kernels.items() if old[1] == key[1]}:
             function = variant.build_ir()
@@ -260,7 +300,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         """`cache_key`. As in Triton, it is an error to bind a global that is compiled in to another constant."""
         if self.hash is not None and self._is_current():
             return self.hash
-        is_compiled = self.hash is not None and any(kernels for (kernels,) in self.device_caches.values())
+        is_compiled = self.hash is not None and any(cache.kernels for cache in self.device_caches.values())
         for (name, _), (compiled_with, scope) in self.used_global_vals.items() if is_compiled else ():
             value = scope.get(name, MISSING)
             # A callee that was defined again, as happens in a notebook, only needs another compilation.
@@ -276,6 +316,10 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         if not hook:
             return None
         source, options, key = ASTSource.describing(self, variant.arguments), variant.options, variant.source_key()
+        name, target = specialization.full_name(self), GPUTarget.describing(variant.target)
+        data = specialization.serialize_specialization_data(
+            name, source.signature, source.constants, source.attrs, option_keywords(options), key, target
+        )
         details = {
             "key": key,
             "signature": source.signature,
@@ -285,7 +329,7 @@ class JITFunction(KernelFunction, KernelInterface[T]):
             "num_ctas": options.num_ctas,
             "launch_cooperative_grid": options.cooperative,
             "is_warmup": is_warmup,
-            "specialization_data": specialization.serialize(variant),
+            "specialization_data": data,
             **options.compile._asdict(),
         }
         types = ", ".join(f"{name}: {entry}" for name, entry in source.signature.items())

@@ -31,6 +31,7 @@ class KernelMetadata(NamedTuple):
     warp_size: int = 32
     tmem_size: int = 0
     global_scratch_size: int = 0
+    profile_scratch_size: int = 0
 
 
 def metadata_of(name: str, key: str, variant: Variant, lowered: LoweredKernel | None) -> KernelMetadata:
@@ -38,7 +39,7 @@ def metadata_of(name: str, key: str, variant: Variant, lowered: LoweredKernel | 
     return KernelMetadata(
         name=name,
         hash=key,
-        target=GPUTarget("cuda", target.sm, 32) if target else GPUTarget("cpu", 0, 32),
+        target=GPUTarget.describing(target),
         num_warps=options.num_warps,
         num_stages=options.num_stages or _TRITON_DEFAULT_STAGES,
         num_ctas=num_ctas,

@@ -31,6 +31,7 @@ IGNORED_OPTIONS = (
     "clc",
     "enable_reflect_ftz",
     "extern_libs",
+    "fpsan_homomorphic_casts",
     "instrumentation_mode",
     "min_shared_mem",
     "ptx_options",
@@ -73,6 +74,11 @@ def parse_options(given: Mapping[str, Any], settings: Settings) -> LaunchOptions
         strict=settings.strict,
     )
     return LaunchOptions(options, _integer(chosen, "num_ctas", 1) or 1, bool(chosen.get("launch_cooperative_grid")))
+
+
+def known_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those who compile without launching pass the options of every vendor and release alike."""
+    return {name: value for name, value in options.items() if name in (*OPTION_NAMES, *IGNORED_OPTIONS)}
 
 
 def option_keywords(options: LaunchOptions) -> dict[str, Any]:

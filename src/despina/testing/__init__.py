@@ -8,7 +8,7 @@ from typing import Any
 from despina.runtime.arguments.arrays import element_type
 from despina.runtime.errors import ArgumentError
 from despina.runtime.gpu import cuda
-from despina.runtime.timing import do_bench, do_bench_cudagraph
+from despina.runtime.timing import do_bench, do_bench_cudagraph, summarize
 from despina.testing.sweeps import Benchmark, Mark, perf_report
 
 __all__ = [
@@ -30,6 +30,8 @@ _PARTITIONS_PER_MULTIPROCESSOR = 4
 
 # There is no Proton, so these time with CUDA events too.
 do_bench_proton, do_bench_cudagraph_proton = do_bench, do_bench_cudagraph
+# Helion's autotuner takes its own times, and reduces them with this.
+_summarize_statistics = summarize
 
 
 def assert_close(x: Any, y: Any, atol: Any = None, rtol: Any = None, err_msg: str = "") -> None:

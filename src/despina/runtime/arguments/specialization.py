@@ -1,4 +1,7 @@
-"""A variant as JSON: what compilation hooks receive as `specialization_data`, and `JITFunction.preload` takes."""
+"""A variant as JSON: what compilation hooks receive as `specialization_data`, and `JITFunction.preload` takes.
+
+The fields are Triton's. Constants are spelled differently, so that each comes back with its type.
+"""
 
 from __future__ import annotations
 
@@ -7,70 +10,81 @@ from collections.abc import Mapping
 from typing import Any
 
 from despina.core.dtypes import DType
-from despina.language.arguments import Argument, ConstantArgument, DescriptorArgument, ScalarArgument, TupleArgument
-from despina.language.constants import unwrap
+from despina.language.arguments import Argument
+from despina.language.constants import constexpr
 from despina.language.parameters import annotation_text
 from despina.language.source import KernelFunction
-from despina.runtime.arguments.binding import parse_type, signature_entry
+from despina.runtime.arguments.binding import parse_type
+from despina.runtime.arguments.signature import ASTSource, GPUTarget, Path, tuple_with_fields
 from despina.runtime.errors import ArgumentError
-from despina.runtime.options import option_keywords
-from despina.runtime.variant import Variant
 
 
-def serialize(variant: Variant) -> str:
-    kernel = variant.kernel
+def serialize_specialization_data(
+    name: str,
+    signature: Mapping[str, Any],
+    constants: Mapping[Path, Any],
+    attrs: Mapping[Path, Any],
+    options: Any,
+    key: object,
+    target: GPUTarget | None = None,
+) -> str:
+    """`options` are launch keywords, or what a back end's `parse_options` gives."""
     fields = {
-        "name": _full_name(kernel),
-        "key": variant.source_key(),
-        "signature": dict(zip(kernel.arg_names, map(signature_entry, variant.arguments))),
-        "arguments": list(map(_encode, variant.arguments)),
-        "options": option_keywords(variant.options),
+        "compiler": "despina",
+        "name": name,
+        "signature": {parameter: _encode_type(entry) for parameter, entry in signature.items()},
+        "constant_keys": list(constants),
+        "constant_vals": list(map(_encode_constant, constants.values())),
+        "attrs_keys": list(attrs),
+        "attrs_vals": list(attrs.values()),
+        "options": options if isinstance(options, Mapping) else vars(options),
+        "key": str(key),
+        "target": target and vars(target),
     }
     return json.dumps(fields)
 
 
 def deserialize(kernel: KernelFunction, text: str) -> tuple[tuple[Argument, ...], dict[str, Any]]:
-    """The arguments, and the launch options as keywords."""
+    """The arguments, and the options."""
     fields = json.loads(text)
-    if "arguments" not in fields:
-        raise ArgumentError("this specialization data is Triton's; record it again with Despina's compilation hook")
-    if fields["name"] != _full_name(kernel) or list(fields["signature"]) != list(kernel.arg_names):
+    if fields.get("compiler") != "despina":
+        raise ArgumentError(
+            "this specialization data is Triton's or Despina 0.1's; record it again with the compilation hook"
+        )
+    if fields["name"] != full_name(kernel) or list(fields["signature"]) != list(kernel.arg_names):
         raise ArgumentError(
             f"this specialization data is for {fields['name']}({', '.join(fields['signature'])}), "
-            f"and not for {_full_name(kernel)}({', '.join(kernel.arg_names)})"
+            f"and not for {full_name(kernel)}({', '.join(kernel.arg_names)})"
         )
-    return tuple(map(_decode, fields["arguments"])), fields["options"]
+    signature = {name: _decode_type(entry) for name, entry in fields["signature"].items()}
+    constants = dict(zip(map(tuple, fields["constant_keys"]), map(_decode_constant, fields["constant_vals"])))
+    attrs = dict(zip(map(tuple, fields["attrs_keys"]), fields["attrs_vals"]))
+    return ASTSource(kernel, signature, constants, attrs).arguments(), fields["options"]
 
 
-def _full_name(kernel: KernelFunction) -> str:
+def full_name(kernel: KernelFunction) -> str:
     return f"{kernel.__module__}.{kernel.__qualname__}"
 
 
-def _encode(argument: Argument) -> dict[str, Any]:
-    if isinstance(argument, TupleArgument):
-        return {"items": list(map(_encode, argument.items)), "fields": argument.fields}
-    if isinstance(argument, ConstantArgument):
-        return {"value": _encode_constant(argument.value), "constexpr": argument.constexpr}
-    return {**argument._asdict(), "dtype": annotation_text(argument.dtype)}
+def _encode_type(entry: Any) -> Any:
+    """A tuple is a list, and a named tuple an object."""
+    if isinstance(entry, str):
+        return entry
+    items = list(map(_encode_type, entry))
+    return dict(zip(entry._fields, items)) if hasattr(entry, "_fields") else items
 
 
-def _decode(entry: Mapping[str, Any]) -> Argument:
-    if "items" in entry:
-        fields = entry["fields"]
-        return TupleArgument(tuple(map(_decode, entry["items"])), None if fields is None else tuple(fields))
-    if "value" in entry:
-        return ConstantArgument(_decode_constant(entry["value"]), entry["constexpr"])
-    dtype = parse_type(entry["dtype"])
-    if "block_shape" in entry:
-        shape, divisors = tuple(entry["block_shape"]), tuple(entry["extent_divisors"])
-        return DescriptorArgument(dtype, shape, divisors, entry["nan_fill"])
-    return ScalarArgument(dtype, entry["divisor"])
+def _decode_type(entry: Any) -> Any:
+    if isinstance(entry, dict):
+        return tuple_with_fields(map(_decode_type, entry.values()), tuple(entry))
+    return entry if isinstance(entry, str) else tuple(map(_decode_type, entry))
 
 
 def _encode_constant(value: Any) -> Any:
     if type(value) in (tuple, list):
         return {type(value).__name__: list(map(_encode_constant, value))}
-    value = unwrap(value)
+    if isinstance(value, constexpr):
+        return {"constexpr": _encode_constant(value.value)}
     if isinstance(value, DType):
         return {"dtype": annotation_text(value)}
     return value if value is None or type(value) in (bool, int, float, str) else {"opaque": repr(value)}
@@ -84,4 +98,6 @@ def _decode_constant(entry: Any) -> Any:
         raise ArgumentError(f"specialization data cannot hold the constant {content}; compile this kernel by `warmup`")
     if kind == "dtype":
         return parse_type(content)
+    if kind == "constexpr":
+        return constexpr(_decode_constant(content))
     return (tuple if kind == "tuple" else list)(map(_decode_constant, content))

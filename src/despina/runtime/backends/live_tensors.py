@@ -1,4 +1,4 @@
-"""Every CPU tensor of the process. A kernel that follows a table of addresses may reach any, be it an argument or not."""
+"""Every CPU tensor of the process. A kernel that follows a table of addresses may reach any of them."""
 
 from __future__ import annotations
 
