@@ -154,3 +154,27 @@ def test_fp4_is_rounded_once_under_every_scale(backend, format, dtype):
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)[codes & 7] * (1 - (codes >> 3) * 2)
     wanted = torch.where(exponents == 255, torch.nan, values * 2.0 ** (exponents - 127).double()).to(dtype).float()
     torch.testing.assert_close(out.cpu()[rows, places], wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@despina.jit
+def two_products(q, keys, values, out, length, ROWS: tl.constexpr):
+    rows, dims, total = tl.arange(0, ROWS)[:, None], tl.arange(0, 64), tl.zeros((ROWS, 64), tl.float32)
+    x = tl.load(q + rows * 64 + dims[None, :])
+    for start in range(0, length, 64):
+        k = tl.load(keys + (start + dims)[None, :] * 64 + dims[:, None]).to(tl.float16)
+        v = tl.load(values + (start + dims)[:, None] * 64 + dims[None, :]).to(tl.float16)
+        scores = tl.dot(x, k)
+        total += tl.dot((scores - tl.max(scores, 1)[:, None]).to(tl.float16), v)
+    tl.store(out + rows * 64 + dims[None, :], total)
+
+
+@compiled_backends
+@pytest.mark.parametrize("rows", [16, 64])
+def test_attention_over_a_quantised_cache_keeps_its_rows_in_warps(backend, rows):
+    q = random_integers(-2, 3, rows, 64, dtype=torch.float16)
+    keys, values = (random_integers(-2, high, 128, 64, dtype=torch.int8) for high in (3, 4))
+    out = torch.empty(rows, 64, device=backend.device)
+    kernel = two_products[(1,)](*(each.to(backend.device) for each in (q, keys, values)), out, 128, rows)
+    scores = (q.double() @ keys.double().T).view(rows, 2, 64)
+    assert torch.equal(out.cpu().double(), (scores - scores.amax(2, True)).view(rows, 128) @ values.double())
+    assert not any("is transposed" in note.text for note in kernel.lowered.notes)

@@ -1,5 +1,6 @@
 """Properties of the layout algebra, over seeded random layouts."""
 
+import math
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from despina.layout import fragments
 from despina.layout.bits import all_bits, apply, span
 from despina.layout.exchange import plan_exchange
 from despina.layout.registers import Layout, blocked
+from despina.layout.relay import relay_layout
 from despina.layout.shared import access_cost, panelled, plan_access
 
 
@@ -68,3 +70,18 @@ def test_panels_are_swizzled_as_the_manual_says(row_bytes):
         for column in range(columns):
             plain = row * row_bytes + column * 2
             assert apply(shared.offsets, row * columns + column) == plain ^ (plain // 128 % (row_bytes // 16)) * 16
+
+
+@pytest.mark.parametrize("element_bytes", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("shape", "warps"), [((64, 128), 4), ((64, 128), 8), ((32, 64), 4), ((16, 16), 8), ((2, 32, 64), 4)]
+)
+def test_a_tile_is_transposed_between_buffers_with_few_conflicts(shape, warps, element_bytes):
+    axes = len(shape) - 1, len(shape) - 2
+    source, result = (panelled(shape, axis, element_bytes) for axis in axes)
+    layout = relay_layout(shape, warps, source, axes[0], result, axes[1])
+    assert sorted(filter(None, layout.registers + layout.lanes + layout.warps)) == list(all_bits(math.prod(shape)))
+    assert all(
+        passes(shared, plan_access(shared, layout, False)) <= (2 if shape[-1] == 128 else 4)
+        for shared in (source, result)
+    )

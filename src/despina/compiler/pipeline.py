@@ -17,7 +17,7 @@ from despina.compiler.schedule.mma.overlap import overlap_dots
 from despina.compiler.schedule.mma.rotation import rotate_loops
 from despina.compiler.schedule.mma.shared_operands import bind_shared_operands
 from despina.compiler.schedule.mma.sink_scalars import sink_scalars
-from despina.compiler.schedule.mma.swap_operands import has_fp8_instruction, swap_operands
+from despina.compiler.schedule.mma.swap_operands import dots_with_fp8_instruction, swap_operands
 from despina.compiler.schedule.pipelining.late_reads import read_rings_late
 from despina.compiler.schedule.pipelining.load_batching import batch_loads
 from despina.compiler.schedule.pipelining.multistage import prefetch_loads
@@ -168,4 +168,4 @@ def _schedule(source: Function, context: Context) -> Schedule:
 
 def _combine(function: Function, context: Context) -> Function:
     fuse = context.options.enable_fp_fusion
-    return combine(function, lambda dot: has_fp8_instruction(dot, context), fuse, context.notes)
+    return combine(function, dots_with_fp8_instruction(function, context), fuse, context.notes)

@@ -8,7 +8,7 @@ Fusing is decided here and not by ptxas, so that the simulator and the hardware 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from despina.compiler.notes import Notes
 from despina.core import dtypes
@@ -16,9 +16,9 @@ from despina.ir import Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, blocks_of, produced_by, users_of
 
 
-def combine(function: Function, takes_fp8: Callable[[Op], bool], fuse: bool, notes: Notes) -> Function:
-    """`takes_fp8` tells whether the unit that will run a dot has FP8 instructions."""
-    return _Combiner(function, takes_fp8, fuse, notes).run(function)
+def combine(function: Function, fp8_dots: set[Op], fuse: bool, notes: Notes) -> Function:
+    """`fp8_dots` are those that will run on a unit with FP8 instructions."""
+    return _Combiner(function, fp8_dots, fuse, notes).run(function)
 
 
 def is_fp8(value: Value) -> bool:
@@ -26,9 +26,9 @@ def is_fp8(value: Value) -> bool:
 
 
 class _Combiner(Rewriter):
-    def __init__(self, function: Function, takes_fp8: Callable[[Op], bool], fuse: bool, notes: Notes) -> None:
+    def __init__(self, function: Function, fp8_dots: set[Op], fuse: bool, notes: Notes) -> None:
         super().__init__(self.builder_like(function))
-        self.takes_fp8, self.fuse, self.notes = takes_fp8, fuse, notes
+        self.fp8_dots, self.fuse, self.notes = fp8_dots, fuse, notes
         self.users = users_of(function.body)
         self.block_of = {op: block for block in blocks_of(function.body) for op in block.ops}
 
@@ -93,7 +93,7 @@ class _Combiner(Rewriter):
         return builder.emit("dot", a, b, acc, precision=precision, expanded=op.attrs.get("expanded"))
 
     def _reason_to_widen(self, dot: Op, k_size: int, imprecise: int | None) -> str:
-        if not self.takes_fp8(dot):
+        if dot not in self.fp8_dots:
             return "the target has no FP8 matrix instruction for this tile"
         if imprecise is not None and imprecise < k_size:
             return f"max_num_imprecise_acc={imprecise} is less than its depth of {k_size}"

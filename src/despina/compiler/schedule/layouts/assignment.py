@@ -23,13 +23,26 @@ from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import factors_of, is_decoded, k_width
 from despina.compiler.schedule.pipelining.async_copies import MIN_COPY_BYTES
 from despina.core.targets import WARP_SIZE
-from despina.ir import CARRYING_LOOPS, DOTS, LOOPS, POINTER_ACCESSES, THREAD_LOCAL, Block, Op, Trait, Value, names_with
+from despina.ir import (
+    CARRYING_LOOPS,
+    DOTS,
+    ELEMENTWISE,
+    LOOPS,
+    POINTER_ACCESSES,
+    THREAD_LOCAL,
+    Block,
+    Op,
+    Trait,
+    Value,
+    names_with,
+)
 from despina.ir.mma import FMA, MMA_SYNC
 from despina.ir.rewrite import carried_of, users_of
 from despina.layout import fragments
 from despina.layout.bits import all_bits
 from despina.layout.global_memory import Pattern
 from despina.layout.registers import VECTOR_BYTES, Layout, blocked, uniform
+from despina.layout.relay import relay_layout
 from despina.layout.tensor_memory import tensor_scales
 
 _ONE_LAYOUT = names_with(Trait.ONE_LAYOUT)
@@ -190,7 +203,7 @@ class _Assigner:
         pattern = self.layouts.patterns.get(op)
         size = max((value.type.size for value in (*op.operands, *op.results)), default=0)
         if pattern is None:
-            return size, 0, op.name not in THREAD_LOCAL
+            return size, 0, op.name == "shared_store", op.name not in THREAD_LOCAL
         return (
             size,
             1 + (pattern.contiguous > 1),
@@ -205,6 +218,10 @@ class _Assigner:
         if op.name in POINTER_ACCESSES:
             if tiles and op not in layouts.at:
                 self._work_in(op, self._access_layout(op))
+        elif op.name == "shared_store" and op.operands[0] not in layouts.of and (read := _read_behind(op.operands[0])):
+            source, result = read.attrs["buffer"], op.attrs["buffer"]
+            ends = source.layout, source.contiguous_axis, result.layout, result.contiguous_axis
+            self._work_in(op, relay_layout(read.result.shape, self.warps, *ends))
         elif op.name == "tma_store":
             self._work_in(op, layouts.accumulator(tiles[0].shape))
         elif (
@@ -311,6 +328,19 @@ class _Assigner:
             self.queue.append((user.results[0], layout))
         elif user.name == "reduce" and user not in self.layouts.at:
             self._work_in(user, layout)
+
+
+def _read_behind(tile: Value) -> Op | None:
+    """The `shared_load` that a tile follows from, element by element."""
+    pending, seen = [tile.op], set()
+    while pending:
+        op = pending.pop(0)
+        if op is not None and op.name == "shared_load":
+            return op
+        if op is not None and op.name in ELEMENTWISE and op not in seen:
+            seen.add(op)
+            pending += (operand.op for operand in op.operands)
+    return None
 
 
 def _split_of(dot: Op, chained: bool) -> fragments.Split | None:

@@ -134,6 +134,8 @@ class _Binder:
             seen.add(value)
             if op.name == "load":
                 return pattern_of(op, self.axis_info).axis
+            if op.name == "shared_load":
+                return int(op.attrs["buffer"].contiguous_axis)
             if op.name in DOTS:
                 break
             if op.name in ELEMENTWISE:

@@ -16,23 +16,32 @@ from despina.compiler.schedule.mma.dots import factors_of, is_asynchronous, is_d
 from despina.compiler.transforms.combine import is_fp8
 from despina.ir import Function, Op, Value, constant_of, operand
 from despina.ir.mma import suits_tensor_cores
-from despina.ir.rewrite import Rewriter, carried_of, produced_by
+from despina.ir.rewrite import Rewriter, carried_of, inputs_of, produced_by
 
 # Of a thread's registers, what its accumulator and a decoded operand may take together.
 _MAX_HELD_BYTES = 192 * 4
 
 
 def swap_operands(function: Function, context: Context) -> Function:
-    swapped = {op for op in function.body.walk() if op.name == "dot" and _gains(op, context)}
+    swapped = _worth_swapping(function, context)
     for dot in swapped:
         context.notes.add("chosen", "the dot is transposed, so that wgmma can take its operands as they are", dot)
     return _Swapper(function, swapped, context).run(function) if swapped else function
 
 
-def has_fp8_instruction(dot: Op, context: Context) -> bool:
-    """Whether an FP8 dot will get one, as it stands or transposed."""
-    on_wgmma = is_asynchronous(dot, context) or _gains(dot, context)
-    return context.target.has("fp8") and (context.target.has("fp8_mma") or on_wgmma)
+def dots_with_fp8_instruction(function: Function, context: Context) -> set[Op]:
+    """The dots that can take FP8 operands, as they stand or transposed."""
+    dots = [op for op in function.body.walk() if op.name == "dot" and context.target.has("fp8")]
+    direct = {dot for dot in dots if context.target.has("fp8_mma") or is_asynchronous(dot, context)}
+    return direct | _worth_swapping(function, context) if dots else direct
+
+
+def _worth_swapping(function: Function, context: Context) -> set[Op]:
+    dots = [op for op in function.body.walk() if op.name == "dot"]
+    gaining = {dot for dot in dots if _gains(dot, context)}
+    # In attention the first dot's rows are reduced and become the second's A, so they must stay within warps.
+    factors = (factor for dot in dots if gaining for factor in factors_of(dot))
+    return gaining.difference(*map(_dots_behind, factors))
 
 
 def _gains(dot: Op, context: Context) -> bool:
@@ -49,6 +58,19 @@ def _gains(dot: Op, context: Context) -> bool:
         if held > _MAX_HELD_BYTES * context.threads:
             return False
     return is_decoded(b) or _is_short_fp8(dot, context)
+
+
+def _dots_behind(factor: Value) -> set[Op]:
+    found, seen, pending = set(), set(), [factor.op]
+    while pending:
+        op = pending.pop()
+        if op is not None and op not in seen:
+            seen.add(op)
+            if op.name == "dot":
+                found.add(op)
+            else:
+                pending += (value.op for value in inputs_of(op) if value.shape)
+    return found
 
 
 def _is_short_fp8(dot: Op, context: Context) -> bool:
