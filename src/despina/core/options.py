@@ -19,6 +19,8 @@ class CompileOptions(NamedTuple):
     fp32_default: str = ""
     # Keeps `tl.device_assert` and `assert`.
     debug: bool = False
+    # On the interpreter, `print` is Python's, and a debugger can stop in the kernel.
+    interactive: bool = False
     launch_pdl: bool = False
     # Refuse a `num_stages` that does not fit, instead of lowering it.
     strict: bool = False

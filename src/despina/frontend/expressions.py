@@ -15,6 +15,7 @@ from despina.core.dtypes import DType
 from despina.core.errors import CompilationError, Location
 from despina.frontend.merging import Branches, Mismatch
 from despina.frontend.python_builtins import attribute
+from despina.frontend.run_time_python import emit_print
 from despina.frontend.variables import assigned_in_all
 from despina.language.arithmetic import logical_and, logical_or, truth, where
 from despina.language.constants import constexpr, is_constant, unwrap
@@ -75,6 +76,7 @@ class Expressions:
         definition = function.parse().body[0]
         assert isinstance(definition, ast.FunctionDef)
         self.definition = definition
+        self.is_interactive = compilation.options.interactive and compilation.target is None
 
     def point_at(self, node: ast.expr | ast.stmt) -> None:
         """Operations and errors from here on belong to `node`."""
@@ -308,6 +310,8 @@ class Expressions:
 
     def _Call(self, node: ast.Call, discarded: bool = False) -> Any:
         function = self.evaluate(node.func)
+        if function is print and self.is_interactive:
+            return emit_print(node, self.evaluate)
         args = list(self._items(node.args))
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:

@@ -17,6 +17,7 @@ from despina.core.errors import CompilationError, Location
 from despina.frontend.expressions import Deferred, Expressions
 from despina.frontend.loops import Bounds, Carries, Loop
 from despina.frontend.merging import Branches, Mismatch, as_flag
+from despina.frontend.run_time_python import DebuggerFrame, is_breakpoint, is_debugged, runs_in_frame
 from despina.frontend.variables import (
     Position,
     assigned_in,
@@ -68,6 +69,8 @@ class Statements(Expressions):
     ) -> None:
         super().__init__(compilation, function, {**variables, **_NO_EXIT}, caller)
         self.loops: list[_EnclosingLoop] = []
+        debugged = self.is_interactive and is_debugged(function, self.definition)
+        self.debugger = DebuggerFrame(function, self.definition) if debugged else None
 
     def run_function(self) -> Any:
         self.run(self.definition.body)
@@ -81,6 +84,11 @@ class Statements(Expressions):
                 return
             self.point_at(statement)
             self.compilation.spend()
+            if self.debugger:
+                computed = {name: value for name, value in self.variables.items() if type(value) is not Deferred}
+                self.debugger.emit_step(statement, computed)
+                if runs_in_frame(statement):
+                    continue
             handler = getattr(self, "_run_" + type(statement).__name__, None)
             if handler is None:
                 self.unsupported(statement, "move it out of the kernel; define functions beside the kernel with `@jit`")
@@ -113,6 +121,8 @@ class Statements(Expressions):
         return
 
     def _run_Expr(self, node: ast.Expr) -> None:
+        if is_breakpoint(node):
+            raise CompilationError("only the interpreter can stop in a kernel", "set TRITON_INTERPRET=1, and no target")
         if not isinstance(node.value, ast.Call):
             self.evaluate(node.value)
         elif (call := method_call(node)) and may_change(self.variables.get(call[0]), call[1]):

@@ -8,7 +8,7 @@ import numpy as np
 
 from despina.core.errors import KernelError
 from despina.core.options import CompileOptions
-from despina.interp import reports, tiles
+from despina.interp import callbacks, reports, tiles
 from despina.interp.accesses import Access
 from despina.interp.dataflow import deciding_carries
 from despina.interp.elementwise import ELEMENTWISE, Compute
@@ -189,6 +189,7 @@ STATEFUL: dict[str, Callable[[Translator, Op], Step]] = {
     "reduce": Translator.combination,
     "scan": Translator.combination,
     "asm": lambda translator, op: InlinePtx(op, translator.options.num_warps).step,
+    "callback": lambda translator, op: callbacks.callback_step(op),
     "print": lambda translator, op: reports.print_step(op),
     "assert": lambda translator, op: reports.assert_step(op),
     # A program's operations run one after another, so they are already in order.

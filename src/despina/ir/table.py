@@ -447,6 +447,8 @@ OPS: dict[str, OpSpec] = {
     ),
     # A line for each element of each operand, or one line where there is none.
     "print": OpSpec("*values", _no_results, {"prefix": required(str), "hex": FLAG}, Effect.REPORTS),
+    # Calls a Python function with the list of its operands' values. Only the interpreter has it.
+    "callback": OpSpec("*values", _no_results, {"function": required(object)}, Effect.REPORTS),
     "assert": OpSpec("condition", _assert, {"message": required(str)}, Effect.REPORTS),
     "barrier": OpSpec("", _no_results, effects=_EVERYTHING),
     # The region goes from (index, *carried) to the next carried values. It runs as often as Python's `range`. Once

@@ -70,6 +70,7 @@ def parse_options(given: Mapping[str, Any], settings: Settings) -> LaunchOptions
         enable_fp_fusion=bool(chosen.get("enable_fp_fusion", settings.fp_fusion)),
         fp32_default=settings.fp32_default,
         debug=bool(chosen.get("debug")) or settings.debug or settings.interpret,
+        interactive=settings.interpret,
         launch_pdl=bool(chosen.get("launch_pdl")),
         strict=settings.strict,
     )
