@@ -127,3 +127,32 @@ def test_an_occupancy_hint_that_makes_the_assembler_spill_is_dropped(backend, pt
     # That many blocks leave each thread 32 registers, which is half of its tile.
     assembly = assembler.assemble(ptx.replace(hint, ".minnctapersm 32"), "sm_90a", settings.current())
     assert assembly.spilled_bytes == (0, 0) and assembly.registers > 64
+
+
+@despina.jit
+def strided_product(a, b, out, depth, a_row, a_step, b_step, b_column):
+    """No stride is known to be one, so each element keeps an address, which the compiler's estimate leaves out."""
+    at, k = tl.arange(0, 64), tl.arange(0, 32)
+    acc = tl.zeros((64, 64), tl.float32)
+    for start in range(0, depth, 32):
+        left = tl.load(a + at[:, None] % 61 * a_row + k[None, :] % 31 * a_step + start)
+        right = tl.load(b + k[:, None] % 31 * b_step + at[None, :] % 61 * b_column + start)
+        acc = tl.dot(left, right, acc)
+    tl.store(out + at[:, None] * 64 + at[None, :], acc)
+
+
+@pytest.mark.parametrize("backend", ["sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_kernel_that_spills_all_the_same_is_built_again_with_more_warps(backend, ptxas):
+    a, b = small_integers(1024), small_integers(1025)
+    rows, steps = torch.arange(64)[:, None] % 61 * 7, torch.arange(32) % 31 * 3
+    expected = sum(a[rows + steps + start].double() @ b[rows + steps + start].double().T for start in (0, 32))
+    spills = []
+    for exact in (True, False):
+        out = torch.empty(64, 64, device=backend.device)
+        arguments = a.to(backend.device), b.to(backend.device), out, 64, 7, 3, 3, 7
+        kernel = strided_product.warmup(*arguments, grid=(1,), num_warps=1, exact_warps=exact)
+        spills.append(sum(kernel.assemble().spilled_bytes))
+        strided_product[(1,)](*arguments, num_warps=1, exact_warps=exact)
+        assert torch.equal(out.cpu().double(), expected)
+    assert spills[1] < spills[0] / 2 and "since ptxas spilled" in notes_of(kernel)
+    assert f".reqntid {kernel.metadata.threads}" in kernel.asm["ptx"] and kernel.metadata.threads > 32

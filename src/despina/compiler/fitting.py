@@ -22,7 +22,7 @@ from despina.compiler.schedule.pipelining.warp_specialization import reads_threa
 from despina.compiler.schedule.placement import Schedule
 from despina.core.errors import OutOfResources
 from despina.core.occupancy import shared_budget
-from despina.core.targets import TENSOR_COLUMNS
+from despina.core.targets import FULL_REGISTER_WARPS, TENSOR_COLUMNS
 from despina.ir import CARRYING_LOOPS, Function
 
 _DEFAULT_STAGES = 3
@@ -120,7 +120,7 @@ class _Search:
     def with_enough_warps(self, choices: Choices) -> Choices:
         """Doubles the warps while the tiles overflow a thread's registers, which halves each thread's part."""
         options, asked = self.common.options, self.attempt(choices)
-        if options.exact_warps or options.maxnreg or not _is_crowded(asked):
+        if options.exact_warps or options.maxnreg or not (_is_crowded(asked) or options.spilled):
             return choices
         if asm := next((op for op in self.function.body.walk() if reads_thread_ids(op)), None):
             self.common.notes.add("declined", f"{_NO_MORE_WARPS}: its assembly depends on which threads there are", asm)
@@ -132,13 +132,14 @@ class _Search:
                 self.common.notes.add("declined", f"{_NO_MORE_WARPS}: they would hold copies of the same tiles")
                 break
             best = wider
-        if best is not asked:
-            self.common.notes.add(
-                "chosen",
-                f"{best.context.warps} warps run each program, since with num_warps={options.num_warps} its tiles "
-                f"would take {asked.schedule.tile_registers} of a thread's 255 registers",
-            )
-        return choices._replace(warps=best.context.choices.warps)
+        warps, needed = best.context.warps, asked.schedule.tile_registers
+        reason = f"with num_warps={options.num_warps} its tiles would take {needed} of a thread's 255 registers"
+        if options.spilled and warps < FULL_REGISTER_WARPS:
+            warps, reason = 2 * warps, f"ptxas spilled with {warps}"
+        if warps == options.num_warps:
+            return choices
+        self.common.notes.add("chosen", f"{warps} warps run each program, since {reason}")
+        return choices._replace(warps=warps)
 
     def best(self, choices: Choices) -> Attempt:
         """The fastest schedule of one pipeline depth that fits, or else the smallest."""
@@ -200,8 +201,7 @@ class _Search:
 
 
 def _is_crowded(attempt: Attempt) -> bool:
-    """Eight warps with 255 registers each have all of an SM's, so more would gain none."""
-    return attempt.context.warps < _ENOUGH_WARPS and attempt.schedule.tile_registers > MAX_TILE_REGISTERS
+    return attempt.context.warps < FULL_REGISTER_WARPS and attempt.schedule.tile_registers > MAX_TILE_REGISTERS
 
 
 def _has_loop(function: Function) -> bool:

@@ -27,3 +27,5 @@ class CompileOptions(NamedTuple):
     # For the variants that run where arguments overlap which the fast one needs apart, or where its guard fails.
     overlaps: tuple[Overlap, ...] = ()
     guarded: bool = True
+    # For the second choice, after ptxas has found too few registers for the first.
+    spilled: bool = False

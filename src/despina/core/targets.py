@@ -12,6 +12,8 @@ WARP_SIZE = 32
 MAX_BLOCK_THREADS = 1024
 # The 32-bit registers of an SM, in every generation.
 SM_REGISTERS = 64 * KIB
+# So many warps, with the 255 registers that a thread can name, have all of those.
+FULL_REGISTER_WARPS = 8
 # The columns of an SM's tensor memory, where it has any (PTX ISA 9.7.16.1).
 TENSOR_COLUMNS = 512
 # The driver takes this shared memory for each block, so an SM has this much more than one block may ask for.

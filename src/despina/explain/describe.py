@@ -55,15 +55,16 @@ def failure_of(error: DespinaError, handled: bool) -> Failure:
 
 def measure(found: Kernel, compiled: CompiledKernel, dump: bool) -> None:
     """Assembles the kernel, and fills in everything that `identify` left empty."""
-    lowered, target = compiled.lowered, compiled.variant.target
-    assert lowered is not None and target is not None
-    if dump:
-        found.ir, found.ptx = compiled.asm["ir"], lowered.ptx
     try:
         assembly = compiled.assemble()
     except AssemblerError as error:
         found.failure = failure_of(error, handled=False)
         return
+    finally:
+        if dump:
+            found.ir, found.ptx = compiled.asm["ir"], compiled.asm["ptx"]
+    lowered, target = compiled.lowered, compiled.variant.target
+    assert lowered is not None and target is not None
     found.threads = lowered.threads
     found.shared_memory = Memory(lowered.shared_bytes, target.shared_limit, _owners(lowered, "shared"))
     if lowered.tensor_columns:

@@ -8,17 +8,17 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from despina.compiler.lowered import Note, SizeCheck
+from despina.compiler.lowered import LoweredKernel, Note, SizeCheck
 from despina.core import settings
-from despina.core.errors import TargetError
+from despina.core.errors import OutOfResources, TargetError
 from despina.core.overlap import Overlap
 from despina.runtime.arguments.arrays import CPU, reachable_bytes
 from despina.runtime.arguments.binding import slot_types
 from despina.runtime.arguments.conformity import check_conformity
 from despina.runtime.arguments.parameters import checked_grid
 from despina.runtime.arguments.signature import ASTSource
+from despina.runtime.backends import ptx
 from despina.runtime.backends.base import Program
-from despina.runtime.backends.ptx import trace_variant
 from despina.runtime.backends.selection import backend_for
 from despina.runtime.direct_run import complete, generate_run
 from despina.runtime.errors import AssemblerError, warn
@@ -83,7 +83,8 @@ class CompiledKernel:
             return
         self._announce()
         if current.dump_dir:
-            files = {"ir": self.asm["passes"], "ptx": self.lowered.ptx, "txt": self.explain()}
+            # Explaining assembles, which may change the choice that the other two show.
+            files = {"txt": self.explain(), "ir": self.asm["passes"], "ptx": self.lowered.ptx}
             dump(current.dump_dir, self.name, self.hash, files)
             self.assemble()
 
@@ -141,7 +142,7 @@ class CompiledKernel:
     def steps(self) -> list[tuple[str, str]]:
         """The name of each pass, and the IR that it left. Nothing keeps those, so this compiles the kernel again."""
         if self._handles.steps is None:
-            self._handles.steps = trace_variant(self.variant, self.ir)
+            self._handles.steps = ptx.trace_variant(self.variant, self.ir)
         return self._handles.steps
 
     def accesses(self) -> Accesses:
@@ -188,9 +189,29 @@ class CompiledKernel:
             raise TargetError(f"`{self.name}` was compiled for the interpreter; choose a target, such as sm_90")
         machine = assembler.machine_of(self.variant.target, gpu.target.sm if gpu else None)
         if machine != self._machine and (gpu or not self._machine):
-            self._keep(assembler.assemble(self.lowered.ptx, machine, settings.current()))
+            self._keep(self.choose(lambda lowered: assembler.assemble(lowered.ptx, machine, settings.current())))
             self._machine = machine
         return self.assembly
+
+    def choose(self, build: Callable[[LoweredKernel], Assembly | None]) -> Assembly | None:
+        """Builds the kernel. If that spills, builds one with more warps too, and becomes it if it spills much less."""
+        assert self.lowered is not None
+        first = build(self.lowered)
+        variant = self.variant.after_spilling() if first and first.is_troubled else None
+        if first is None or variant is None:
+            return first
+        try:
+            lowered = ptx.lower_variant(variant, settings.current(), self.ir)
+        except OutOfResources:
+            return first
+        second = build(lowered) if lowered.ptx != self.lowered.ptx else None
+        messages, spilled = first.troubles
+        if second is None or second.troubles >= (messages, spilled // 2):
+            return first
+        self.notes = (*lowered.notes, *(note for note in self.notes if note not in self.lowered.notes))
+        self.variant, self.lowered, self._handles.steps = variant, lowered, None
+        self.metadata = metadata_of(self.name, self.hash, variant, lowered)
+        return second
 
     def _keep(self, assembly: Assembly | None) -> None:
         self.assembly = assembly

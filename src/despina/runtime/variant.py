@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from despina.core.overlap import Overlap
-from despina.core.targets import Target
+from despina.core.targets import FULL_REGISTER_WARPS, Target
 from despina.language.arguments import Argument, ConstantArgument
 from despina.language.source import KernelFunction
 from despina.runtime import cache
@@ -53,6 +53,13 @@ class Variant(NamedTuple):
         known = tuple(sorted({*options.overlaps, *map(Overlap._make, overlaps)}))
         relaxed = options._replace(overlaps=known) if overlaps else options._replace(guarded=False)
         return self._replace(options=self.options._replace(compile=relaxed))
+
+    def after_spilling(self) -> Variant | None:
+        """The variant that may get more warps, unless the caller rules that out or this is already that one."""
+        options = self.options.compile
+        if options.spilled or options.exact_warps or options.maxnreg or options.num_warps >= FULL_REGISTER_WARPS:
+            return None
+        return self._replace(options=self.options._replace(compile=options._replace(spilled=True)))
 
     def build_ir(self) -> Function:
         from despina.frontend.lowering import build_ir

@@ -29,6 +29,7 @@ def lowering(monkeypatch):
     def lower(variant, settings, function):
         chosen = dict(fields) if variant.options.compile.guarded else {}
         name = "fast" if variant.options.compile.guarded else "fallback"
+        name = "second" if variant.options.compile.spilled else name
         types = filter(None, compiled.slot_types(variant.arguments))
         declared = [f".param .b{8 * dtype.bytes} p{index}" for index, dtype in enumerate(types)]
         declared += [f".param .align 64 .b8 map{index}[128]" for index in range(len(chosen.get("tensor_maps", ())))]
@@ -269,10 +270,18 @@ def test_hooks_and_globals_are_noticed_after_the_fast_path_is_filled(kernel, x, 
         kernel[(1,)](x, 2)
 
 
+@pytest.mark.parametrize(("second", "chosen"), [(0, "second"), (900, "fast")])
+def test_a_kernel_that_the_drivers_jit_spills_gives_way_to_one_that_spills_much_less(driver, kernel, x, second, chosen):
+    driver.local_bytes = {"fast": 1000, "second": second}.get
+    with despina.configure(ptxas="none"):
+        launched = kernel[(1,)](x, 2)
+    assert launched.lowered.name == chosen and 4 * launched.n_spills == driver.local_bytes(chosen)
+
+
 def test_the_drivers_jit_keeps_its_log_and_reports_lost_performance(driver, kernel, x):
     driver.jit_log = "ptxas info    : (C7510) Potential Performance Loss: wgmma is serialized"
     with despina.configure(ptxas="none"), pytest.warns(despina.DespinaWarning, match="C7510"):
-        assert kernel[(1,)](x, 2).assembly == ("driver", driver.jit_log, b"")
+        assert kernel[(1,)](x, 2).assembly == ("driver", driver.jit_log, b"", (40, 8))
 
 
 @pytest.mark.parametrize("ptxas", ["", "none"])

@@ -77,6 +77,7 @@ class SimulatedDriver:
         self.executes, self.capturing, self.trapped = True, False, False
         self.free_bytes, self.jit_log, self.clock, self.events = 1 << 20, "", 0.0, {}
         self.duration = lambda launch: 1.0
+        self.local_bytes = lambda name: 8
 
     def _function_named(self, name, version):
         name = name.decode()
@@ -294,7 +295,7 @@ class SimulatedDriver:
 
     @takes(POINTER(c_int), c_int, c_uint64)
     def cuFuncGetAttribute(self, value, attribute, function):
-        value[0] = {0: 1024, 3: 8, 4: 40}[attribute]
+        value[0] = {0: 1024, 3: self.local_bytes(self.modules[function][0].name), 4: 40}[attribute]
 
     @takes(c_uint64, c_int, c_uint, c_uint64, Handle, Handle, POINTER(c_uint), POINTER(c_uint), *[c_int] * 4)
     def cuTensorMapEncodeTiled(self, out, kind, rank, base, dims, strides, box, steps, interleave, swizzle, l2, fill):

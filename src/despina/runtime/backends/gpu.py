@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from despina.compiler.lowered import LoweredKernel
 from despina.core.errors import OutOfResources
 from despina.runtime.backends.base import Program
 from despina.runtime.backends.ptx import PtxBackend
@@ -41,7 +42,7 @@ class GpuBackend(PtxBackend):
         self.prepare(kernel)
         if hooks.kernel_load_start_hook:
             hooks.kernel_load_start_hook(None, None, kernel.name, {}, kernel.hash)
-        loaded = assembler.load(gpu, lowered, kernel.assembly if kernel.assembly and kernel.assembly.cubin else None)
+        lowered, loaded = self._load_best(kernel)
         if lowered.threads > loaded.max_threads:
             raise OutOfResources(lowered.threads, loaded.max_threads, "threads", remedy="lower num_warps or maxnreg")
         kernel.note_loaded(gpu.index, loaded)
@@ -65,6 +66,21 @@ class GpuBackend(PtxBackend):
             widened=without_compiler_frames(widened),
         )
         return _Loaded(gpu, launcher.launch)
+
+    def _load_best(self, kernel: CompiledKernel) -> tuple[LoweredKernel, assembler.LoadedFunction]:
+        """Without a ptxas, only loading a kernel tells whether it spills."""
+        loaded: dict[str, assembler.LoadedFunction] = {}
+
+        def load(lowered: LoweredKernel, assembly: assembler.Assembly | None = None) -> assembler.Assembly:
+            loaded[lowered.ptx] = assembler.load(self._gpu, lowered, assembly)
+            return loaded[lowered.ptx].assembly
+
+        assert kernel.lowered is not None
+        if kernel.assembly and kernel.assembly.cubin:
+            load(kernel.lowered, kernel.assembly)
+        else:
+            kernel.choose(load)
+        return kernel.lowered, loaded[kernel.lowered.ptx]
 
 
 class _Loaded(Program):

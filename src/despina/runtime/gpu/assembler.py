@@ -28,11 +28,15 @@ _WHEEL_FOLDERS = (("nvidia", "cu13", "bin"), ("nvidia", "cuda_nvcc", "bin"))
 
 
 class Assembly(NamedTuple):
-    """`assembler` is the path of a ptxas, or "driver", in which case there is no `cubin`."""
+    """`assembler` is the path of a ptxas, or "driver", in which case there is no `cubin`.
+
+    The driver writes no log for PTX that it has cached, so it is asked for the `usage`: registers and local bytes.
+    """
 
     assembler: str
     log: str
     cubin: bytes = b""
+    usage: tuple[int, int] | None = None
 
     @property
     def performance_messages(self) -> list[str]:
@@ -48,12 +52,17 @@ class Assembly(NamedTuple):
     @property
     def registers(self) -> int:
         match = re.search(r"[Uu]sed (\d+) registers", self.log)
-        return int(match[1]) if match else 0
+        return self.usage[0] if self.usage else int(match[1]) if match else 0
 
     @property
     def troubles(self) -> tuple[int, int]:
         """Orders the assemblies of one kernel, the better first."""
-        return len(self.performance_messages), sum(self.spilled_bytes)
+        # Each spilled byte is stored and loaded at least once.
+        return len(self.performance_messages), 2 * self.usage[1] if self.usage else sum(self.spilled_bytes)
+
+    @property
+    def is_troubled(self) -> bool:
+        return self.troubles > (0, _TOLERATED_SPILL_BYTES)
 
 
 class LoadedFunction(NamedTuple):
@@ -124,14 +133,14 @@ def assemble(ptx: str, machine: str, settings: Settings) -> Assembly | None:
     if assembly and (plain := _without_failed_hint(ptx, assembly)):
         again = _run_ptxas(assembly.assembler, plain, machine)
         assembly = again if again and again.troubles < assembly.troubles else assembly
-    program, log, cubin = assembly or Assembly("", "")
+    program, log, cubin, _ = assembly or Assembly("", "")
     cache.store(settings.cache_dir, name, [program, log], cubin)
     return assembly
 
 
 def _without_failed_hint(ptx: str, assembly: Assembly) -> str | None:
     """The compiler's occupancy hint rests on an estimate. Gives the PTX without it, if it may have cost a spill."""
-    held_back = assembly.troubles > (0, _TOLERATED_SPILL_BYTES) and assembly.registers < _MAX_REGISTERS
+    held_back = assembly.is_troubled and assembly.registers < _MAX_REGISTERS
     return _OCCUPANCY_HINT.sub("", ptx) if held_back and _OCCUPANCY_HINT.search(ptx) else None
 
 
@@ -165,12 +174,18 @@ def _refusal(assembler: str, log: str, ptx: str) -> AssemblerError:
 
 def load(gpu: cuda.Device, lowered: LoweredKernel, assembly: Assembly | None) -> LoadedFunction:
     """Load a cubin, or with no `assembly` have the driver translate the PTX."""
+    loaded = _load(gpu, lowered, assembly)
+    if assembly is None and (plain := _without_failed_hint(lowered.ptx, loaded.assembly)):
+        again = _load(gpu, lowered._replace(ptx=plain), None)
+        return again if again.assembly.troubles < loaded.assembly.troubles else loaded
+    return loaded
+
+
+def _load(gpu: cuda.Device, lowered: LoweredKernel, assembly: Assembly | None) -> LoadedFunction:
     attributes = cuda.bindings().CUfunction_attribute
     with gpu.active():
         if assembly is None:
             module, assembly = _translate(lowered.ptx)
-            if plain := _without_failed_hint(lowered.ptx, assembly):
-                module, assembly = min((module, assembly), _translate(plain), key=lambda each: each[1].troubles)
         else:
             module = cuda.call("cuModuleLoadData", assembly.cubin)
         handle = cuda.call("cuModuleGetFunction", module, lowered.name.encode())
@@ -181,6 +196,8 @@ def load(gpu: cuda.Device, lowered: LoweredKernel, assembly: Assembly | None) ->
             int(cuda.call("cuFuncGetAttribute", getattr(attributes, f"CU_FUNC_ATTRIBUTE_{name}"), handle))
             for name in ("NUM_REGS", "LOCAL_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
         )
+    if not assembly.cubin:
+        assembly = assembly._replace(usage=(registers, local_bytes))
     return LoadedFunction(module, handle, registers, local_bytes, max_threads, assembly)
 
 
