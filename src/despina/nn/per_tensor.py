@@ -141,7 +141,7 @@ def _plan(
     tiling = tuning.for_fused_cast(tiles_read, transposes)
     scheme = scheme_of("fp8", element=element, power_of_two=power_of_two)
     config = kernels.Config(scheme, tiling.tile, index, prologue_args)
-    return tiling, {"CONFIG": config, "PROLOGUE": prologue, "num_warps": tiling.warps}
+    return tiling, {"CONFIG": config, "PROLOGUE": prologue, "num_warps": tiling.warps, "exact_warps": True}
 
 
 def as_fp8(data: torch.Tensor | None, scale: torch.Tensor | None, dtype: torch.dtype) -> Any:

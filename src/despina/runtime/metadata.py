@@ -12,7 +12,7 @@ _TRITON_DEFAULT_STAGES = 3
 
 
 class KernelMetadata(NamedTuple):
-    """`shared` is in bytes. `threads` exceeds 32 * `num_warps` where the compiler added warps."""
+    """`shared` is in bytes. `threads` are one program's: 32 * `num_warps`, unless the compiler chose otherwise."""
 
     name: str
     hash: str

@@ -42,14 +42,16 @@ def addresses(emitter: Emitter, op: Op, layout: Layout) -> list[str]:
     for atom, polynomial in address.offset.items():
         if atom is None:
             continue
-        stride, inner = _sum(writer, _terms(emitter, polynomial, size)), layout.pull(atom.embedding)
+        inner = layout.pull(atom.embedding)
         if atom.is_iota and (word := _word_stride(emitter, polynomial, size * atom.value.type.size)):
             # One instruction multiplies two words into 64 bits, where a 64-bit stride would take three.
             scale = size * next(iter(polynomial.values()))
             first = integers.multiply_constant(writer, emitter.by_thread(inner.threads), scale)
             shared.append(_wide_product(writer, word, first))
             include([_wide_product(writer, word, writer.constant("r", scale * i)) for i in span(inner.registers)], atom)
-        elif atom.is_iota:
+            continue
+        stride = _sum(writer, _terms(emitter, polynomial, size))
+        if atom.is_iota:
             shared.append(_scaled(writer, emitter.by_thread(inner.threads), stride, True))
             include([integers.multiply_constant(writer, stride, index) for index in span(inner.registers)], atom)
         else:

@@ -178,7 +178,7 @@ def reduce(emitter: Emitter, op: Op) -> Tiles:
     tiles = reduction.start(layout, tuple(bit for bit in bits if bit in layout.registers))
     tiles, last = reduction.along_lanes(tiles, plan.first), plan.second or plan.first
     if plan.exchanged:
-        tiles = reduction.across_warps(*crossings_of(op), tiles)
+        tiles = reduction.across_warps(crossings_of(op)[0], tiles)
         tiles = reduction.along_registers(tiles, len(set(bits) & set(plan.exchanged.registers)))
         tiles = reduction.along_lanes(tiles, last)
     held, wanted = last.result, result.push(embedding_without(shape, axis))

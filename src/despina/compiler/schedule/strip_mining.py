@@ -202,7 +202,8 @@ class _StripMiner(Rewriter):
         self.mapping.update(zip(block.args, args))
         waiting: set[Value] = set()
         put_off: list[Op] = []
-        for place in (*block.ops, block):
+        places: list[Op | Block] = [*block.ops, block]
+        for place in places:
             if place in self.before:
                 self._emit(self.before[place])
                 self.replay(put_off)

@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """Every rounding is part of a format's definition, so nothing may be fused."""
-        return {"num_warps": self.warps, "enable_fp_fusion": False}
+        return {"num_warps": self.warps, "exact_warps": True, "enable_fp_fusion": False}
 
     def programs(self, matrices: int, rows: int, columns: int) -> int:
         return matrices * cdiv(rows, self.tile[0]) * cdiv(columns, self.tile[1])

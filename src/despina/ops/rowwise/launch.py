@@ -97,6 +97,7 @@ def norm_backward(
 def _activation_constants(activation: str, tile: tuning.Tile, output: Output) -> dict[str, Any]:
     """A thread that holds 8 by 8 neighbours transposes them in its registers."""
     form = {"ACTIVATION": as_activation(activation), "TILE": tile[:2], "PATCH": (1, 8), "num_warps": tile.warps}
+    form["exact_warps"] = True
     return form if output.columnwise is None else {**form, "PATCH": (8, 8)}
 
 

@@ -55,7 +55,7 @@ class Tile(NamedTuple):
 
     @property
     def arguments(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps}
+        return {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "exact_warps": True}
 
 
 def has_few_rows(gpu: DeviceInfo, rows: int, width: int) -> bool:
@@ -108,7 +108,7 @@ def rope_tile(tokens: int, heads: int, head_size: int) -> dict[str, int]:
     tile_heads = max(1, min(_ROPE_TILE_PAIRS // pairs, _power_of_two(heads)))
     rows = max(1, min(_ROPE_TILE_PAIRS // (pairs * tile_heads), _power_of_two(tokens)))
     warps = max(1, min(rows * tile_heads * pairs // (32 * _ROPE_PAIRS_PER_THREAD), 4))
-    return {"ROWS": rows, "HEADS": tile_heads, "num_warps": warps}
+    return {"ROWS": rows, "HEADS": tile_heads, "num_warps": warps, "exact_warps": True}
 
 
 def sampling_tiles(gpu: DeviceInfo, rows: int, vocabulary: int, filtered: bool) -> tuple[int, Tile, Tile]:

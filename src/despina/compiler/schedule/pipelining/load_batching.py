@@ -27,8 +27,9 @@ from despina.ir.loops import LoopBounds
 from despina.ir.rewrite import Rewriter, users_of
 from despina.layout.bits import log2
 
-# What a thread holds of one batch, in registers, and the arithmetic that it does for one, in instructions.
-_BATCH_WORDS, _BATCH_WORK = 16, 512
+# What a thread holds of one batch, in registers, and the arithmetic that it does for one, in instructions. More
+# arithmetic than that can hide a prefetched load, and would take many registers if unrolled.
+_BATCH_WORDS, _BATCH_WORK = 16, 128
 _MAX_ITERATIONS = 8
 # A larger step might not fit its type once it is multiplied.
 _MAX_STEP = 1 << 24
