@@ -10,7 +10,7 @@ import builtins
 import copy
 import sys
 from collections.abc import Callable, Generator, Mapping
-from types import FunctionType, SimpleNamespace
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 from despina.frontend.variables import assigned_in_all
@@ -162,6 +162,10 @@ class DebuggerFrame:
             next(generator)
         generator.send((step, values))
         self._idle.append(generator)
+        # A debugger traces the callers too, and would take the end of the interpreter's generators for this one's.
+        caller: FrameType | None = sys._getframe()
+        while caller and caller.f_globals.get("__name__", "").startswith("despina."):
+            caller.f_trace, caller = None, caller.f_back
 
 
 def _on_line(line: int, text: str) -> list[ast.stmt]:
