@@ -4,7 +4,7 @@
     python tools/conformance.py TRITON --device cuda -n 8     # the GPU
     python tools/conformance.py TRITON --target sm_90 --sample 3   # CPU tensors in the PTX simulator
 
-TRITON is a checkout of Triton 3.6. Nothing in it is changed. The exit status is 1 if any case fails for a cause other
+TRITON is a checkout of Triton 3.8. Nothing in it is changed. The exit status is 1 if any case fails for a cause other
 than Triton's text or a documented extension.
 """
 

@@ -234,3 +234,17 @@ def test_the_constants_of_a_class_are_part_of_the_key():
         tl.store(out, settings.VALUE)
 
     assert [stored_by(kernel, type("Settings", (), {"VALUE": value}), size=1) for value in (1, 2)] == [[1], [2]]
+
+
+def test_a_bare_annotation_keeps_the_next_assignment_constant():
+    @despina.jit
+    def kernel(out, SHAPE: tl.constexpr):
+        width: tl.constexpr
+        scale: tl.constexpr
+        other, (width, scale) = SHAPE
+        tl.static_assert(isinstance(other, tl.tensor) and (tl.zeros([1], tl.float16) * scale).dtype == tl.float16)
+        tl.store(out + tl.arange(0, width), other * scale)
+        scale = 1.0
+        tl.static_assert(isinstance(scale, tl.tensor))
+
+    assert stored_by(kernel, (3, (2, 0.5))) == [1.5, 1.5, 0, 0]

@@ -69,6 +69,8 @@ class Statements(Expressions):
     ) -> None:
         super().__init__(compilation, function, {**variables, **_NO_EXIT}, caller)
         self.loops: list[_EnclosingLoop] = []
+        # A bare `name: tl.constexpr` applies to the next assignment, which may unpack a tuple.
+        self.declared_constexpr: set[str] = set()
         debugged = self.is_interactive and is_debugged(function, self.definition)
         self.debugger = DebuggerFrame(function, self.definition) if debugged else None
 
@@ -147,14 +149,22 @@ class Statements(Expressions):
             )
 
     def _run_Assign(self, node: ast.Assign) -> None:
-        value = _typed(self.evaluate(node.value))
+        value = self.evaluate(node.value)
+        typed = _typed(value)
         for target in node.targets:
-            self.assign(target, value)
+            self.assign(target, typed)
+            if declared := self.declared_constexpr.intersection(assigned_in(target)):
+                self.declared_constexpr -= declared
+                others = {name: self.variables[name] for name in assigned_in(target) if name not in declared}
+                self.assign(target, known(value))
+                self.variables.update(others)
 
     def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
             value = self.evaluate(node.value)
             self.assign(node.target, known(value) if self._is_constexpr(node.annotation) else _typed(value))
+        elif self._is_constexpr(node.annotation):
+            self.declared_constexpr.update(assigned_in(node.target))
 
     def _is_constexpr(self, annotation: ast.expr) -> bool:
         if isinstance(annotation, ast.Name):
