@@ -110,9 +110,11 @@ class Matrix:
             sizes, blocks = [axis.size for axis in self.axes], [axis.block for axis in self.axes]
             self.base = descriptor(draft, self.label, self.stored, sizes, blocks, _bound(self.stored))
             return
-        # TMA cannot take a stride of zero, so a launch that has one needs another variant.
         pitch = 0 if draft.chance("one row repeated", 0.06) else _pitch(draft, inner)
         self.base, self.array = _array(draft, self.label, self.stored, inner, outer, pitch)
+        # TMA cannot take a negative stride, so a launch that has one needs another variant.
+        if outer.size and draft.chance("last row first", 0.06):
+            self.base, pitch = f"({self.base} + {(outer.size - 1) * pitch})", -pitch
         self.strides = [draft.number(1 if axis is inner else pitch, 0.8) for axis in self.axes]
         if self.style == "gathered":
             fixed = self.axes[1 - self.walked]

@@ -148,7 +148,7 @@ def _bf16(on_gpu: bool) -> Comparisons:
 
 
 def _stmatrix(on_gpu: bool) -> Comparisons:
-    yield _product(on_gpu, bfloat16, (64, 128, 32), bfloat16, num_stages=1)
+    yield _product(on_gpu, bfloat16, (64, 128, 32), bfloat16, num_stages=1, exact_stages=True)
 
 
 def _vector_atomics(on_gpu: bool) -> Comparisons:
@@ -175,7 +175,7 @@ def _pdl(on_gpu: bool) -> Comparisons:
 
 
 def _asynchronous_dots(on_gpu: bool) -> Comparisons:
-    yield _product(on_gpu, bfloat16, (128, 64, 64), num_stages=1)
+    yield _product(on_gpu, bfloat16, (128, 64, 64), num_stages=1, exact_stages=True)
     yield _product(on_gpu, bfloat16, (128, 64, 64), num_stages=3)
     yield _product(on_gpu, float8_e4m3fn, (128, 64, 128), num_stages=3)
 
