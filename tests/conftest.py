@@ -59,7 +59,7 @@ def pytest_runtest_setup(item):
 def isolated_settings(tmp_path_factory):
     """No test sees the user's cache or target, and every compilation verifies its IR after each pass."""
     with pytest.MonkeyPatch.context() as patch:
-        for variable in ("DESPINA_TARGET", "DESPINA_STRICT", "TRITON_INTERPRET", "TRITON_DEBUG"):
+        for variable in ("DESPINA_TARGET", "DESPINA_STRICT", "DESPINA_CPU", "TRITON_INTERPRET", "TRITON_DEBUG"):
             patch.delenv(variable, raising=False)
         patch.setenv("DESPINA_VERIFY", "1")
         for variable in ("DESPINA_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
@@ -68,7 +68,7 @@ def isolated_settings(tmp_path_factory):
 
 
 class Backend(NamedTuple):
-    """`name` is "interpreter", a target that is simulated, or "cuda". Put tensors on `device`."""
+    """`name` is "interpreter", "native", a target that is simulated, or "cuda". Put tensors on `device`."""
 
     name: str
     device: str
@@ -78,11 +78,11 @@ class Backend(NamedTuple):
         return self.name if self.name.startswith("sm_") else None
 
 
-@pytest.fixture(params=["interpreter", *BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["interpreter", "native", *BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request):
     """Runs a test in each place. For some only: `@pytest.mark.parametrize("backend", [...], indirect=True)`."""
     chosen = Backend(request.param, "cuda" if request.param == "cuda" else "cpu")
-    with despina.configure(target=chosen.target):
+    with despina.configure(target=chosen.target, cpu="native" if chosen.name == "native" else "interpreter"):
         yield chosen
 
 

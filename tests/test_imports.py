@@ -9,7 +9,7 @@ import pytest
 import despina
 
 ROOT = pathlib.Path(despina.__file__).parent
-COMPILER = {"core", "layout", "ir", "language", "frontend", "compiler", "sim", "interp"}
+COMPILER = {"core", "layout", "ir", "language", "frontend", "compiler", "sim", "interp", "native"}
 MAY_IMPORT = {
     "core": set(),
     "layout": {"core"},
@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "compiler": {"core", "layout", "ir", "language"},
     "sim": {"core"},
     "interp": {"core", "ir", "sim"},
+    "native": {"core", "ir", "compiler", "interp"},
     "runtime": COMPILER,
     "testing": {"core", "runtime"},
     "ops": {"core", "language", "compiler", "runtime", "testing", "despina"},
@@ -68,6 +69,7 @@ print(json.dumps([before == (sys.path, sys.meta_path, dict(os.environ)), list(sy
     unchanged, modules = json.loads(python("-c", script).stdout)
     heavy = (
         "numpy",
+        "llvmlite",
         "torch",
         "triton",
         "typer",

@@ -76,10 +76,14 @@ def as_numbers(tensor):
 
 
 def check(kernel, launch, expected, target=None, device="cpu", disable=()):
-    """On the CPU, no `target` means the interpreter after the builder's folding. Returns the compiled kernel."""
+    """On the CPU, no `target` means the interpreter after the builder's folding, and "native" the CPU's own code.
+
+    Returns the compiled kernel.
+    """
     values, tensors, margins = make_arguments(launch["arguments"], device)
     # These grids are small, and the simulator is to pack their programs all the same.
-    with despina.configure(target=target, disable=disable), mock.patch("despina.compiler.lowered.MIN_PACKED_BLOCKS", 1):
+    place = {"target": None, "cpu": "native"} if target == "native" else {"target": target, "cpu": "interpreter"}
+    with despina.configure(**place, disable=disable), mock.patch("despina.compiler.lowered.MIN_PACKED_BLOCKS", 1):
         compiled = kernel[launch["grid"]](*values, **launch["options"])
     for name, tensor in tensors.items():
         got, wanted = as_numbers(tensor), as_numbers(expected[name])

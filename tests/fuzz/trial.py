@@ -17,7 +17,7 @@ _STARTUP_SECONDS = 120
 
 
 class Setup(NamedTuple):
-    """Where a program runs. `target` is None for the interpreter, or for the card's own target."""
+    """Where a program runs. `target` is None for the interpreter or the card's own target, and may be "native"."""
 
     target: str | None
     device: str = "cpu"
@@ -68,6 +68,8 @@ def run_trial(program, setup):
         return _describe("in the reference run, ", error)
     try:
         compiled = harness.check(scope["kernel"], program.launch, expected, setup.target, setup.device, setup.disable)
+        if setup.target == "native":
+            return next((Failure(REFUSED, note.text) for note in compiled.notes if note.kind == "declined"), None)
         if setup.assemble:
             return _judge_assembly(compiled.assemble())
     except despina.OutOfResources as error:

@@ -14,10 +14,11 @@ from despina.core.errors import TargetError
 from despina.core.targets import TARGETS, Target, target_named
 
 _TRUE = ("1", "true", "on", "yes", "y")
+_CPU_MODES = ("auto", "native", "interpreter")
 
 
 class Settings(NamedTuple):
-    """`ptxas` is a path, "none" for the driver's JIT, or empty to search."""
+    """`ptxas` is a path, "none" for the driver's JIT, or empty to search. `cpu` is one of `_CPU_MODES`."""
 
     target: Target | None
     disable: tuple[str, ...]
@@ -28,6 +29,7 @@ class Settings(NamedTuple):
     traceback: bool
     verify: bool
     interpret: bool
+    cpu: str
     debug: bool
     always_compile: bool
     fp_fusion: bool
@@ -70,6 +72,7 @@ def current() -> Settings:
         traceback=flag("DESPINA_TRACEBACK", flag("TRITON_FRONT_END_DEBUGGING")),
         verify=flag("DESPINA_VERIFY"),
         interpret=flag("TRITON_INTERPRET"),
+        cpu=_cpu_mode(read("DESPINA_CPU") or "auto"),
         debug=flag("TRITON_DEBUG"),
         always_compile=flag("TRITON_ALWAYS_COMPILE"),
         fp_fusion=flag("TRITON_DEFAULT_FP_FUSION", True),
@@ -99,7 +102,7 @@ class configure:
         global epoch
         if unknown := changes.keys() - set(Settings._fields):
             raise TypeError(f"unknown setting {', '.join(sorted(unknown))}; choose from {', '.join(Settings._fields)}")
-        conversions: dict[str, Any] = {"target": _target, "disable": _capabilities, "fp32_default": str}
+        conversions: dict[str, Any] = {"target": _target, "disable": _capabilities, "fp32_default": str, "cpu": _cpu_mode}
         conversions |= dict.fromkeys(("cache_dir", "dump_dir", "ptxas"), os.fspath)
         converted = {name: conversions.get(name, bool)(value) for name, value in changes.items()}
         if not changes:
@@ -131,6 +134,12 @@ def _target(name: str | Target | None) -> Target | None:
     if isinstance(name, Target):
         return name
     return target_named(name) if name else None
+
+
+def _cpu_mode(name: str) -> str:
+    if name not in _CPU_MODES:
+        raise TargetError(f"{name!r} is no way to run kernels on the CPU; choose from {', '.join(_CPU_MODES)}")
+    return name
 
 
 def _capabilities(names: str | Iterable[str]) -> tuple[str, ...]:

@@ -39,10 +39,10 @@ class Interpreter:
                 program = run(self._steps, Frame((x, y, z), grid, memory, dict(values)))
                 if next(program, None) is not None:
                     waiting[x, y, z] = program
-            _take_turns(waiting, memory)
+            take_turns(waiting, memory)
 
 
-def _take_turns(waiting: dict[Coordinates, Iterator[Pause]], memory: Memory) -> None:
+def take_turns(waiting: dict[Coordinates, Iterator[Pause]], memory: Memory) -> None:
     previous: dict[Coordinates, Pause] = {}
     while waiting:
         version = memory.version

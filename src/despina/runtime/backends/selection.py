@@ -8,10 +8,10 @@ from despina.core.targets import Target
 from despina.runtime.arguments.arrays import CPU
 from despina.runtime.backends.base import Backend
 from despina.runtime.backends.gpu import GpuBackend
-from despina.runtime.backends.interpreter import InterpreterBackend
+from despina.runtime.backends.native import NativeBackend
 from despina.runtime.backends.simulator import SimulatorBackend
 
-_interpreter = InterpreterBackend()
+_native = NativeBackend()
 _simulator: Backend = SimulatorBackend()
 _gpu = functools.cache(GpuBackend)
 
@@ -19,7 +19,7 @@ _gpu = functools.cache(GpuBackend)
 def backend_for(device: int, target: Target | None) -> Backend:
     """`device` is a GPU's index or `CPU`. A kernel with a `target` is PTX, which a CPU can only simulate."""
     if target is None:
-        return _interpreter
+        return _native
     return _simulator if device == CPU else _gpu(device)
 
 

@@ -1,0 +1,264 @@
+"""The function that runs one program: its operations in order, and its control flow.
+
+A `while` may be waiting for a program that has not started. So every so often it saves its scalars beside its tiles and
+returns, and a later call with the same frame goes on from there.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+
+from despina.compiler.transforms.carried_tiles import scalarize_carried_tiles
+from despina.compiler.transforms.dead_code import remove_dead_code
+from despina.compiler.transforms.descriptors import expand_access
+from despina.core import dtypes
+from despina.interp.dataflow import deciding_carries
+from despina.ir import DESCRIPTOR_ACCESSES, POINTER_ACCESSES, Block, Function, Op, Type, Value, own_effects
+from despina.ir.rewrite import Rewriter, carried_of, users_of
+from despina.native import collectives
+from despina.native.accesses import Access
+from despina.native.code import Unsupported, Variable, Vector, constant
+from despina.native.context import LAUNCH, Context, word
+from despina.native.dots import dot
+from despina.native.formats import kind_of, stored_kind
+from despina.native.fusion import FUSIBLE, tiles_to_keep
+from despina.native.indices import Index
+from despina.native.machine import Machine
+from despina.native.records import Frame, Launch, Layout, Status
+from despina.native.tiles import FRAME, Buffer
+from despina.native.work import work_of
+
+ENTRY = "despina_program"
+_ITERATIONS_BETWEEN_PAUSES = 1024
+_COLLECTIVES = {
+    "reduce": collectives.reduce,
+    "scan": collectives.scan,
+    "gather": collectives.gather,
+    "histogram": collectives.histogram,
+}
+_INTERPRETED = {"asm": "inline PTX", "print": "`tl.device_print`"}
+
+
+class _DescriptorExpander(Rewriter):
+    """`descriptors` keeps each access as it was, for its checks of alignment and for the wording of its errors."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(self.builder_like(function))
+        self.descriptors: dict[Op, Op] = {}
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op.name not in DESCRIPTOR_ACCESSES:
+            return self.copy(op)
+        operands, types = self.all_new(op.operands), [result.type for result in op.results]
+        results = expand_access(self.builder, op, operands)
+        self.descriptors[self.builder.block.ops[-1]] = Op(op.name, operands, op.attrs, (), types, op.location)
+        return results
+
+
+def prepare(function: Function) -> tuple[Function, dict[Op, Op]]:
+    """A copy for `lower`, and the descriptor access that each of its loads and stores stands for, if any."""
+    function = scalarize_carried_tiles(pickle.loads(pickle.dumps(function)))
+    # A load that nothing uses stays, since it may be out of bounds, and so does a loop, whose step may be zero.
+    remove_dead_code(function.body, lambda op: bool(own_effects(op)) or op.name in ("for", "while"))
+    if not any(op.name in DESCRIPTOR_ACCESSES for op in function.body.walk()):
+        return function, {}
+    expander = _DescriptorExpander(function)
+    return expander.run(function), expander.descriptors
+
+
+def check_supported(function: Function) -> None:
+    """Finds the usual reasons to interpret a kernel, without the cost of trying to compile it."""
+    for op in function.body.walk():
+        if op.name in _INTERPRETED:
+            raise Unsupported(_INTERPRETED[op.name])
+
+
+def lower(function: Function, machine: Machine) -> tuple[str, Layout]:
+    """A module of LLVM IR that defines `ENTRY`. It raises `Unsupported` if the kernel must be interpreted."""
+    check_supported(function)
+    program = _Program(*prepare(function), machine)
+    return program.write(), program.layout()
+
+
+class _Program(Context):
+    def __init__(self, function: Function, descriptors: dict[Op, Op], machine: Machine) -> None:
+        super().__init__(function, descriptors, machine)
+        self._body = function.body
+        self._kept, self._users = tiles_to_keep(function), users_of(function.body)
+        self._in_place: set[Op] = set()
+        # The counters of the loops around the present operation, and the label at which each pause goes on.
+        self._counters: list[Variable] = []
+        self._resumptions: dict[int, str] = {}
+
+    def write(self) -> str:
+        code = self.code
+        dispatch, start = code.label(), code.label()
+        code.jump(dispatch)
+        code.start(start)
+        for number, parameter in enumerate(self._body.args):
+            argument = code.load(word(code, LAUNCH, Launch.ARGUMENTS + number), stored_kind(parameter.dtype))
+            self.tiles.define(parameter, code.convert("trunc", argument, kind_of(parameter.dtype)))
+        self._burn_fuel(self._body)
+        self._block(self._body)
+        code.line(f"ret {constant(Status.DONE)}")
+        code.start(dispatch)
+        cases = " ".join(f"i64 {site}, label %{label}" for site, label in self._resumptions.items())
+        code.line(f"switch {self.get(Frame.SITE)}, label %{start} [{cases}]")
+        definition = code.definition(f"i64 @{ENTRY}(ptr %launch, ptr noalias align 64 %frame)")
+        return "\n".join([definition, *code.declarations.values()])
+
+    def _block(self, block: Block) -> None:
+        for op in block.ops:
+            self.code.known.clear()
+            self._operation(op)
+        self.code.known.clear()
+
+    def _operation(self, op: Op) -> None:
+        code, tiles = self.code, self.tiles
+        if op.name in FUSIBLE:
+            for result in op.results:
+                if result in self._kept and op.name != "const":
+                    tiles.keep(result)
+        elif op.name in POINTER_ACCESSES:
+            getattr(Access(self, op), op.name)()
+        elif op.name in _COLLECTIVES:
+            _COLLECTIVES[op.name](tiles, op)
+        elif op.name == "dot":
+            dot(tiles, op, tiles.buffers[op.operands[2]] if op in self._in_place else None)
+        elif op.name == "program_id":
+            tiles.define(op.result, code.resize(self.get(Frame.PROGRAM_ID + op.attrs["axis"]), "i32"))
+        elif op.name == "num_programs":
+            tiles.define(op.result, code.load(word(code, LAUNCH, Launch.GRID + op.attrs["axis"]), "i32"))
+        elif op.name == "barrier":
+            code.line("fence acq_rel")
+        elif op.name in ("assert", "if", "for", "while"):
+            getattr(self, f"_{op.name}")(op)
+        else:
+            raise Unsupported(f"`{op.name}`")
+
+    def _assert(self, op: Op) -> None:
+        code, tiles, (condition,) = self.code, self.tiles, op.operands
+        fails = tiles.anywhere(condition.type, lambda index: code.invert(tiles.vector(condition, index)))
+        with code.when(fails, rarely=True):
+            self.fault(op, op.operands)
+
+    def _if(self, op: Op) -> None:
+        code, tiles = self.code, self.tiles
+        for result in op.results:
+            tiles.reserve(result)
+        labels, end = [code.label(), code.label()], code.label()
+        code.line(f"br {tiles.scalar(op.operands[0])}, label %{labels[0]}, label %{labels[1]}")
+        for label, region in zip(labels, op.regions):
+            code.start(label)
+            with tiles.temporaries():
+                self._block(region)
+                tiles.assign(op.results, region.yields)
+            code.jump(end)
+        code.start(end)
+
+    def _burn_fuel(self, *blocks: Block) -> None:
+        """Charge for one run of the blocks. When the fuel is gone, look for Ctrl-C."""
+        code = self.code
+        pending, work = list(blocks), 16
+        while pending:
+            ops = pending.pop().ops
+            work += sum(map(work_of, ops))
+            pending += [region for op in ops if op.name == "if" for region in op.regions]
+        fuel = code.op("sub", self.get(Frame.FUEL), work)
+        self.set(Frame.FUEL, fuel)
+        with code.when(code.compare("slt", fuel, 0), rarely=True):
+            must_stop = code.compare("ne", code.call("despina_poll", "i64", LAUNCH, FRAME), 0)
+            with code.when(must_stop):
+                code.finish(constant(Status.STOPPED))
+
+    def _carry(self, op: Op) -> None:
+        """A carried value has one place, which the regions' arguments and the result share."""
+        initials = []
+        for initial, args, following, result in carried_of(op):
+            self.tiles.reserve(*args, result)
+            initials.append(initial)
+            source = following.op
+            is_accumulated = source is not None and source.name == "dot" and source.operands[2] is args[-1]
+            if op.name == "for" and is_accumulated and self._users[args[-1]] == [source] and source in op.regions[0].ops:
+                self._in_place.add(source)
+        self.tiles.assign(op.results, initials)
+
+    def _trips(self, op: Op) -> Vector:
+        """As many as Python's `range` has, as an unsigned integer."""
+        code, signed = self.code, op.operands[0].dtype.kind == "int"
+        start, stop, step = (self.tiles.scalar(bound) for bound in op.operands[:3])
+        less = "slt" if signed else "ult"
+        with code.when(code.op("and", code.compare("eq", step, 0), code.compare(less, start, stop)), rarely=True):
+            self.fault(op, op.operands[:3])
+        descends = code.compare(less, step, 0)
+        low, high = code.select(descends, stop, start), code.select(descends, start, stop)
+        stride = code.intrinsic("umax", code.select(descends, code.op("mul", step, -1), step), 1)
+        count = code.op("add", code.op("udiv", code.op("sub", code.op("sub", high, low), 1), stride), 1)
+        return code.select(code.compare(less, low, high), count, 0)
+
+    def _for(self, op: Op) -> None:
+        code, tiles, (body,) = self.code, self.tiles, op.regions
+        remaining = code.variable(self._trips(op))
+        tiles.define(body.args[0], tiles.scalar(op.operands[0]))
+        self._carry(op)
+        head, end = code.label(), code.label()
+        code.enter(head)
+        code.leave_unless(code.compare("ne", code.get(remaining), 0), end)
+        self._counters.append(remaining)
+        with tiles.temporaries():
+            self._burn_fuel(body)
+            self._block(body)
+            tiles.assign(op.results, body.yields)
+        self._counters.pop()
+        code.update(tiles.scalars[body.args[0]], "add", tiles.scalar(op.operands[2]))
+        code.update(remaining, "sub", 1)
+        code.jump(head)
+        code.start(end)
+
+    def _while(self, op: Op) -> None:
+        code, tiles, (test, body) = self.code, self.tiles, op.regions
+        self._carry(op)
+        remaining, writes = code.variable(constant(_ITERATIONS_BETWEEN_PAUSES)), code.variable(constant(0))
+        head, end = code.label(), code.label()
+        code.enter(head)
+        self._counters += [remaining, writes]
+        with tiles.temporaries():
+            code.set(writes, self.get(Frame.WRITES))
+            self._burn_fuel(test, body)
+            self._block(test)
+            code.leave_unless(tiles.scalar(test.yields[0]), end)
+            self._block(body)
+            code.update(remaining, "sub", 1)
+            pauses = code.compare("eq", code.get(remaining), 0)
+            with code.when(pauses, rarely=True):
+                advances = code.compare("ne", code.get(writes), self.get(Frame.WRITES))
+                for position in deciding_carries(op):
+                    advances = code.op("or", advances, self._differ(body.args[position], body.yields[position]))
+                self.set(Frame.STUCK, code.invert(advances))
+            tiles.assign(op.results, body.yields)
+            code.leave_unless(pauses, head)
+            code.set(remaining, _ITERATIONS_BETWEEN_PAUSES)
+            self._pause(op)
+            code.jump(head)
+        del self._counters[-2:]
+        code.start(end)
+
+    def _differ(self, old: Value, new: Value) -> Vector:
+        code, tiles = self.code, self.tiles
+
+        def differs(index: Index) -> Vector:
+            return code.compare("ne", *(code.as_integer(tiles.vector(value, index)) for value in (old, new)))
+
+        return tiles.anywhere(old.type, differs)
+
+    def _pause(self, op: Op) -> None:
+        code, tiles = self.code, self.tiles
+        variables = list(dict.fromkeys([*tiles.scalars.values(), *self._counters]))
+        saved: Buffer = tiles.allocate(Type(dtypes.int64, (len(variables),)))
+        for number, variable in enumerate(variables):
+            code.store(word(code, tiles.address(saved), number), code.get(variable))
+        resumption = self._resumptions[self.leave(Status.PAUSED, op)] = code.label()
+        code.enter(resumption)
+        for number, variable in enumerate(variables):
+            code.set(variable, code.load(word(code, tiles.address(saved), number), variable.kind))

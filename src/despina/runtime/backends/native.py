@@ -1,0 +1,168 @@
+"""The front end's IR, compiled for the host's processor once that pays, and interpreted until then."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from despina.compiler.lowered import NARROW_REACH, Note
+from despina.core import settings
+from despina.core.errors import TargetError
+from despina.core.workers import cores
+from despina.runtime import cache
+from despina.runtime.arguments.arrays import CPU, reachable_bytes
+from despina.runtime.backends.base import Backend, Program
+from despina.runtime.backends.host import on_host
+from despina.runtime.backends.interpreter import InterpreterBackend
+from despina.runtime.listings import dump
+
+if TYPE_CHECKING:
+    from despina.ir import Function
+    from despina.native.launch import Executable, Support
+    from despina.native.work import Cost, Estimator
+    from despina.runtime.arguments.binding import Binding
+    from despina.runtime.arguments.parameters import Grid
+    from despina.runtime.compiled import CompiledKernel
+    from despina.runtime.variant import Variant
+
+# Waking a thread takes about as long as this much work.
+_WORK_PER_THREAD = 1 << 21
+_OLDEST_LLVMLITE = (0, 50)
+_compiling = threading.Lock()
+
+
+class NativeBackend(Backend):
+    def lower(self, variant: Variant, function: Function) -> None:
+        return None
+
+    def load(self, kernel: CompiledKernel) -> Program:
+        return _Tiered(kernel)
+
+
+@functools.cache
+def _has_llvmlite() -> bool:
+    """Numba installs llvmlite too, and may hold it to a release whose LLVM is too old."""
+    if importlib.util.find_spec("llvmlite") is None:
+        return False
+    import llvmlite
+
+    return tuple(map(int, re.findall(r"\d+", llvmlite.__version__)[:2])) >= _OLDEST_LLVMLITE
+
+
+class _Tiered(Program):
+    """A kernel is compiled when its launches so far, with the present one, would take longer to interpret."""
+
+    def __init__(self, kernel: CompiledKernel) -> None:
+        self._kernel = kernel
+        self._executable: Executable | None = None
+        self._is_declined = False
+        self._interpreter_seconds = 0.0
+
+    @functools.cached_property
+    def _estimator(self) -> Estimator:
+        from despina.native.work import Estimator
+
+        return Estimator(self._kernel.ir)
+
+    @functools.cached_property
+    def _interpreted(self) -> Program:
+        return InterpreterBackend().load(self._kernel)
+
+    def launch(self, grid: Grid, binding: Binding, stream: int | None) -> None:
+        from despina.interp import Region
+
+        kernel, current = self._kernel, settings.current()
+        if not _may_compile(current) or self._is_declined or not all(grid):
+            self._interpreted.launch(grid, binding, stream)
+            return
+        may_be_large = any(reachable_bytes(array.source) >= NARROW_REACH for _, array in binding.arrays.values())
+        if may_be_large and (widened := kernel.widened(binding.sources)):
+            widened.program(CPU).launch(grid, binding, stream)
+            return
+        cost = self._cost_of(grid, binding)
+        if self._executable is None:
+            self._interpreter_seconds += cost.interpreter_seconds
+            if current.cpu == "native" or self._interpreter_seconds > self._estimator.compile_seconds:
+                self._compile(current)
+        if self._executable is None:
+            self._interpreted.launch(grid, binding, stream)
+            return
+        threads = max(1, min(_thread_limit(), int(cost.work // _WORK_PER_THREAD)))
+        with on_host(binding, kernel.slot_types, kernel.accesses) as launch:
+            self._executable.launch(grid, launch.parameters, [Region(*region) for region in launch.regions], threads)
+
+    def _cost_of(self, grid: Grid, binding: Binding) -> Cost:
+        arguments = [slot for slot, dtype in zip(binding.slots, self._kernel.slot_types) if dtype is not None]
+        return self._estimator.cost(grid, arguments)
+
+    def _compile(self, current: settings.Settings) -> None:
+        from despina.native.code import Unsupported
+
+        with _compiling:
+            if self._executable is not None or self._is_declined:
+                return
+            try:
+                self._executable = _load(self._kernel, current)
+                note = Note("chosen", "it is compiled for this CPU")
+            except Unsupported as reason:
+                self._is_declined = True
+                note = Note("declined", f"it runs on the interpreter, since the CPU's compiler does not take {reason}")
+            self._kernel.notes += (note,)
+
+
+def _may_compile(current: settings.Settings) -> bool:
+    if current.interpret or current.cpu == "interpreter":
+        return False
+    if current.cpu == "native" and not _has_llvmlite():
+        oldest = ".".join(map(str, _OLDEST_LLVMLITE))
+        raise TargetError(f"native code for the CPU needs llvmlite {oldest} or later\n  Fix: pip install 'despina[cpu]'")
+    return _has_llvmlite()
+
+
+def _thread_limit() -> int:
+    torch = sys.modules.get("torch")
+    return int(torch.get_num_threads()) if torch else cores()
+
+
+def _entry_name(*parts: object) -> str:
+    from despina.native import llvm
+
+    return cache.key_of(cache.compiler_fingerprint(), llvm.VERSION, llvm.host(), *parts) + ".native"
+
+
+def _load(kernel: CompiledKernel, current: settings.Settings) -> Executable:
+    from despina.native import llvm, program
+    from despina.native.code import Unsupported
+    from despina.native.launch import Executable
+    from despina.native.records import Layout
+
+    if not llvm.host().is_supported:
+        raise Unsupported("processors other than AArch64, and x86-64 with AVX2")
+    name = _entry_name(kernel.hash)
+    entry: Any = None if current.always_compile or current.dump_dir else cache.load(current.cache_dir, name)
+    if entry:
+        layout, image = Layout.from_json(entry[0]), entry[1]
+    else:
+        text, layout = program.lower(kernel.ir, llvm.host())
+        if current.dump_dir:
+            dump(current.dump_dir, kernel.name, kernel.hash, {"ll": text})
+        image = llvm.compile_module(text, llvm.host())
+        cache.store(current.cache_dir, name, layout, image)
+    return Executable(kernel.ir, image, layout, _support())
+
+
+@functools.cache
+def _support() -> Support:
+    from despina.native import llvm, support
+    from despina.native.launch import Support
+
+    directory, name = settings.current().cache_dir, _entry_name("support")
+    if entry := cache.load(directory, name):
+        return Support(entry[1])
+    image = llvm.compile_module(support.module(), llvm.host(), vectorize=True)
+    cache.store(directory, name, None, image)
+    return Support(image)
