@@ -102,7 +102,12 @@ class configure:
         global epoch
         if unknown := changes.keys() - set(Settings._fields):
             raise TypeError(f"unknown setting {', '.join(sorted(unknown))}; choose from {', '.join(Settings._fields)}")
-        conversions: dict[str, Any] = {"target": _target, "disable": _capabilities, "fp32_default": str, "cpu": _cpu_mode}
+        conversions: dict[str, Any] = {
+            "target": _target,
+            "disable": _capabilities,
+            "fp32_default": str,
+            "cpu": _cpu_mode,
+        }
         conversions |= dict.fromkeys(("cache_dir", "dump_dir", "ptxas"), os.fspath)
         converted = {name: conversions.get(name, bool)(value) for name, value in changes.items()}
         if not changes:

@@ -180,7 +180,12 @@ class _Program(Context):
             initials.append(initial)
             source = following.op
             is_accumulated = source is not None and source.name == "dot" and source.operands[2] is args[-1]
-            if op.name == "for" and is_accumulated and self._users[args[-1]] == [source] and source in op.regions[0].ops:
+            if (
+                op.name == "for"
+                and is_accumulated
+                and self._users[args[-1]] == [source]
+                and source in op.regions[0].ops
+            ):
                 self._in_place.add(source)
         self.tiles.assign(op.results, initials)
 

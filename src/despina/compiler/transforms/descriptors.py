@@ -62,9 +62,7 @@ def expand_access(builder: Builder, op: Op, operands: tuple[Value, ...]) -> Sequ
         offsets = builder.emit("mul", wide, builder.broadcast(stride, along))
         pointers = builder.emit("addptr", pointers, builder.broadcast(offsets, shape))
         below = builder.emit("cmp", index, builder.broadcast(window.extents[axis], along), relation="lt")
-        inside = builder.emit(
-            "and", below, builder.emit("cmp", index, builder.const(0, *index.type), relation="ge")
-        )
+        inside = builder.emit("and", below, builder.emit("cmp", index, builder.const(0, *index.type), relation="ge"))
         mask = builder.emit("and", mask, builder.broadcast(inside, shape))
     if op.name == "descriptor_store":
         return builder.create("store", (pointers, operands[-1], mask))

@@ -119,7 +119,9 @@ def _may_compile(current: settings.Settings) -> bool:
         return False
     if current.cpu == "native" and not _has_llvmlite():
         oldest = ".".join(map(str, _OLDEST_LLVMLITE))
-        raise TargetError(f"native code for the CPU needs llvmlite {oldest} or later\n  Fix: pip install 'despina[cpu]'")
+        raise TargetError(
+            f"native code for the CPU needs llvmlite {oldest} or later\n  Fix: pip install 'despina[cpu]'"
+        )
     return _has_llvmlite()
 
 
