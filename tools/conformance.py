@@ -1,6 +1,7 @@
 """Run Triton's own language tests against Despina, and classify the results.
 
     python tools/conformance.py TRITON                        # the interpreter
+    python tools/conformance.py TRITON --native               # the same cases, compiled for the CPU
     python tools/conformance.py TRITON --device cuda -n 8     # the GPU
     python tools/conformance.py TRITON --target sm_90 --sample 3   # CPU tensors in the PTX simulator
 
@@ -65,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("triton", type=Path, help="the root of a Triton checkout")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--target", help="compile for this GPU; with CPU tensors, run in the simulator")
+    parser.add_argument("--native", action="store_true", help="compile every kernel for the CPU")
     parser.add_argument("--unmarked", action="store_true", help="on the interpreter, run the cases meant for GPUs too")
     parser.add_argument("--sample", type=int, metavar="N", help="run at most N cases of each test function")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
@@ -135,6 +137,7 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
     # Some tests draw their parameters from sets, and every worker must number the cases alike.
     environment["PYTHONHASHSEED"] = "0"
     environment.setdefault("OMP_NUM_THREADS", "1")
+    environment["DESPINA_CPU"] = "native" if arguments.native else "interpreter"
     if arguments.target:
         environment["DESPINA_TARGET"] = arguments.target
     elif arguments.device == "cpu" and not arguments.unmarked:

@@ -20,7 +20,7 @@ from typing import Any
 import pytest
 from _pytest.assertion import rewrite
 
-from despina import DespinaError
+from despina import DespinaError, configure
 
 # Helpers of the suite that read nothing but generated text.
 _TEXT_HELPERS = frozenset({"run_filecheck", "check_file_lines", "extract_file_lines", "check_loop_unroll_count"})
@@ -114,6 +114,9 @@ def _pretend_card(target: str) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if os.environ["DESPINA_CPU"] == "native":
+        # The suite still sees TRITON_INTERPRET, and so skips what needs a GPU.
+        configure(interpret=False)
     rewrite_asserts = rewrite.rewrite_asserts
 
     def soften_and_rewrite(*args: Any, **kwargs: Any) -> None:

@@ -1,7 +1,8 @@
-"""A differential fuzzer: random kernels, interpreted as written, against the compiler's PTX.
+"""A differential fuzzer: random kernels, interpreted as written, against compiled code.
 
     python tests/fuzz/fuzz.py --seeds 0:1000 --jobs 8        in the simulator, for sm_80 and sm_90
     python tests/fuzz/fuzz.py --seeds 0:1000 --device cuda   on the card
+    python tests/fuzz/fuzz.py --seeds 0:1000 --target native compiled for the CPU
     python tests/fuzz/fuzz.py --show 17 --target sm_90       shrink seed 17, and print it as a script
 
 A seed names one program for each `--kind`. Results are exact, so any difference is a fault. A sweep also counts

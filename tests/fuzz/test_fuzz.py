@@ -10,7 +10,9 @@ FOLDER = Path(__file__).parent
 FUZZ = FOLDER / "fuzz.py"
 
 
-@pytest.mark.parametrize(("target", "seeds"), [("interpreter", "0:60"), ("sm_80", "0:30"), ("sm_90", "30:60")])
+@pytest.mark.parametrize(
+    ("target", "seeds"), [("interpreter", "0:60"), ("native", "0:30"), ("sm_80", "0:30"), ("sm_90", "30:60")]
+)
 def test_seeds_on_the_cpu(python, target, seeds):
     assert ", 0 failed" in python(FUZZ, "--seeds", seeds, "--target", target).stdout
 

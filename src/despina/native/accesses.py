@@ -239,12 +239,11 @@ class Access:
         return self.code.select(is_direct, address, self.tiles.address(buffer, first))
 
     def _load_vector(self, address: Vector, index: Index) -> Vector:
+        """Only a partial vector takes a masked instruction, which is emulated or slow on most processors."""
         code, kind, width = self.code, kind_of(self.type.dtype), indices.width_of(index)
         if not self.is_masked:
             return code.load(address, kind, width)
         mask, other = self.tiles.vector(self.mask, index), self.tiles.vector(self.op.operands[2], index)
-        if self.tiles.machine.has_masks:
-            return code.masked_load(address, mask, other)
         result, is_partial = code.variable(other), code.any(code.invert(mask))
         with code.when(code.invert(is_partial)):
             code.set(result, code.load(address, kind, width))
@@ -256,8 +255,6 @@ class Access:
         code, data, mask = self.code, self.tiles.vector(self.op.operands[1], index), self.tiles.vector(self.mask, index)
         if not self.is_masked:
             code.store(address, data)
-        elif self.tiles.machine.has_masks:
-            code.masked_store(address, mask, data)
         else:
             is_partial = code.any(code.invert(mask))
             with code.when(code.invert(is_partial)):

@@ -1,4 +1,4 @@
-"""Reductions, scans, gathers and histograms. Elements are combined in the interpreter's order, so sums have its bits."""
+"""Reductions, scans, gathers and histograms. Elements combine in the interpreter's order, so sums have its bits."""
 
 from __future__ import annotations
 

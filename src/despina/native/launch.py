@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -145,9 +146,10 @@ class _Launch:
                     helper.result()
         except BaseException:
             self._words[Launch.LIMIT], self._words[Launch.STOP] = 0, 1
-            for lock in working:
-                with lock:
-                    pass
+            while working:
+                # A second Ctrl-C must not end this wait.
+                with contextlib.suppress(KeyboardInterrupt), working[-1]:
+                    working.pop()
             raise
 
     def _call(self, frame: _Frame) -> int:

@@ -30,11 +30,6 @@ class Machine(NamedTuple):
         return 16 if self.has("avx512bw") else 8
 
     @property
-    def has_masks(self) -> bool:
-        """Whether a masked access of any element size is as quick as a plain one."""
-        return self.has("avx512bw")
-
-    @property
     def accumulators(self) -> int:
         """How many vectors of fp32 fill half of the registers."""
         return 16 if self.has("avx512bw") else 8

@@ -1,7 +1,7 @@
 """The library that every compiled kernel shares: the loop over programs, the look for signals, and accesses by element.
 
-It is called with Python's lock held, and releases that itself. So it can take the lock again to run signal handlers, and
-an exception from one of those is raised by the call.
+It is called with Python's lock held, and releases that itself. So it can take the lock again to run signal handlers,
+and an exception from one of those is raised by the call.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def _acquire_python(code: Code) -> None:
 
 
 def _run(code: Code) -> None:
-    """Go on with the frame's program if it has paused. Otherwise run programs until none is left, or one is not done."""
+    """Go on with the frame's program if it has paused. Else run programs until none is left or one fails to end."""
     status, take, step, end = code.variable(constant(Status.DONE)), code.label(), code.label(), code.label()
     call = f"call i64 %program({LAUNCH}, {FRAME})"
     _release_python(code)

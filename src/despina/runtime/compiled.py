@@ -52,7 +52,7 @@ class _Handles:
 
 
 class CompiledKernel:
-    """`ir` is the front end's. `lowered` has the PTX, the ledger and the notes; it is None on the interpreter.
+    """`ir` is the front end's. `lowered` has the PTX, the ledger and the notes; it is None without a target.
 
     `function`, `n_regs` and `n_spills` (in 32-bit words) are known once the kernel is assembled or loaded. `report` is
     the simulator's, from the latest launch there.
@@ -101,7 +101,7 @@ class CompiledKernel:
 
     def __repr__(self) -> str:
         return (
-            f"CompiledKernel({self.name} for {self.variant.target.name if self.variant.target else 'the interpreter'})"
+            f"CompiledKernel({self.name} for {self.variant.target.name if self.variant.target else 'the CPU'})"
         )
 
     def result(self, ignore_errors: bool = False) -> CompiledKernel:
@@ -186,7 +186,7 @@ class CompiledKernel:
     def assemble(self, gpu: cuda.Device | None = None) -> Assembly | None:
         """Run ptxas, for `gpu` or for the kernel's own target. None if there is no compatible ptxas."""
         if self.lowered is None or self.variant.target is None:
-            raise TargetError(f"`{self.name}` was compiled for the interpreter; choose a target, such as sm_90")
+            raise TargetError(f"`{self.name}` was compiled for the CPU; choose a target, such as sm_90")
         machine = assembler.machine_of(self.variant.target, gpu.target.sm if gpu else None)
         if machine != self._machine and (gpu or not self._machine):
             self._keep(self.choose(lambda lowered: assembler.assemble(lowered.ptx, machine, settings.current())))

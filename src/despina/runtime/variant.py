@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Variant(NamedTuple):
-    """A kernel with everything that it is specialised on. With no `target` it is for the interpreter."""
+    """A kernel with everything that it is specialised on. With no `target` it is for the CPU."""
 
     kernel: KernelFunction
     arguments: tuple[Argument, ...]

@@ -15,7 +15,7 @@ from despina.runtime.gpu import cuda
 
 
 class Place(NamedTuple):
-    """A GPU's index or `CPU`. On the CPU a `target` means the simulator, and none the interpreter."""
+    """A GPU's index or `CPU`. On the CPU a `target` means the simulator, and none native code or the interpreter."""
 
     device: int
     target: Target | None

@@ -18,6 +18,7 @@ from despina.runtime.arguments.arrays import CPU, reachable_bytes
 from despina.runtime.backends.base import Backend, Program
 from despina.runtime.backends.host import on_host
 from despina.runtime.backends.interpreter import InterpreterBackend
+from despina.runtime.errors import warn
 from despina.runtime.listings import dump
 
 if TYPE_CHECKING:
@@ -107,11 +108,19 @@ class _Tiered(Program):
                 return
             try:
                 self._executable = _load(self._kernel, current)
-                note = Note("chosen", "it is compiled for this CPU")
+                self._kernel.notes += (Note("chosen", "it is compiled for this CPU"),)
             except Unsupported as reason:
-                self._is_declined = True
-                note = Note("declined", f"it runs on the interpreter, since the CPU's compiler does not take {reason}")
-            self._kernel.notes += (note,)
+                self._decline(f"the CPU's compiler does not take {reason}")
+            except RuntimeError as error:
+                # LLVM reports in this way, such as when the system forbids memory that can be executed.
+                if current.verify:
+                    raise
+                self._decline(f"it could not be compiled for this CPU: {error}")
+                warn(f"`{self._kernel.name}`: {self._kernel.notes[-1].text}")
+
+    def _decline(self, reason: str) -> None:
+        self._is_declined = True
+        self._kernel.notes += (Note("declined", f"it runs on the interpreter, since {reason}"),)
 
 
 def _may_compile(current: settings.Settings) -> bool:
