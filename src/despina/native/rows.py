@@ -25,17 +25,17 @@ _DEEPEST = 100
 
 
 class Premise(NamedTuple):
-    """Along the row at `index`, the value has this `step`; or, if that is known, it does not wrap."""
+    """Along the `row`, the value has this `step`; or, if that is known, it does not wrap."""
 
     value: Value
-    index: Index
+    row: Index
     step: int
     is_guess: bool
 
     @property
     def varies(self) -> bool:
         """Whether it must be tested for each row, and not once for the tile."""
-        return any(isinstance(bit, Counter) for bit in self.index)
+        return any(isinstance(bit, Counter) for bit in self.row)
 
 
 class Rows(NamedTuple):

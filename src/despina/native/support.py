@@ -148,7 +148,8 @@ FUNCTIONS: dict[str, tuple[str, tuple[Vector, ...], Callable[[Code], None]]] = {
 
 
 def module() -> str:
-    definitions, declarations = [], {}
+    definitions = []
+    declarations: dict[str, str] = {}
     for name, (result, parameters, write) in FUNCTIONS.items():
         code = Code()
         write(code)

@@ -100,7 +100,7 @@ class _Scalars:
         self._known: dict[Value, Any] = {}
 
     def trips(self, loop: Op) -> int:
-        bounds = [self._of(bound) for bound in loop.operands[:3]] if loop.name == "for" else [None]
+        bounds: list[Any] = [self._of(bound) for bound in loop.operands[:3]] if loop.name == "for" else [None]
         if any(bound is None for bound in bounds):
             return _UNKNOWN_TRIPS
         start, stop, step = map(int, bounds)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def resolve_target(target: GPUTarget | Target | str | None) -> Target | None:
-    """None stands for the interpreter. Given None, this answers for the place where a kernel would run now."""
+    """None stands for the CPU. Given None, this answers for the place where a kernel would run now."""
     current = settings.current()
     if target is None:
         return place_on(default_device(current), current).target

@@ -100,9 +100,7 @@ class CompiledKernel:
             warn(f"`{self.name}`: {text}")
 
     def __repr__(self) -> str:
-        return (
-            f"CompiledKernel({self.name} for {self.variant.target.name if self.variant.target else 'the CPU'})"
-        )
+        return f"CompiledKernel({self.name} for {self.variant.target.name if self.variant.target else 'the CPU'})"
 
     def result(self, ignore_errors: bool = False) -> CompiledKernel:
         """Callers treat what `warmup` gives under `AsyncCompileMode` as a future, and it is already the kernel."""
