@@ -59,9 +59,11 @@ def pytest_runtest_setup(item):
 def isolated_settings(tmp_path_factory):
     """No test sees the user's cache or target, and every compilation verifies its IR after each pass."""
     with pytest.MonkeyPatch.context() as patch:
-        for variable in ("DESPINA_TARGET", "DESPINA_STRICT", "DESPINA_CPU", "TRITON_INTERPRET", "TRITON_DEBUG"):
+        for variable in ("DESPINA_TARGET", "DESPINA_STRICT", "TRITON_INTERPRET", "TRITON_DEBUG"):
             patch.delenv(variable, raising=False)
         patch.setenv("DESPINA_VERIFY", "1")
+        # The interpreter is the reference of many tests, so code for the CPU is compiled only where one asks for it.
+        patch.setenv("DESPINA_CPU", "interpreter")
         for variable in ("DESPINA_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
             patch.setenv(variable, str(tmp_path_factory.mktemp("cache")))
         yield

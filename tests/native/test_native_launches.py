@@ -9,6 +9,7 @@ import pytest
 
 import despina
 import despina.language as tl
+from despina.core import settings
 from despina.core.errors import KernelError, TargetError
 from despina.interp import DeadlockError, DeviceAssertionError, MemoryAccessError
 from despina.native import llvm, program, support
@@ -171,6 +172,22 @@ def test_sums_and_scans_have_the_bits_of_the_interpreter(machine, shape):
 
 
 @despina.jit
+def exchange(x, y, start, n):
+    places = tl.arange(0, 64)
+    mask = start + places < n
+    first, second = tl.load(x + places, mask), tl.load(y + places, mask)
+    tl.store(x + 63 - places, second)
+    tl.store(x + 64 + places, first + second)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(("start", "n"), [(0, 64), (0, 63), (2**31 - 32, 2**31 - 16)])
+def test_a_loaded_tile_keeps_its_values_and_its_mask(start, n, overlaps):
+    arrays = np.random.default_rng(0).normal(size=(2, 128)).astype(np.float32)
+    assert not assert_same(lambda x, y: exchange[(1,)](x, x if overlaps else y, start, n), *arrays)
+
+
+@despina.jit
 def product(a, b, out, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
     m, n, k = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
     total = tl.zeros((M, N), tl.float32)
@@ -277,6 +294,12 @@ def test_a_kernel_is_compiled_once_that_pays():
 def test_the_interpreter_can_be_asked_for(setting):
     with despina.configure(**setting):
         assert not despina.jit(increment)[(1,)](np.zeros(64, np.int32), 3).notes
+
+
+def test_compiling_is_the_default(monkeypatch):
+    monkeypatch.delenv("DESPINA_CPU")
+    monkeypatch.setattr(settings, "_overrides", {})
+    assert kinds_of_notes(despina.jit(increment)[(1,)](np.zeros(64, np.int32), 100_001)) == ["chosen"]
 
 
 def test_without_llvmlite_kernels_are_interpreted(monkeypatch):

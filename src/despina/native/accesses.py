@@ -18,8 +18,8 @@ from despina.native.context import Context, word
 from despina.native.elementwise import float_arithmetic
 from despina.native.formats import kind_of
 from despina.native.indices import Index, Nest, row_major
-from despina.native.records import Evidence, Status
-from despina.native.rows import Rows, contiguous_rows, holds
+from despina.native.records import Evidence, Status, Table
+from despina.native.rows import Rows, contiguous_rows, holds, surely_true
 from despina.native.tiles import Buffer
 
 _DESCRIPTOR_ALIGNMENT = 16
@@ -36,7 +36,7 @@ class Access:
         self.size = self.type.dtype.bytes
         self.rows = contiguous_rows(self.tiles, self.pointers) if op.name in ("load", "store") else None
         self.order = self.rows.order if self.rows else row_major(self.type.shape)
-        self.table = context.table(self.pointers)
+        self.table = context.table(self.pointers, writes=op.name != "load")
         if op in context.descriptors:
             self._check_descriptor(context.descriptors[op])
 
@@ -55,10 +55,7 @@ class Access:
         with code.when(code.invert(is_direct), rarely=bool(rows)), tiles.temporaries():
             self._move_elements("gather", buffer, *self._checked_elements())
         if rows:
-            with rows.nest.run() as row:
-                start = self._row_start(row, is_direct, buffer)
-                with self._each_vector(rows) as index:
-                    tiles.write(buffer, index, self._load_vector(self._along(rows, start, index), index))
+            buffer = self._load_rows(rows, is_direct, buffer)
         elif self.is_masked:
             with tiles.each_vector(self.type) as index:
                 mask = tiles.vector(self.mask, index)
@@ -79,10 +76,11 @@ class Access:
             buffer = tiles.allocate(self.type, self.order)
             is_direct = self._test_rows(rows) if rows else constant(0, "i1")
             if rows:
+                is_full = surely_true(tiles, self.mask, self.type.size)
                 with rows.nest.run() as row:
                     start = self._row_start(row, is_direct, buffer)
                     with self._each_vector(rows) as index:
-                        self._store_vector(self._along(rows, start, index), index)
+                        self._store_vector(self._along(rows, start, index), index, is_full)
             else:
                 tiles.fill(buffer, data)
             with code.when(code.invert(is_direct), rarely=bool(rows)):
@@ -147,7 +145,7 @@ class Access:
         """The first address and the end of the region that an access at this address most likely belongs to."""
         code, origins = self.code, self.context.origins.of(self.pointers)
         if origins is not None and len(origins) == 1:
-            pair = word(code, self.table, 1)
+            pair = word(code, self.table, Table.PAIRS)
         else:
             pair = code.call("despina_find", "ptr", self.table, address, constant(self.size))
         return code.load(pair, "i64"), code.load(word(code, pair, 1), "i64")
@@ -238,26 +236,48 @@ class Access:
         address = self.code.convert("inttoptr", self.tiles.vector(self.pointers, first), "ptr")
         return self.code.select(is_direct, address, self.tiles.address(buffer, first))
 
-    def _load_vector(self, address: Vector, index: Index) -> Vector:
+    def _load_rows(self, rows: Rows, is_direct: Vector, buffer: Buffer) -> Buffer:
+        """One whole row of floats is used where it lies, if the launch writes nothing in its region."""
+        code, tiles = self.code, self.tiles
+        is_full, stays, result = surely_true(tiles, self.mask, self.type.size), constant(0, "i1"), buffer
+        if rows.bits == len(self.order) and self.type.dtype.kind == "float" and not self.context.can_pause:
+            is_unwritten = code.compare("ne", code.load(word(code, self.table, Table.UNWRITTEN), "i64"), 0)
+            stays = code.op("and", code.op("and", is_direct, is_full), is_unwritten)
+            result = buffer._replace(start=self._row_start(rows.nest.index, stays, buffer))
+        with code.when(code.invert(stays)), rows.nest.run() as row:
+            start = self._row_start(row, is_direct, buffer)
+            with self._each_vector(rows) as index:
+                tiles.write(buffer, index, self._load_vector(self._along(rows, start, index), index, is_full))
+        return result
+
+    def _load_vector(self, address: Vector, index: Index, is_full: Vector) -> Vector:
         """Only a partial vector takes a masked instruction, which is emulated or slow on most processors."""
         code, kind, width = self.code, kind_of(self.type.dtype), indices.width_of(index)
         if not self.is_masked:
             return code.load(address, kind, width)
-        mask, other = self.tiles.vector(self.mask, index), self.tiles.vector(self.op.operands[2], index)
-        result, is_partial = code.variable(other), code.any(code.invert(mask))
-        with code.when(code.invert(is_partial)):
-            code.set(result, code.load(address, kind, width))
-        with code.when(code.op("and", is_partial, code.any(mask))):
+        result, plain, end = code.variable(constant(0, kind, width)), code.label(), code.label()
+        with code.when(code.invert(is_full)):
+            mask, other = self.tiles.vector(self.mask, index), self.tiles.vector(self.op.operands[2], index)
+            code.leave_unless(code.any(code.invert(mask)), plain)
+            code.set(result, other)
+            code.leave_unless(code.any(mask), end)
             code.set(result, code.masked_load(address, mask, other))
+            code.leave(end)
+        code.enter(plain)
+        code.set(result, code.load(address, kind, width))
+        code.enter(end)
         return code.get(result)
 
-    def _store_vector(self, address: Vector, index: Index) -> None:
-        code, data, mask = self.code, self.tiles.vector(self.op.operands[1], index), self.tiles.vector(self.mask, index)
-        if not self.is_masked:
-            code.store(address, data)
-        else:
-            is_partial = code.any(code.invert(mask))
-            with code.when(code.invert(is_partial)):
-                code.store(address, data)
-            with code.when(code.op("and", is_partial, code.any(mask))):
+    def _store_vector(self, address: Vector, index: Index, is_full: Vector) -> None:
+        code, data = self.code, self.tiles.vector(self.op.operands[1], index)
+        plain, end = code.label(), code.label()
+        if self.is_masked:
+            with code.when(code.invert(is_full)):
+                mask = self.tiles.vector(self.mask, index)
+                code.leave_unless(code.any(code.invert(mask)), plain)
+                code.leave_unless(code.any(mask), end)
                 code.masked_store(address, mask, data)
+                code.leave(end)
+        code.enter(plain)
+        code.store(address, data)
+        code.enter(end)

@@ -221,6 +221,11 @@ class Code:
         self.jump(label)
         self.start(label)
 
+    def leave(self, label: str) -> None:
+        """Jump from inside a branch. Whatever is written next is unreachable."""
+        self.jump(label)
+        self.start(self.label())
+
     def leave_unless(self, condition: Vector, label: str) -> None:
         following = self.label()
         self.line(f"br {condition}, label %{following}, label %{label}")

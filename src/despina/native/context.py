@@ -31,14 +31,18 @@ class Context:
         self.can_pause = any(op.name == "while" for op in self._numbers)
         self._first_table = Launch.ARGUMENTS + len(function.params)
         self._tables: dict[tuple[int, ...] | None, int] = {}
+        self._written: set[int] = set()
         self._sites: list[Site] = []
 
     def layout(self) -> Layout:
-        return Layout(self.tiles.frame_bytes, tuple(self._tables), tuple(self._sites), self.can_pause)
+        written = tuple(sorted(self._written))
+        return Layout(self.tiles.frame_bytes, tuple(self._tables), written, tuple(self._sites), self.can_pause)
 
-    def table(self, pointers: Value) -> Vector:
+    def table(self, pointers: Value, writes: bool) -> Vector:
         """The regions that these pointers may reach."""
         number = self._tables.setdefault(self.origins.of(pointers), len(self._tables))
+        if writes:
+            self._written.add(number)
         return self.code.load(word(self.code, LAUNCH, self._first_table + number), "ptr")
 
     def get(self, field: int) -> Vector:

@@ -24,7 +24,7 @@ from despina.interp.steps import Translator, run
 from despina.ir import Function, Op, Value
 from despina.native import llvm, support
 from despina.native.program import ENTRY, prepare
-from despina.native.records import Evidence, Frame, Launch, Layout, Status
+from despina.native.records import Evidence, Frame, Launch, Layout, Status, Table
 from despina.native.tiles import CACHE_LINE
 
 # A thread takes its share in about this many batches, so that one that is slowed holds up little.
@@ -103,7 +103,9 @@ class _Launch:
         self._executable, self._grid, self._memory = executable, grid, memory
         self._faulted: list[_Frame] = []
         self._paused: list[_Frame] = []
-        tables = [_table(memory.permitted(origins)) for origins in executable.layout.origins]
+        reaches = [memory.permitted(origins) for origins in executable.layout.origins]
+        written = [region for number in executable.layout.written for region in reaches[number]]
+        tables = [_table(regions, written) for regions in reaches]
         words = [0] * Launch.ARGUMENTS
         words[Launch.LIMIT] = min(math.prod(grid), 2**63)
         words[Launch.GRID : Launch.GRID + 3] = grid
@@ -200,9 +202,11 @@ class _Launch:
         raise InternalError(f"compiled code found a fault in `{op.name}` that the interpreter does not")
 
 
-def _table(regions: Sequence[Region]) -> Any:
+def _table(regions: Sequence[Region], written: Sequence[Region]) -> Any:
     ends = [end for region in regions for end in (region.address, region.address + region.nbytes)] or [0, 0]
-    return (ctypes.c_int64 * (1 + len(ends)))(len(ends) // 2, *ends)
+    lowest, highest = min(ends), max(ends)
+    is_written = any(region.address < highest and lowest < region.address + region.nbytes for region in written)
+    return (ctypes.c_int64 * (Table.PAIRS + len(ends)))(len(ends) // 2, not is_written, *ends)
 
 
 def _read_tile(frame: _Frame, value: Value, offset: int, axis: int) -> Array:

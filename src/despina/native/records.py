@@ -1,4 +1,4 @@
-"""What Python and the generated code share: two arrays of 64-bit words, and the ways in which a program can end."""
+"""What Python and the generated code share: arrays of 64-bit words, and the ways in which a program can end."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Launch(enum.IntEnum):
-    """The words that all threads share. The arguments follow them, and then the address of each table of regions.
-
-    A table is a count, and that many pairs of a first address and an end. It has at least one pair.
-    """
+    """The words that all threads share. The arguments follow them, and then the address of each table of regions."""
 
     # Threads contend for this word, so it has a cache line to itself.
     NEXT_PROGRAM = 0
@@ -21,6 +18,15 @@ class Launch(enum.IntEnum):
     BATCH = 10
     GRID = 11
     ARGUMENTS = 14
+
+
+class Table(enum.IntEnum):
+    """The regions that a pointer may reach, as at least one pair of a first address and an end."""
+
+    COUNT = 0
+    # Whether the launch can write to none of them.
+    UNWRITTEN = 1
+    PAIRS = 2
 
 
 class Frame(enum.IntEnum):
@@ -63,19 +69,24 @@ class Site(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What a launch must know of the code. `origins` has the parameters whose regions each table lists."""
+    """What a launch must know of the code. `origins` has the parameters whose regions each table lists.
+
+    `written` has the numbers of the tables that are written through.
+    """
 
     frame_bytes: int
     origins: tuple[tuple[int, ...] | None, ...]
+    written: tuple[int, ...]
     sites: tuple[Site, ...]
     can_pause: bool
 
     @staticmethod
     def from_json(fields: list[Any]) -> Layout:
-        frame_bytes, origins, sites, can_pause = fields
+        frame_bytes, origins, written, sites, can_pause = fields
         return Layout(
             frame_bytes,
             tuple(None if parameters is None else tuple(parameters) for parameters in origins),
+            tuple(written),
             tuple(Site(op, tuple(map(Evidence._make, evidence))) for op, evidence in sites),
             can_pause,
         )

@@ -9,6 +9,7 @@ plus that step for each lane, in its own wrapping arithmetic. Some steps hold on
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -130,10 +131,32 @@ class _Steps:
     def _widened(self, value: Value, index: Index) -> int | None:
         step = self.of(value, index)
         if step and value.dtype.bits < 64:
-            if abs(step) << len(self._row) >= 1 << 62:
-                return None
             self.premises[Premise(value, index, step, is_guess=False)] = None
         return step
+
+
+def surely_true(tiles: Tiles, mask: Value, whole: int) -> Vector:
+    """A quick test that all of a mask is true, which may also fail if it is. The mask covers `whole` elements."""
+    code, op = tiles.code, mask.op
+    if mask.type.size == 1:
+        return tiles.scalar(mask)
+    if op is not None and op.name in ("broadcast", "reshape", "permute"):
+        return surely_true(tiles, op.operands[0], whole)
+    if op is not None and op.name == "and" and mask not in tiles.buffers:
+        return code.op("and", *(surely_true(tiles, side, whole) for side in op.operands))
+    if op is not None and op.name == "cmp" and op.attrs["relation"] != "ne" and op.operands[0].dtype.integral:
+        # Between two sides that have steps and do not wrap, a relation holds throughout if it does at both ends.
+        bits = indices.log2(mask.type.size)
+        row, steps = tuple(map(Lane, range(bits))), _Steps(bits)
+        sides = [(side, steps.of(side, row)) for side in op.operands]
+        if all(step is not None for _, step in sides) and not any(premise.is_guess for premise in steps.premises):
+            premises = [*steps.premises, *(Premise(side, row, step, is_guess=False) for side, step in sides if step)]
+            tests = [holds(tiles, premise, mask.type.size) for premise in premises]
+            tests += [tiles.vector(mask, (end,) * bits) for end in (0, 1)]
+            return functools.reduce(lambda left, right: code.op("and", left, right), tests)
+    if mask.type.size == whole:
+        return constant(0, "i1")
+    return code.invert(tiles.anywhere(mask.type, lambda index: code.invert(tiles.vector(mask, index))))
 
 
 def holds(tiles: Tiles, premise: Premise, length: int) -> Vector:
@@ -141,10 +164,13 @@ def holds(tiles: Tiles, premise: Premise, length: int) -> Vector:
     code, (value, index, step, is_guess) = tiles.code, premise
     first = tiles.vector(value, indices.first_lane(index))
     if not is_guess:
-        last = code.op("add", code.resize(first, "i64", signed=value.dtype.kind == "int"), step * (length - 1))
+        least, greatest, span = value.dtype.get_int_min_value(), value.dtype.get_int_max_value(), step * (length - 1)
+        sign = "s" if value.dtype.kind == "int" else "u"
+        if abs(span) > greatest - least:
+            return constant(0, "i1")
         if step > 0:
-            return code.compare("sle", last, value.dtype.get_int_max_value())
-        return code.compare("sge", last, value.dtype.get_int_min_value())
+            return code.compare(f"{sign}le", first, greatest - span)
+        return code.compare(f"{sign}ge", first, least - span)
     along = [position for position, bit in enumerate(index) if isinstance(bit, Lane)]
     width = min(length, tiles.machine.lanes)
     differs = code.variable(constant(0, "i1", width))

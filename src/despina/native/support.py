@@ -11,7 +11,7 @@ from functools import partial
 
 from despina.native.code import Code, Vector, constant
 from despina.native.context import LAUNCH, word
-from despina.native.records import Frame, Launch, Status
+from despina.native.records import Frame, Launch, Status, Table
 from despina.native.tiles import FRAME
 
 PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
@@ -41,7 +41,7 @@ def _run(code: Code) -> None:
     _release_python(code)
     with code.when(code.compare("ne", code.load(word(code, FRAME, Frame.SITE), "i64"), 0)):
         code.set(status, code.emit(call, "i64"))
-        code.leave_unless(constant(0, "i1"), end)
+        code.leave(end)
     code.enter(take)
     batch = _shared(code, Launch.BATCH)
     first = code.emit(f"atomicrmw add {word(code, LAUNCH, Launch.NEXT_PROGRAM)}, {batch} monotonic", "i64")
@@ -83,8 +83,8 @@ def _holds(code: Code, pair: Vector, lowest: Vector, highest: Vector) -> Vector:
 
 def _find(code: Code) -> None:
     """The pair of a region that holds the element, or else the table's first."""
-    pairs = word(code, _TABLE, 1)
-    with code.loop(code.load(_TABLE, "i64")) as number:
+    pairs = word(code, _TABLE, Table.PAIRS)
+    with code.loop(code.load(word(code, _TABLE, Table.COUNT), "i64")) as number:
         pair = code.offset(pairs, number, "[2 x i64]")
         with code.when(_holds(code, pair, _ADDRESS, _ADDRESS)):
             code.finish(pair)

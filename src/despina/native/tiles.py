@@ -19,18 +19,20 @@ from despina.native.records import Frame
 
 FRAME = Vector("%frame", "ptr")
 CACHE_LINE = 64
-# A read of spaced elements loads all that lie between them, and so may pass the end of its tile by this much.
-_OVERREAD_BYTES = 256
 
 Producer = Callable[[Index], Vector]
 
 
 class Buffer(NamedTuple):
-    """A whole tile in the frame. Bit i of an element's place there is bit `order[i]` of its index."""
+    """A whole tile in the frame. Bit i of an element's place there is bit `order[i]` of its index.
+
+    With a `start` it is at that address instead, which may be in an argument, and it is only read.
+    """
 
     offset: int
     type: Type
     order: Order
+    start: Vector | None = None
 
 
 class Tiles:
@@ -48,7 +50,7 @@ class Tiles:
 
     @property
     def frame_bytes(self) -> int:
-        return self._most_used + _OVERREAD_BYTES
+        return self._most_used
 
     def allocate(self, type: Type, order: Order | None = None) -> Buffer:
         buffer = Buffer(self._used, type, order or row_major(type.shape))
@@ -65,7 +67,7 @@ class Tiles:
         self._used = used
 
     def address(self, buffer: Buffer, index: Index | None = None) -> Vector:
-        start = self.code.offset(FRAME, buffer.offset)
+        start = buffer.start or self.code.offset(FRAME, buffer.offset)
         if not index:
             return start
         place = indices.position_of(self.code, tuple(index[position] for position in buffer.order))
@@ -78,11 +80,15 @@ class Tiles:
         return code.compare("ne", value, 0) if buffer.type.dtype is dtypes.int1 else value
 
     def _read_ascending(self, buffer: Buffer, index: Index) -> Vector:
+        """Lanes that lie close together come from one load, of a block that is aligned and so is within the tile."""
         offsets = indices.lane_offsets(index)
         top = log2(offsets[-1])
-        if top <= self.lane_bits:
-            span = self.code.load(self.address(buffer, index), stored_kind(buffer.type.dtype), 1 << top + 1)
-            return self.code.shuffle(offsets, span)
+        within = index[: top + 1]
+        if top <= self.lane_bits and not any(isinstance(bit, Counter) for bit in within):
+            first = sum(bit << position for position, bit in enumerate(within) if isinstance(bit, int))
+            address = self.address(buffer, indices.fixed(index, range(len(within)), 0))
+            block = self.code.load(address, stored_kind(buffer.type.dtype), 1 << len(within))
+            return self.code.shuffle([first + offset for offset in offsets], block)
         halves = [self._read_ascending(buffer, indices.fixed(index, [top], half)) for half in (0, 1)]
         return self.code.shuffle(range(len(offsets)), *halves)
 
