@@ -246,3 +246,16 @@ def test_threads_may_leave_their_settings_in_any_order():
     may_leave.set()
     thread.join()
     assert between == before._replace(strict=True) and settings.current() == before
+
+
+def test_an_assertion_that_pytest_rewrote_does_not_lead_the_walk_into_pytest():
+    @despina.constexpr_function
+    def checked(size):
+        assert size == 4
+        return size
+
+    @despina.jit
+    def kernel(out):
+        tl.store(out, checked(4))
+
+    assert kernel.cache_key and len(kernel.dependencies.objects) < 100

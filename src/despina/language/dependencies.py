@@ -50,7 +50,8 @@ from despina.language.free_names import KernelNames, Path, names_in, nested_code
 from despina.language.source import MISSING, ConstexprFunction, KernelFunction, SourceFunction, UsedGlobals
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range)
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "ml_dtypes"})
+# pytest rewrites each `assert` into calls of its own functions, from which every test of the session can be reached.
+_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "ml_dtypes", "_pytest"})
 _LANGUAGE = ("despina.language", "despina.core", "despina.runtime")
 # What these give follows from their arguments.
 _PURE_LIBRARIES = frozenset(
