@@ -50,6 +50,13 @@ def test_the_suite_runs_without_triton(monkeypatch, tmp_path):
     assert [(operator.error < 0.01, operator.problem) for operator in results.operators] == [(True, "")]
 
 
+def test_the_suite_is_right_on_the_cpu():
+    warnings = []
+    results = comparison.compare_on_cpu([], lambda *step: None, warnings.append, small=True)
+    assert "CPU" in results.machine and not warnings and len(results.kernels) == 9
+    assert all(kernel.despina.error < 0.01 and not kernel.despina.problem for kernel in results.kernels)
+
+
 def test_the_products_are_right_at_a_small_size():
     from despina.bench.operators.runner import Operators
 

@@ -23,7 +23,6 @@ SCALE: tl.constexpr = tl.constexpr(2.0)
 def launches(monkeypatch):
     """The names of the kernels that are launched."""
     names = []
-    monkeypatch.setitem(triton.backends.backends, "cpu", triton.backends.backends["nvidia"])
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda launch: names.append(launch.get()["name"]))
     settings = {"cpu_backend": "triton", "compile_threads": 1, "triton.autotune_pointwise": False}
     with config.patch(settings), despina.configure(target=os.environ["SCENARIO_TARGET"]):

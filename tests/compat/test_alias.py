@@ -54,8 +54,9 @@ def test_without_install_the_real_triton_is_untouched(script):
     assert script("import despina, triton; print(triton.jit.__module__)") == ["triton.runtime.jit"]
 
 
-@pytest.mark.parametrize("target", ["", "sm_90"], ids=["interpreter", "sm_90"])
+@pytest.mark.parametrize("target", ["", "sm_90"], ids=["native", "sm_90"])
 def test_inductor(python, target):
     scenarios = FOLDER / "inductor_scenarios.py"
-    done = python(*PYTEST_UNDER_THE_ALIAS, scenarios, SCENARIO_TARGET=target, CUDA_VISIBLE_DEVICES="")
+    variables = {"SCENARIO_TARGET": target, "DESPINA_CPU": "native", "CUDA_VISIBLE_DEVICES": ""}
+    done = python(*PYTEST_UNDER_THE_ALIAS, scenarios, **variables)
     assert " passed" in done.stdout

@@ -25,7 +25,8 @@ def check_machine() -> None:
     except TargetError as error:
         raise BenchError(
             f"the benchmark needs an NVIDIA GPU, and {str(error).splitlines()[0]}\n"
-            "  Fix: check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Without a GPU, `--from FILE` shows saved results"
+            "  Fix: check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Without a GPU, `--cpu` times the CPU, and "
+            "`--from FILE` shows saved results"
         ) from None
     if importlib.util.find_spec("torch") is None:
         raise BenchError(
@@ -57,6 +58,23 @@ def compare(prefixes: Sequence[str], progress: Progress, warn: Callable[[str], N
             for worker in subjects:
                 worker.stop()
             starter.shutdown()
+
+
+def compare_on_cpu(
+    prefixes: Sequence[str], progress: Progress, warn: Callable[[str], None], small: bool = False
+) -> Results:
+    """As `compare`, with PyTorch as the only peer."""
+    if not all(map(importlib.util.find_spec, ("torch", "llvmlite"))):
+        raise BenchError("the CPU's benchmark needs PyTorch and llvmlite\n  Fix: pip install 'despina[torch,cpu]'")
+    with tempfile.TemporaryDirectory(prefix="despina-bench-", ignore_cleanup_errors=True) as scratch:
+        worker = Subject("cpu", Path(scratch), small)
+        try:
+            ours = worker.ask("describe")
+            results, kernels, usable = _introduce({"despina": worker}, ours, {}, warn)
+            _measure(usable, select(kernels, prefixes), results, progress, warn)
+            return results
+        finally:
+            worker.stop()
 
 
 def _measure_operators(

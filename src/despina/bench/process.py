@@ -35,7 +35,10 @@ class Subject:
         self._name, self._small = name, small
         # Only the compilers are timed while they compile. Python imports from its working folder, and the user's may
         # hold anything.
-        self._worker = Worker(variables_for(scratch, cold=name != "operators"), str(scratch))
+        variables = variables_for(scratch, cold=name != "operators")
+        if name == "cpu":
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        self._worker = Worker(variables, str(scratch))
         self.stop = self._worker.stop
 
     def ask(self, action: str, **arguments: Any) -> dict[str, Any]:

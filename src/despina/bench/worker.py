@@ -1,4 +1,4 @@
-"""What runs in a worker: the suite under "despina" or "triton", or the "operators"."""
+"""What runs in a worker: the suite under "despina" or "triton", the same on the "cpu", or the "operators"."""
 
 from __future__ import annotations
 
@@ -16,8 +16,12 @@ def _subject(name: str, small: bool) -> Any:
         from despina.bench.operators.runner import Operators
 
         return Operators(small)
-    if name == "despina":
+    if name != "triton":
         despina.install()
+    if name == "cpu":
+        from despina.bench.suite.cpu import CpuSuite
+
+        return CpuSuite(small)
     from despina.bench.suite.runner import Suite
 
     return Suite(small)

@@ -24,6 +24,7 @@ def bench(
     saved: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="Show what --json saved, which needs no GPU.")
     ] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Time the kernels on the CPU instead, beside PyTorch.")] = False,
 ) -> None:
     """Time Despina on this GPU, beside Triton, cuBLAS, cuDNN and others that are installed. It takes minutes."""
     from rich.console import Console
@@ -36,7 +37,7 @@ def bench(
         console.width = _UNFOLDED_WIDTH
     try:
         _check_destinations(json, chart)
-        results = _load(saved, names or []) if saved else _measure(names or [])
+        results = _load(saved, names or []) if saved else _measure(names or [], cpu)
         print_results(results, console)
         if json:
             json.write_text(results.to_json(), encoding="utf-8")
@@ -70,18 +71,20 @@ def _load(path: Path, prefixes: list[str]) -> "Results":
     return results
 
 
-def _measure(prefixes: list[str]) -> "Results":
+def _measure(prefixes: list[str], cpu: bool) -> "Results":
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from despina.bench.comparison import check_machine, compare
+    from despina.bench.comparison import check_machine, compare, compare_on_cpu
 
-    check_machine()
+    if not cpu:
+        check_machine()
+    measure = compare_on_cpu if cpu else compare
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("starting", total=None)
-        return compare(
+        return measure(
             prefixes,
             progress=lambda label, done, steps: bar.update(task, description=label, completed=done, total=steps),
             warn=lambda text: console.print(text, markup=False, highlight=False),

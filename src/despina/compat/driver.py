@@ -95,6 +95,14 @@ class CudaDriver(DriverBase):
         cache.zero_()
 
 
+class CpuDriver(CudaDriver):
+    """Inductor and vLLM look for a `cpu` back end. It is not active, since vLLM demands that only one is."""
+
+    @staticmethod
+    def is_active() -> bool:
+        return False
+
+
 class DriverConfig:
     def __init__(self) -> None:
         self.default = self.active = CudaDriver()
@@ -112,7 +120,7 @@ class Backend(NamedTuple):
 
 
 driver = DriverConfig()
-backends = {"nvidia": Backend(CUDABackend, CudaDriver)}
+backends = {"nvidia": Backend(CUDABackend, CudaDriver), "cpu": Backend(CUDABackend, CpuDriver)}
 
 
 def max_shared_mem(device: int) -> int:

@@ -27,6 +27,7 @@ _ATTENTION_CONFIGS = [
     {"BM": 128, "BN": 64, "num_warps": 8, "num_stages": 3},
     {"BM": 64, "BN": 64, "num_warps": 4, "num_stages": 3},
 ]
+_CPU_MATMUL_CONFIGS = [{"BM": 64, "BN": 64, "BK": 64}, {"BM": 128, "BN": 128, "BK": 64}]
 _LOG2_E = 1.442695
 
 
@@ -150,4 +151,26 @@ def builders(small: bool) -> dict[str, Callable[[], Case]]:
     sequences = (1, 2, 256) if small else (2, 16, 8192)
     for name, width, causal in (("d128", 128, False), ("d128 causal", 128, True), ("d64", 64, False)):
         found[f"attention {name}"] = functools.partial(_attention, *sequences, width, causal)
+    return found
+
+
+def _matmul_fp32(m: int, n: int, k: int) -> Case:
+    a, b, c = (noise(*shape, dtype=torch.float32) for shape in ((m, k), (k, n), (m, n)))
+    return Case(functools.partial(_launch_matmul, a, b, c), c, lambda: a @ b)
+
+
+def cpu_builders(small: bool) -> dict[str, Callable[[], Case]]:
+    """As `builders`. The number of warps means nothing on a CPU, so configurations differ only in their tiles."""
+
+    def sized(build: Callable[..., Case], configs: Sequence[dict[str, int]], *sizes: Any) -> Callable[[], Case]:
+        return lambda: build(*sizes)._replace(library="PyTorch", configs=configs)
+
+    found = {}
+    rows, side, length = ((5, 300), 136, 128) if small else ((4096, 2048), 1024, 1024)
+    for memory_bound in (_add, _softmax, _rms_norm, _transpose, _running_sum):
+        found[memory_bound.__name__.removeprefix("_")] = sized(memory_bound, [{}], *rows)
+    for kind, matmul in (("fp32", _matmul_fp32), ("bf16", _matmul_bf16)):
+        found[f"matmul {kind} {side}x{side}x{side}"] = sized(matmul, _CPU_MATMUL_CONFIGS, side, side, side)
+    for name, width, causal in (("d128 causal", 128, True), ("d64", 64, False)):
+        found[f"attention {name}"] = sized(_attention, [{"BM": 64, "BN": 64}], 1, 8, length, width, causal)
     return found

@@ -49,7 +49,7 @@ class Suite:
         x, y, out = noise(128), noise(128), noise(128)
         samples = []
         for _ in range(_LAUNCH_ROUNDS):
-            torch.cuda.synchronize()
+            self._synchronize()
             began = time.perf_counter()
             for _ in range(_LAUNCHES_IN_A_ROUND):
                 kernels.add[(1,)](x, y, out, 128, BLOCK=128)
@@ -80,12 +80,18 @@ class Suite:
             return Measurement(error=error, problem="wrong result")
         found = Measurement(compile_ms=1e3 * max(first_calls), error=error)
         if not self._small:
-            library, *ours = _microseconds([case.expected, *launches])
+            library, *ours = self._microseconds([case.expected, *launches])
             found.us, found.library_us = min(ours), library if case.library else None
         return found
 
+    def _synchronize(self) -> None:
+        torch.cuda.synchronize()
 
-def _microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
+    def _microseconds(self, calls: Sequence[Callable[[], object]]) -> list[float]:
+        return _device_microseconds(calls)
+
+
+def _device_microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
     """The median device time of each call, taken in turns so that a drifting clock meets all alike."""
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(_ROUNDS):
