@@ -248,3 +248,23 @@ def test_a_bare_annotation_keeps_the_next_assignment_constant():
         tl.static_assert(isinstance(scale, tl.tensor))
 
     assert stored_by(kernel, (3, (2, 0.5))) == [1.5, 1.5, 0, 0]
+
+
+def test_an_aggregate_that_the_host_made_is_frozen_and_serves_a_kernel():
+    @tl.aggregate
+    class Settings:
+        width: tl.constexpr
+        fill: tl.constexpr = 7
+
+    @despina.jit
+    def kernel(out, SETTINGS: tl.constexpr):
+        tl.store(out + tl.arange(0, SETTINGS.width), SETTINGS.fill)
+
+    narrow = Settings(1)
+    wide = tl.aggregate_replace(narrow, width=tl.constexpr(2))
+    assert (narrow.width.value, wide.width.value, wide.fill.value) == (1, 2, 7)
+    assert [stored_by(kernel, settings) for settings in (narrow, wide)] == [[7, 0, 0, 0], [7, 7, 0, 0]]
+    with pytest.raises(AttributeError, match="immutable"):
+        narrow.width = 4
+    with pytest.raises(TypeError, match="no field `depth`"):
+        tl.aggregate_replace(narrow, depth=4)

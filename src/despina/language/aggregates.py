@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from despina.core.errors import CompilationError
-from despina.language.constants import constexpr, unwrap
-from despina.language.context import builder, current, is_compiling, primitive, require
+from despina.language.constants import constexpr, unwrap, wrap
+from despina.language.context import builder, current, is_compiling, require
 from despina.language.conversions import as_tensor, is_number
 from despina.language.values import Record, known, tensor
 
@@ -17,6 +17,13 @@ from despina.language.values import Record, known, tensor
 def _region() -> object:
     """The block that is being filled. A field must not be given a value that exists only in a block inside it."""
     return builder().block if is_compiling() else None
+
+
+def _require(holds: object, on_host: type[Exception], message: str, remedy: str = "") -> None:
+    """Host code gets the exception that a frozen dataclass would raise."""
+    if not holds and not is_compiling():
+        raise on_host(f"{message}; {remedy}" if remedy else message)
+    require(holds, message, remedy)
 
 
 class Aggregate(Record):
@@ -52,11 +59,22 @@ class Aggregate(Record):
         for name, value in (*zip(names, args), *kwargs.items()):
             setattr(self, name, value)
 
+    def __getattribute__(self, name: str) -> Any:
+        """Host code sees a constant field inside a `constexpr`, as in Triton."""
+        value = super().__getattribute__(name)
+        return wrap(unwrap(value)) if name in type(self).field_annotations and not is_compiling() else value
+
     def __setattr__(self, name: str, value: Any) -> None:
         owner = type(self).__name__
-        require(name in self.field_annotations, f"`{owner}` has no field `{name}`", "annotate it in the class")
-        require(
+        _require(
+            name in self.field_annotations,
+            AttributeError,
+            f"`{owner}` has no field `{name}`",
+            "annotate it in the class",
+        )
+        _require(
             "_under_construction" in vars(self),
+            AttributeError,
             f"the field `{name}` cannot be assigned here, where an aggregate is immutable",
             "make a changed copy with `tl.aggregate_replace`, or call a plain Python method that assigns it, "
             "as a statement of the form `variable.method(...)`",
@@ -119,10 +137,17 @@ def aggregate(cls: type) -> type:
     return type(cls.__name__, bases or (Aggregate,), {**members, "__qualname__": cls.__qualname__})
 
 
-@primitive
-def aggregate_replace(instance: Any, **changes: Any) -> Any:
+def aggregate_replace(instance: Any, _semantic: object = None, **changes: Any) -> Any:
     """A copy of an aggregate with some fields changed."""
-    require(isinstance(instance, Aggregate), f"`aggregate_replace` takes an aggregate, and was given {instance!r}")
+    _require(
+        isinstance(instance, Aggregate),
+        TypeError,
+        f"`aggregate_replace` takes an aggregate, and was given {instance!r}",
+    )
     for name in changes:
-        require(name in instance.field_annotations, f"`{type(instance).__name__}` has no field `{name}`")
+        _require(name in instance.field_annotations, TypeError, f"`{type(instance).__name__}` has no field `{name}`")
     return instance.replaced(**{name: instance.checked(name, value) for name, value in changes.items()})
+
+
+# Unlike the other functions of `tl`, it works on the host too.
+vars(aggregate_replace).update(__triton_builtin__=True, is_primitive=True)
