@@ -156,3 +156,26 @@ def test_a_kernel_that_spills_all_the_same_is_built_again_with_more_warps(backen
         assert torch.equal(out.cpu().double(), expected)
     assert spills[1] < spills[0] / 2 and "since ptxas spilled" in notes_of(kernel)
     assert f".reqntid {kernel.metadata.threads}" in kernel.asm["ptx"] and kernel.metadata.threads > 32
+
+
+@despina.jit
+def batch_of_one(q, k, v, out, length):
+    at = tl.arange(0, 64)
+    cells = at[:, None] * 64 + at[None, :]
+    queries, acc = tl.load(q + cells), tl.zeros((1, 64, 64), tl.float32)
+    for start in range(0, length, 64):
+        scores = tl.dot(queries, tl.load(k + start * 64 + cells).T).reshape(1, 64, 64)
+        weights = scores.to(tl.float16).reshape(64, 64)
+        acc = tl.dot(weights, tl.load(v + start * 64 + cells), (-acc).reshape(64, 64)).reshape(1, 64, 64)
+    tl.store(out + cells[None], acc)
+
+
+@compiled_backends
+def test_reshapes_around_a_dot_do_not_keep_it_from_overlapping(backend):
+    q, k, v = small_integers(64, 64), small_integers(320, 64), small_integers(321, 64)[:320]
+    out = torch.empty(64, 64, device=backend.device)
+    kernel = batch_of_one[(1,)](*(x.to(backend.device) for x in (q, k, v)), out, 320)
+    signs = torch.tensor([1, -1, 1, -1, 1]).repeat_interleave(64)
+    assert torch.equal(out.cpu().double(), (q.double() @ k.double().T * signs) @ v.double())
+    # A rotated loop has its first dot peeled off before it, and its last one after.
+    assert kernel.asm["ttgir"].count("= async_dot") == (4 if kernel.variant.target.has("wgmma") else 0)

@@ -62,7 +62,8 @@ def matmul(draft):
         else:
             draft.grid = (rows.blocks, columns.blocks, layers)
             draft.write(f"m = tl.program_id(0) * {rows.block}", f"n = tl.program_id(1) * {columns.block}")
-        initial = f"tl.full(({rows.block}, {columns.block}), {draft.pick('initial', [0, 0, 0, 3])}, {total})"
+        shape, batch_of_one = (rows.block, columns.block), draft.chance("batch of one", 0.12)
+        initial = f"tl.full({(1,) * batch_of_one + shape}, {draft.pick('initial', [0, 0, 0, 3])}, {total})"
         totals = [draft.let("total", initial) for _ in matrices[1:]]
         slices = (f"tl.program_id(2) * {depth.block}", 2) if schedule == "split" else ("0", 1)
         with walk(draft, depth, matrices, *slices), ExitStack() as inner:
@@ -73,9 +74,14 @@ def matmul(draft):
             if skips == "dot":
                 inner.enter_context(draft.block(f"if k != {depth.block}:"))
             for name, right in zip(totals, rights):
-                accumulate(draft, name, left, right, options)
+                if batch_of_one:
+                    product = f"tl.dot({left}, {right}, {name}.reshape({shape}){options})"
+                    draft.write(f"{name} = {product}.reshape({(1, *shape)})")
+                else:
+                    accumulate(draft, name, left, right, options)
             if draft.chance("touched in the loop", 0.12):
                 draft.write(f"{totals[0]} = {draft.pick('how', ['1 - {}', 'tl.abs({})']).format(totals[0])}")
+        totals = [f"{name}.reshape({shape})" for name in totals] if batch_of_one else totals
         result = Tile(f"({' - '.join(totals)})" if twice else totals[0], total, (), 8 * depth.blocks * depth.block + 20)
         if schedule == "split":
             store_block(draft, convert(result, FP32) if total is FP16 else result, rows, columns, atomic=True)

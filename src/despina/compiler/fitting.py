@@ -201,7 +201,9 @@ class _Search:
 
 
 def _is_crowded(attempt: Attempt) -> bool:
-    return attempt.context.warps < FULL_REGISTER_WARPS and attempt.schedule.tile_registers > MAX_TILE_REGISTERS
+    """In straight code ptxas can mostly delay loads until they fit, so that is left to show whether it spills."""
+    overflows = attempt.schedule.tile_registers > MAX_TILE_REGISTERS
+    return overflows and attempt.context.warps < FULL_REGISTER_WARPS and _has_loop(attempt.schedule.function)
 
 
 def _has_loop(function: Function) -> bool:

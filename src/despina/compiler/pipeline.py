@@ -28,6 +28,7 @@ from despina.compiler.schedule.placement import Schedule
 from despina.compiler.schedule.strip_mining import strip_mine
 from despina.compiler.small_programs import packing_limit, with_fewer_warps
 from despina.compiler.tracing import Trace
+from despina.compiler.transforms.carried_shapes import carry_dot_shapes
 from despina.compiler.transforms.carried_tiles import scalarize_carried_tiles
 from despina.compiler.transforms.combine import combine
 from despina.compiler.transforms.compact_loads import compact_loads
@@ -56,6 +57,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     ("spin-loops", lambda function, context: make_polls_volatile(function)),
     ("short-loops", lambda function, context: inline_short_loops(function)),
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
+    ("carried-shapes", lambda function, context: carry_dot_shapes(function)),
     ("conditional-loads", lambda function, context: merge_conditional_loads(function, context.notes)),
     ("compact-loads", lambda function, context: compact_loads(function, context.guard)),
     ("combine", lambda function, context: _combine(function, context)),

@@ -15,6 +15,7 @@ from despina.compiler.schedule.memory.registers import (
     RegisterSplit,
     estimate_registers,
     peak_tile_registers,
+    register_limit,
     split_registers,
     squeezed_registers,
 )
@@ -23,7 +24,7 @@ from despina.compiler.schedule.mma.ping_pong import add_ping_pong
 from despina.compiler.schedule.mma.tensor_memory import attach_tensor_memory
 from despina.compiler.schedule.pipelining.register_prefetch import check_prefetched_layouts
 from despina.core.occupancy import occupancy
-from despina.ir import Block, Function, Value
+from despina.ir import DOTS, Block, Function, Value
 from despina.ir.buffers import Buffer
 from despina.layout.fragments import WARPGROUP_WARPS
 from despina.layout.registers import Layout
@@ -56,6 +57,7 @@ class Schedule:
         self.packing = 1
         # Whether ptxas may be told how many blocks to plan for.
         self.takes_hint = not (context.options.exact_warps or context.options.maxnreg)
+        self.has_more_warps = context.warps > context.options.num_warps
         self.buffers: list[Buffer] = []
         # The shared memory through which tcgen05 reports, in a kernel that uses it.
         self.tensor_control: Buffer | None = None
@@ -89,7 +91,7 @@ class Schedule:
 
     @property
     def occupancy_hint(self) -> int | None:
-        """The blocks that ptxas should plan for, unless the kernel is so light that its own choice will do.
+        """The blocks that ptxas should plan for, where that is likely to beat its own choice.
 
         It cannot see dynamic shared memory. Left alone, it takes a few registers too many for the last block that would
         fit, or it delays loads to save registers for blocks that can never be resident.
@@ -97,8 +99,14 @@ class Schedule:
         if self.registers or self.packing > 1 or not self.takes_hint:
             return None
         blocks = self._occupancy(squeezed_registers(self.function.body, self.consumers.layouts, self.tile_registers))
-        is_heavy = self.tile_registers > _LIGHT_TILE_REGISTERS
-        return max(1, blocks) if is_heavy or blocks == self._occupancy(None) else None
+        return max(1, blocks) if self._is_heavy or blocks == self._occupancy(None) else None
+
+    @property
+    def _is_heavy(self) -> bool:
+        """Without a dot, ptxas mostly needs fewer registers than the estimate, and a hint would let it take more."""
+        if any(op.name in DOTS for op in self.function.body.walk()):
+            return self.tile_registers > _LIGHT_TILE_REGISTERS
+        return self.has_more_warps or self.tile_registers >= register_limit(self.consumers.layouts.threads, None)
 
     def _occupancy(self, registers: int | None) -> int:
         threads = self.consumers.layouts.threads

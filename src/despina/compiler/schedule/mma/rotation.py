@@ -88,8 +88,10 @@ def _plan(body: Block, first: Op, second: Op) -> _Rotation | str:
         # Nothing would wait for it before A is rewritten, and ptxas would then serialise every wgmma.
         return "the loop does nothing else with its accumulator"
     # The last dot may still be reading A's registers, so they are rewritten only after the wait for it.
-    if a.op and a.op.name == "cast" and a.op not in late and users[a] == [second]:
-        late.append(a.op)
+    reshape = produced_by(a, "reshape")
+    steps = [produced_by(reshape.operands[0], "cast"), reshape] if reshape else [produced_by(a, "cast")]
+    if all(op and op not in late and len(users[op.result]) == 1 for op in steps):
+        late += filter(None, steps)
     rest, own = [op for op in rest if op not in late], {*body.args, *(r for op in rest for r in op.results)}
     handed = list(dict.fromkeys(value for op in delayed for value in op.operands if value in own))
     return _Rotation(position, rest[: rest.index(first) + 1], rest[rest.index(first) + 1 :], late, delayed, handed)
