@@ -105,4 +105,6 @@ def test_memory_bound_kernels_move_sixteen_bytes_at_a_time(case):
 
 def test_every_operation_is_lowered():
     for asynchronous in MMA_LOWERINGS.values():
-        assert SPECS.keys() - THREAD_LOCAL - LOWERINGS.keys() - asynchronous.keys() == DESCRIPTOR_ACCESSES
+        left = SPECS.keys() - THREAD_LOCAL - LOWERINGS.keys() - asynchronous.keys()
+        # Descriptors are expanded first, and only the interpreter calls back into Python.
+        assert left == {*DESCRIPTOR_ACCESSES, "callback"}

@@ -156,3 +156,26 @@ def test_steps_of_a_network_do_not_each_change_layout(backend):
         key, tag = key.where(rises, -key), tag + ~rises
     assert torch.equal(keys.cpu(), key) and torch.equal(tags.cpu(), tag)
     assert kernel.asm["ttgir"].count("convert_layout") <= 2
+
+
+@despina.jit
+def sum_of_products(x, y, out, AXIS: tl.constexpr, X: tl.constexpr, Y: tl.constexpr):
+    a = tl.load(x + tl.arange(0, X[0] * X[1] * X[2]).reshape(X))
+    b = tl.load(y + tl.arange(0, Y[0] * Y[1] * Y[2]).reshape(Y))
+    total = tl.sum(a * b, AXIS)
+    tl.store(out + tl.arange(0, total.numel).reshape(total.shape), total)
+
+
+@compiled_backends
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("repeated", [(0, 1), (2, 0), (1, 2)])
+def test_a_sum_of_broadcast_products_is_a_dot_in_full_precision(backend, axis, repeated):
+    shape = (16, 32, 64)
+    shapes = [tuple(1 if at == each else size for at, size in enumerate(shape)) for each in repeated]
+    # TF32 would round the first, which has 14 bits.
+    x, y = random_integers(-16000, 16000, *shapes[0]), random_integers(-8, 8, *shapes[1])
+    wanted = (x.double() * y.double()).sum(axis)
+    out = torch.empty(wanted.shape, device=backend.device)
+    kernel = sum_of_products[(1,)](x.to(backend.device), y.to(backend.device), out, axis, *shapes)
+    assert torch.equal(out.cpu().double(), wanted)
+    assert ("fma_dot" in kernel.asm["ttgir"]) == (axis not in repeated)

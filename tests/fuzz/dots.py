@@ -73,10 +73,14 @@ def matmul(draft):
             left, *rights = [matrix.load() for matrix in matrices]
             if skips == "dot":
                 inner.enter_context(draft.block(f"if k != {depth.block}:"))
+            is_small = rows.block * columns.block * depth.block <= 1 << 18
             for name, right in zip(totals, rights):
                 if batch_of_one:
                     product = f"tl.dot({left}, {right}, {name}.reshape({shape}){options})"
                     draft.write(f"{name} = {product}.reshape({(1, *shape)})")
+                elif total is FP32 and is_small and draft.chance("as a sum of products", 0.3):
+                    a, b = (f"({factor}).to(tl.float32)" for factor in (left, right))
+                    draft.write(f"{name} += tl.sum({a}[:, :, None] * {b}[None, :, :], 1)")
                 else:
                     accumulate(draft, name, left, right, options)
             if draft.chance("touched in the loop", 0.12):

@@ -97,6 +97,7 @@ _NOTES = {
     "more warps": "would take",
     "fewer warps": "tiles are too small",
     "programs that share a block": "programs share a block",
+    "implicit dot": "runs as a dot",
     "strip mining": "registers in chunks",
 }
 TRANSFORMATIONS = (*_SIGNS, *_VARIANTS, *_NOTES)

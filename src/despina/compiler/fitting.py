@@ -20,6 +20,7 @@ from despina.compiler.schedule.memory.registers import MAX_TILE_REGISTERS
 from despina.compiler.schedule.pipelining.depth import stage_cost
 from despina.compiler.schedule.pipelining.warp_specialization import reads_thread_ids
 from despina.compiler.schedule.placement import Schedule
+from despina.compiler.transforms.spin_loops import may_wait
 from despina.core.errors import OutOfResources
 from despina.core.occupancy import shared_budget
 from despina.core.targets import FULL_REGISTER_WARPS, TENSOR_COLUMNS
@@ -125,6 +126,10 @@ class _Search:
         if asm := next((op for op in self.function.body.walk() if reads_thread_ids(op)), None):
             self.common.notes.add("declined", f"{_NO_MORE_WARPS}: its assembly depends on which threads there are", asm)
             return choices
+        if may_wait(self.function):
+            # Fewer programs would be on the card at once, and one might wait for another that cannot start.
+            self.common.notes.add("declined", f"{_NO_MORE_WARPS}: its programs may wait for each other")
+            return choices
         best = asked
         while _is_crowded(best):
             wider = self.attempt(choices._replace(warps=2 * best.context.warps))
@@ -173,7 +178,7 @@ class _Search:
     def deepened(self, asked: Attempt) -> Attempt:
         """The same with more stages, where they pay."""
         cost, choices = stage_cost(self.function), asked.context.choices
-        if cost is None:
+        if cost is None or may_wait(self.function):
             return asked
         current = min(choices.stages_of(op) for op in self.function.body.walk() if op.name == "for")
         free = shared_budget(self.common.target, max(1, asked.schedule.blocks_per_sm)) - asked.schedule.shared_bytes

@@ -36,6 +36,7 @@ from despina.compiler.transforms.conditional_loads import merge_conditional_load
 from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.descriptors import expand_descriptors
 from despina.compiler.transforms.extrema import simplify_extrema
+from despina.compiler.transforms.implicit_dots import find_implicit_dots
 from despina.compiler.transforms.interior_masks import skip_interior_masks
 from despina.compiler.transforms.licm import hoist_invariants
 from despina.compiler.transforms.narrow_floats import narrow_floats
@@ -58,6 +59,7 @@ TRANSFORMS: tuple[Pass, ...] = (
     ("short-loops", lambda function, context: inline_short_loops(function)),
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
     ("carried-shapes", lambda function, context: carry_dot_shapes(function)),
+    ("implicit-dots", lambda function, context: _implicit_dots(function, context)),
     ("conditional-loads", lambda function, context: merge_conditional_loads(function, context.notes)),
     ("compact-loads", lambda function, context: compact_loads(function, context.guard)),
     ("combine", lambda function, context: _combine(function, context)),
@@ -166,6 +168,11 @@ def _schedule(source: Function, context: Context) -> Schedule:
         run(planned, context)
         context.trace.record(name, planned.function, planned.layout_of)
     return planned
+
+
+def _implicit_dots(function: Function, context: Context) -> Function:
+    """A dot fuses each multiplication with its addition."""
+    return find_implicit_dots(function, context.notes) if context.options.enable_fp_fusion else function
 
 
 def _combine(function: Function, context: Context) -> Function:

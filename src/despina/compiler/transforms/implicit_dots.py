@@ -1,0 +1,63 @@
+"""Finds matrix products that are written as a sum over a broadcast product.
+
+    sum(a[:, :, None] * b[None, :, :], 1)        becomes        dot(a, b)
+
+As written, each thread would compute whole rows of both operands for itself, or exchange partial sums. The dot keeps
+FP32's precision, where Triton makes it one in TF32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from despina.compiler.notes import Notes
+from despina.core import dtypes
+from despina.ir import Function, Op, Value
+from despina.ir.rewrite import Rewriter, produced_by
+
+# Below this along any axis, staging the operands in shared memory costs more than it saves.
+_MIN_EXTENT = 16
+
+
+def find_implicit_dots(function: Function, notes: Notes) -> Function:
+    found = {op: factors for op in function.body.walk() if op.name == "reduce" and (factors := _factors(op))}
+    for op in found:
+        notes.add("chosen", "this sum of products runs as a dot in FP32", op)
+    return _DotMaker(function, found).run(function) if found else function
+
+
+def _factors(reduce: Op) -> tuple[Value, Value] | None:
+    """The tile that is repeated along the result's columns, and the one that is repeated along its rows."""
+    product, steps = produced_by(reduce.operands[0], "mul"), [(op.name, op.attrs) for op in reduce.regions[0].ops]
+    if len(reduce.operands) != 1 or steps != [("add", {})] or product is None or product.attrs:
+        return None
+    shape, combiner = product.result.shape, reduce.regions[0]
+    if set(combiner.ops[0].operands) != set(combiner.args) or combiner.yields != combiner.ops[0].results:
+        return None
+    if product.result.dtype is not dtypes.float32 or len(shape) != 3 or min(shape) < _MIN_EXTENT:
+        return None
+    repeats = [produced_by(operand, "broadcast") for operand in product.operands]
+    by_shape = {repeat.operands[0].shape: repeat.operands[0] for repeat in repeats if repeat}
+    rows, columns = (axis for axis in range(3) if axis != reduce.attrs["axis"])
+    a, b = (by_shape.get((*shape[:axis], 1, *shape[axis + 1 :])) for axis in (columns, rows))
+    return (a, b) if a is not None and b is not None else None
+
+
+class _DotMaker(Rewriter):
+    def __init__(self, function: Function, found: dict[Op, tuple[Value, Value]]) -> None:
+        super().__init__(self.builder_like(function))
+        self.found = found
+
+    def rewrite(self, op: Op) -> Sequence[Value]:
+        if op not in self.found:
+            return self.copy(op)
+        builder, depth = self.builder, op.attrs["axis"]
+        rows, columns = (axis for axis in range(3) if axis != depth)
+        a, b = self.all_new(self.found[op])
+        factors = self._matrix(a, rows, depth), self._matrix(b, depth, columns)
+        # Adding -0 changes no sum, not even a zero.
+        return [builder.emit("dot", *factors, builder.const(-0.0, *op.result.type))]
+
+    def _matrix(self, tile: Value, down: int, across: int) -> Value:
+        flat = self.builder.reshape(tile, tuple(tile.shape[axis] for axis in sorted((down, across))))
+        return flat if down < across else self.builder.emit("permute", flat, order=(1, 0))
