@@ -82,6 +82,13 @@ def current() -> Settings:
     )._replace(**_overrides)
 
 
+def cpu_mode() -> str:
+    """`cpu`, unless `interpret` overrules it. A launch asks this, as it is far quicker than `current`."""
+    if _overrides.get("interpret", flag("TRITON_INTERPRET")):
+        return "interpreter"
+    return _overrides.get("cpu") or _cpu_mode(os.environ.get("DESPINA_CPU") or "auto")
+
+
 def refresh() -> None:
     """Have every kernel read the settings again at its next launch."""
     global generation

@@ -27,6 +27,8 @@ def _own_cost(op: Op) -> int:
     dtype = op.results[0].dtype
     if op.name in _SLOW or (dtype.kind == "float" and dtype.bits < 32 and op.name in ELEMENTWISE):
         return _SLOW_COST
+    if op.name == "cast" and op.operands[0].dtype.is_fp8():
+        return _SLOW_COST
     if op.name == "broadcast" and not op.operands[0].shape:
         return 0
     return _FLOAT_COST if dtype.kind == "float" and op.name in ELEMENTWISE else 1

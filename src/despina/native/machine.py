@@ -13,7 +13,7 @@ class Machine(NamedTuple):
     features: str
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f"+{feature}," in f"{self.features},"
 
     @property
     def is_arm(self) -> bool:

@@ -1,4 +1,7 @@
-"""The GEMM in PyTorch, for the CPU, where no target is set. It sums in FP32, as the kernels do."""
+"""The GEMM in PyTorch, for the CPU, where no target is set. It sums in FP32, as the kernels do.
+
+A few tokens by a quantised weight go to `cpu_gemv`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from itertools import pairwise
 import torch
 
 from despina.ops.checks import OperandError, check_indices, check_offsets
-from despina.ops.gemm import launch
+from despina.ops.gemm import cpu_gemv, launch
 from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization.tensor import QuantizedTensor
 from despina.ops.rowwise.activation import activated
@@ -67,6 +70,8 @@ def _widened(matrix: Matrix) -> torch.Tensor:
 
 
 def _times(a: torch.Tensor, b: Matrix) -> torch.Tensor:
+    if isinstance(b, QuantizedTensor) and cpu_gemv.applies(a, b):
+        return cpu_gemv.multiply(a, b)
     k, columns = b.shape[-2:]
     by_rows = b.transposed and b.layout == "plain" if isinstance(b, QuantizedTensor) else b.dtype != torch.float32
     if b.ndim > 2 or not by_rows or k * columns <= _PIECE:

@@ -76,8 +76,8 @@ class _Tiered(Program):
     def launch(self, grid: Grid, binding: Binding, stream: int | None) -> None:
         from despina.interp import Region
 
-        kernel, current = self._kernel, settings.current()
-        if not _may_compile(current) or self._is_declined or not all(grid):
+        kernel, mode = self._kernel, settings.cpu_mode()
+        if not _may_compile(mode) or self._is_declined or not all(grid):
             self._interpreted.launch(grid, binding, stream)
             return
         may_be_large = any(reachable_bytes(array.source) >= NARROW_REACH for _, array in binding.arrays.values())
@@ -87,8 +87,8 @@ class _Tiered(Program):
         cost = self._cost_of(grid, binding)
         if self._executable is None:
             self._interpreter_seconds += cost.interpreter_seconds
-            if current.cpu == "native" or self._interpreter_seconds > self._estimator.compile_seconds:
-                self._compile(current)
+            if mode == "native" or self._interpreter_seconds > self._estimator.compile_seconds:
+                self._compile(settings.current())
         if self._executable is None:
             self._interpreted.launch(grid, binding, stream)
             return
@@ -123,15 +123,24 @@ class _Tiered(Program):
         self._kernel.notes += (Note("declined", f"it runs on the interpreter, since {reason}"),)
 
 
-def _may_compile(current: settings.Settings) -> bool:
-    if current.interpret or current.cpu == "interpreter":
+def _may_compile(mode: str) -> bool:
+    if mode == "interpreter":
         return False
-    if current.cpu == "native" and not _has_llvmlite():
+    if mode == "native" and not _has_llvmlite():
         oldest = ".".join(map(str, _OLDEST_LLVMLITE))
         raise TargetError(
             f"native code for the CPU needs llvmlite {oldest} or later\n  Fix: pip install 'despina[cpu]'"
         )
     return _has_llvmlite()
+
+
+def compiles_for_host() -> bool:
+    """Whether a kernel that does enough work on CPU tensors will run as native code."""
+    if not _may_compile(settings.cpu_mode()):
+        return False
+    from despina.native import llvm
+
+    return llvm.host().is_supported
 
 
 def _thread_limit() -> int:
