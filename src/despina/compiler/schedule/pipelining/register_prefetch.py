@@ -23,17 +23,18 @@ from despina.compiler.transforms.dead_code import remove_dead_code
 from despina.compiler.transforms.short_loops import trip_count
 from despina.ir import DOTS, LOOPS, POINTER_ACCESSES, Block, Function, Op, Value, variadic
 from despina.ir.loops import LoopBounds
-from despina.ir.rewrite import Rewriter, inputs_of
+from despina.ir.rewrite import Rewriter, inputs_of, produced_by
 
 # The registers that a thread may spend on it: as a rule, and where a loop without a dot asks for stages.
 _BUDGET_WORDS, _ASKED_BUDGET_WORDS = 16, 64
 _ROUNDS = 2
 _MIN_TRIPS = 3
+_MANY_WARPS = 16
 
 
 def prefetch_into_registers(function: Function, context: Context) -> Function:
     for _ in range(_ROUNDS if context.choices.register_prefetch else 0):
-        loops = [op for op in function.body.walk() if op.name == "for" and _candidates(op) and not _is_grid_stride(op)]
+        loops = [op for op in function.body.walk() if op.name == "for" and _candidates(op) and _pays(op, context)]
         if not loops:
             break
         dependences = Dependences(function, AxisInfoAnalysis(function, False), context.options.overlaps)
@@ -63,10 +64,10 @@ def _candidates(loop: Op) -> list[Op]:
     return [op for op in body.ops if op.name == "load" and op.attrs.keys().isdisjoint(("prefetched", "batched"))]
 
 
-def _is_grid_stride(loop: Op) -> bool:
-    """Such a loop often runs once in each program, unless its author asked for stages."""
-    step = loop.operands[2].op
-    return step is not None and step.name == "num_programs" and loop.attrs.get("num_stages", 1) == 1
+def _pays(loop: Op, context: Context) -> bool:
+    """A grid-stride loop often runs only once, and an SM holds half as many large blocks for a few registers more."""
+    is_grid_stride = produced_by(loop.operands[2], "num_programs") is not None
+    return loop.attrs.get("num_stages", 1) > 1 or not (is_grid_stride or context.warps >= _MANY_WARPS)
 
 
 def _awaited(loads: list[Op], body: Block) -> list[Op]:
