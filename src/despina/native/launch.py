@@ -29,7 +29,8 @@ from despina.native.tiles import CACHE_LINE
 
 # A thread takes its share in about this many batches, so that one that is slowed holds up little.
 _BATCHES_PER_THREAD = 16
-# A loop that makes progress keeps its thread for this many pauses. After that it may be waiting all the same.
+# A loop keeps its thread for this many pauses, if it makes progress or another thread may end its wait. After that it
+# is set aside with its frame, and the thread starts the next program.
 _PATIENCE = 64
 _MAX_THREADS = 1024
 
@@ -122,7 +123,7 @@ class _Launch:
         if threads > 1:
             self._work_together(threads)
         else:
-            self._work()
+            self._work(has_company=False)
         if self._faulted:
             self._raise(min(self._faulted, key=lambda frame: frame.words[Frame.PROGRAM]))
         if self._paused:
@@ -157,12 +158,13 @@ class _Launch:
     def _call(self, frame: _Frame) -> int:
         return int(self._executable.support.run(self._executable.entry, self._words, frame.address))
 
-    def _work(self) -> None:
+    def _work(self, has_company: bool = True) -> None:
         """Run programs until all have been started."""
         frame = _Frame(self._executable.layout.frame_bytes)
         while (status := self._call(frame)) == Status.PAUSED:
             for _ in range(_PATIENCE):
-                if status == Status.PAUSED and not frame.words[Frame.STUCK] and not self._words[Launch.STOP]:
+                may_end = has_company or not frame.words[Frame.STUCK]
+                if status == Status.PAUSED and may_end and not self._words[Launch.STOP]:
                     status = self._call(frame)
             if status == Status.PAUSED:
                 self._paused.append(frame)

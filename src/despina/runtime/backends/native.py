@@ -111,8 +111,8 @@ class _Tiered(Program):
                 self._kernel.notes += (Note("chosen", "it is compiled for this CPU"),)
             except Unsupported as reason:
                 self._decline(f"the CPU's compiler does not take {reason}")
-            except RuntimeError as error:
-                # LLVM reports in this way, such as when the system forbids memory that can be executed.
+            except (RuntimeError, OSError) as error:
+                # LLVM's library may fail to load, or the system may forbid memory that can be executed.
                 if current.verify:
                     raise
                 self._decline(f"it could not be compiled for this CPU: {error}")
