@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "models": {"core", "language", "runtime", "ops"},
     "estimate": {"core", "runtime"},
     "doctor": {"core", "language", "runtime", "ops", "compat", "despina"},
-    "bench": {"core", "runtime", "testing", "ops", "nn", "models", "compat", "despina"},
+    "bench": {"core", "native", "runtime", "testing", "ops", "nn", "models", "compat", "despina"},
     "explain": {"core", "language", "compiler", "runtime", "testing", "compat", "despina"},
     "cli": COMPILER | {"runtime", "ops", "compat", "models", "estimate", "doctor", "bench", "explain", "despina"},
 }
