@@ -82,12 +82,7 @@ class PerTensor(NamedTuple):
                 kernels.cast_kernel[grid](*inputs, Outputs(None, None, None, columns), Scales(), amax, **amax_options)
                 programs, left_to_store = tile_count, out
             else:
-                is_gated_gradient = columns > section
-                is_aligned = rows % 16 == 0 and section % 16 == 0 and x.element_size() == 2 and x.is_contiguous()
-                limits = {}
-                if is_gated_gradient and columnwise and is_aligned and gpu.target.has("wgmma"):
-                    limits["maxnreg"] = tuning.GATED_GRADIENT_REGISTERS
-                kernels.cast_kernel[(tile_count,)](*inputs, out, Scales(self.given_scale), amax, **options, **limits)
+                kernels.cast_kernel[(tile_count,)](*inputs, out, Scales(self.given_scale), amax, **options)
                 programs, left_to_store = min(tile_count, _PROGRAMS_PER_SM * gpu.sms), out._replace(partial_sums=None)
             self._reduce_over_ranks(amax)
             scales = Scales(self.given_scale, amax, used=(scale,))

@@ -13,9 +13,6 @@ _MAX_TILE = 1 << 15
 _MAX_GROUP = 128
 # The tile that adds up the partial column sums.
 SUM_TILE = (64, 32)
-# Left alone, ptxas gives the delayed cast of a gated gradient up to 150 registers, and an SM holds three blocks. With
-# this many it holds five. On SM90, aligned 16-bit inputs then spill at most two registers.
-GATED_GRADIENT_REGISTERS = 96
 
 
 class Tiling(NamedTuple):
