@@ -195,9 +195,10 @@ def _compiler_summary(sections: Sections) -> str:
     first = _of_batch(sections["first sight"], max(_CASES[name].batch for name in sections["first sight"]))
     speeds = {name: row.speeds["Triton"] for name, row in rows.items() if row.speeds}
     slowest = {name: rows[name] for name in sorted(speeds, key=speeds.__getitem__)[:_SLOWEST_SHOWN]}
+    at_first_sight = f"{_mean(first)}; the median is {_speed(statistics.median(_against(first, 'Triton')))}"
     return _summary(
         [
-            (f"Other projects' kernels at first sight, the latest {len(first)} cases", first, _mean(first)),
+            (f"Other projects' kernels at first sight, the latest {len(first)} cases", first, at_first_sight),
             (f"All {len(rows)} cases, those tuned on included", rows, _mean(rows)),
             (f"The {len(_quantised(rows))} quantised ones", _quantised(rows), _mean(_quantised(rows))),
             ("The slowest", slowest, ", ".join(f"{_speed(speeds[name])} `{name}`" for name in slowest)),

@@ -75,14 +75,15 @@ def load(monkeypatch):
     return lambda name: importlib.import_module(f"benchmarks.third_party.{name}")
 
 
-def test_every_case_names_a_function_and_none_is_held_back_by_default(load):
+def test_every_case_names_a_function_and_none_is_held_back_by_default(load, monkeypatch):
     catalogue = load("catalogue")
     for case in catalogue.CASES:
         module, _, function = case.function.partition(".")
         tree = ast.parse((ROOT / "benchmarks/third_party/cases" / f"{module}.py").read_bytes())
         assert function in [getattr(node, "name", None) for node in tree.body], case
     assert len({case.name for case in catalogue.CASES}) == len(catalogue.CASES)
-    assert not {case.batch for case in catalogue.select([], [])} & catalogue.HELD_BACK
+    monkeypatch.setattr(catalogue, "HELD_BACK", {3})
+    assert {case.batch for case in catalogue.select([], [])} == {0, 1, 2}
 
 
 def test_a_loop_holds_its_retries_and_not_what_lies_between(load):
