@@ -162,7 +162,7 @@ def test_steps_of_a_network_do_not_each_change_layout(backend):
 def sum_of_products(x, y, out, AXIS: tl.constexpr, X: tl.constexpr, Y: tl.constexpr):
     a = tl.load(x + tl.arange(0, X[0] * X[1] * X[2]).reshape(X))
     b = tl.load(y + tl.arange(0, Y[0] * Y[1] * Y[2]).reshape(Y))
-    total = tl.sum(a * b, AXIS)
+    total = tl.sum(a.to(tl.float32) * b.to(tl.float32), AXIS)
     tl.store(out + tl.arange(0, total.numel).reshape(total.shape), total)
 
 
@@ -179,3 +179,13 @@ def test_a_sum_of_broadcast_products_is_a_dot_in_full_precision(backend, axis, r
     kernel = sum_of_products[(1,)](x.to(backend.device), y.to(backend.device), out, axis, *shapes)
     assert torch.equal(out.cpu().double(), wanted)
     assert ("fma_dot" in kernel.asm["ttgir"]) == (axis not in repeated)
+
+
+@compiled_backends
+def test_a_sum_of_widened_products_runs_on_tensor_cores(backend):
+    x, y = random_integers(-2047, 2047, 16, 32, 1, dtype=torch.float16), random_integers(-64, 64, 1, 32, 64)
+    out = torch.empty(16, 64, device=backend.device)
+    operands = x.to(backend.device), y.to(backend.device, torch.int8)
+    kernel = sum_of_products[(1,)](*operands, out, 1, tuple(x.shape), tuple(y.shape))
+    assert torch.equal(out.cpu().double(), (x.double() * y.double()).sum(1))
+    assert count(kernel, ".tf32")

@@ -2,8 +2,8 @@
 
     sum(a[:, :, None] * b[None, :, :], 1)        becomes        dot(a, b)
 
-As written, each thread would compute whole rows of both operands for itself, or exchange partial sums. The dot keeps
-FP32's precision, where Triton makes it one in TF32.
+As written, each thread would compute whole rows of both operands for itself, or exchange partial sums. Triton makes the dot
+one in TF32. Here it is only if TF32 holds both operands exactly, as when they were widened from 16 bits or fewer.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from despina.compiler.notes import Notes
 from despina.core import dtypes
-from despina.ir import Function, Op, Value
+from despina.ir import REARRANGEMENTS, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, produced_by
 
 # Below this along any axis, staging the operands in shared memory costs more than it saves.
@@ -22,7 +22,7 @@ _MIN_EXTENT = 16
 def find_implicit_dots(function: Function, notes: Notes) -> Function:
     found = {op: factors for op in function.body.walk() if op.name == "reduce" and (factors := _factors(op))}
     for op in found:
-        notes.add("chosen", "this sum of products runs as a dot in FP32", op)
+        notes.add("chosen", "this sum of products runs as a dot", op)
     return _DotMaker(function, found).run(function) if found else function
 
 
@@ -43,6 +43,17 @@ def _factors(reduce: Op) -> tuple[Value, Value] | None:
     return (a, b) if a is not None and b is not None else None
 
 
+def _fits_tf32(tile: Value) -> bool:
+    """It has FP32's exponent and FP16's mantissa."""
+    op = tile.op
+    if op is not None and op.name in (*REARRANGEMENTS, "join", "select"):
+        return all(map(_fits_tf32, op.operands[op.name == "select" :]))
+    if op is not None and op.name == "cast":
+        source = op.operands[0].dtype
+        return source.bits <= (16 if source.kind == "float" else 8)
+    return constant_of(tile) == 0
+
+
 class _DotMaker(Rewriter):
     def __init__(self, function: Function, found: dict[Op, tuple[Value, Value]]) -> None:
         super().__init__(self.builder_like(function))
@@ -55,8 +66,9 @@ class _DotMaker(Rewriter):
         rows, columns = (axis for axis in range(3) if axis != depth)
         a, b = self.all_new(self.found[op])
         factors = self._matrix(a, rows, depth), self._matrix(b, depth, columns)
-        # Adding -0 changes no sum, not even a zero.
-        return [builder.emit("dot", *factors, builder.const(-0.0, *op.result.type))]
+        start = builder.const(-0.0, *op.result.type)
+        precision = "tf32" if all(map(_fits_tf32, self.found[op])) else None
+        return [builder.emit("dot", *factors, start, precision=precision)]
 
     def _matrix(self, tile: Value, down: int, across: int) -> Value:
         flat = self.builder.reshape(tile, tuple(tile.shape[axis] for axis in sorted((down, across))))

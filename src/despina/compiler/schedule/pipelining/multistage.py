@@ -31,6 +31,7 @@ from despina.ir.rewrite import Rewriter
 _VECTOR_WORDS = 4
 # A few more registers in each thread, or any number in a few warps, seldom cost an SM one of its blocks.
 _FEW_WORDS, _MANY_WARPS = 16, 4
+_DEEP_STAGES = 4
 
 
 def prefetch_loads(function: Function, context: Context) -> Function:
@@ -42,13 +43,17 @@ def prefetch_loads(function: Function, context: Context) -> Function:
 
 
 def _streamed_loads(loop: Op, context: Context) -> list[Op]:
-    """The large loads of a loop without a dot that asks for stages. In registers they would cost it occupancy."""
+    """Of a loop without a dot that asks for stages, the loads that are too large or too early for registers."""
     body = loop.regions[0]
     if loop.attrs.get("num_stages", 1) < 2 or any(op.name in (*DOTS, *LOOPS) for op in body.walk()):
         return []
     loads = [op for op in body.ops if op.name == "load" and moves_with_loop(op, body)]
     addressing = slice_of(body, (value for load in loads for value in load.operands)).ops
-    large = [load for load in loads if load not in addressing and words_of(load, context) >= _VECTOR_WORDS]
+    tiles = [load for load in loads if load not in addressing and load.result.type.size >= context.threads]
+    if loop.attrs["num_stages"] >= _DEEP_STAGES:
+        # Registers hold a load only one iteration ahead.
+        return tiles
+    large = [load for load in tiles if words_of(load, context) >= _VECTOR_WORDS]
     words = sum(words_of(load, context) for load in large)
     return large if words > _FEW_WORDS and context.warps >= _MANY_WARPS else []
 
@@ -77,8 +82,9 @@ class _Prefetcher(Rewriter):
         if streamed := _streamed_loads(op, self.context):
             planned = (plan_copy(load, self.forms) for load in streamed)
             copies = {copy.load: copy for copy in planned if not (copy.obstacle or self._obstacle(op, copy.load))}
-            # The registers that a slot is read into count as a stage.
-            stages = max(2, stages - 1)
+            if sum(words_of(load, self.context) for load in streamed) > _FEW_WORDS:
+                # The registers that a large slot is read into count as a stage.
+                stages = max(2, stages - 1)
         return self._pipeline(op, copies, stages) if copies else self.copy(op)
 
     def _obstacle(self, loop: Op, load: Op) -> str:

@@ -47,6 +47,7 @@ _PRODUCING = names_with(Trait.PRODUCES)
 _WHOLE_GROUP = ("cp_async", "cta_barrier")
 # A loop that is known to be this short ends before a producer has paid for its start.
 _MIN_TRIPS = 4
+_TINY_DEPTH = 16
 _REPEATABLE = ("for", "while", "if", "load", "const", "program_id", "num_programs")
 
 
@@ -61,9 +62,13 @@ def warp_specialize(function: Function, context: Context) -> Function:
 def _pipelined_loops(function: Function, context: Context) -> list[Op]:
     loops = (op for op in function.body.walk() if op.name == "for" and context.choices.stages_of(op) > 1)
     loops = (op for op in loops if (trip_count(op) or _MIN_TRIPS + 1) > _MIN_TRIPS)
-    # A dot that is too small for the target's fastest instruction does not gain from a producer.
     fed = {loop: feeding_loads(loop.regions[0]).values() for loop in loops}
-    return [loop for loop, dots in fed.items() if any(mma_kind(dot, context) is context.mma for dot in dots)]
+    return [loop for loop, dots in fed.items() if any(_gains_from_producer(dot, context) for dot in dots)]
+
+
+def _gains_from_producer(dot: Op, context: Context) -> bool:
+    """Not if it is too small for the fastest instruction. Nobody takes tiny steps along K unless K is short."""
+    return mma_kind(dot, context) is context.mma and dot.operands[0].shape[-1] > _TINY_DEPTH
 
 
 def _split_into_roles(function: Function, context: Context) -> Function:
