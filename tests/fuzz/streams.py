@@ -31,7 +31,7 @@ def stream(draft):
 
 
 def _accumulate(draft, x, stop, rows, columns):
-    walks, stages = draft.chance("walks", 0.5), draft.pick("loop stages", [None, None, 3])
+    walks, stages = draft.chance("walks", 0.5), draft.pick("loop stages", [None, None, 3, 4])
     draft.write(f"tile, pointers = tl.zeros(({rows}, {columns}), tl.int32), {x} + at")
     with draft.block(f"for first in tl.range(0, {stop}, {columns}, num_stages={stages}):"):
         draft.write(

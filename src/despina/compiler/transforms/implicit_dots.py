@@ -2,8 +2,8 @@
 
     sum(a[:, :, None] * b[None, :, :], 1)        becomes        dot(a, b)
 
-As written, each thread would compute whole rows of both operands for itself, or exchange partial sums. Triton makes the dot
-one in TF32. Here it is only if TF32 holds both operands exactly, as when they were widened from 16 bits or fewer.
+As written, each thread would compute whole rows of both operands for itself, or exchange partial sums. Triton
+makes it a dot in TF32. Here it is one only if TF32 holds both operands exactly, as when they were widened from 16 bits.
 """
 
 from __future__ import annotations
