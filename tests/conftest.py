@@ -18,6 +18,12 @@ ONE_OF_EACH_FAMILY = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 BACKENDS = ("sm_80", "sm_90")
 
 
+def pytest_configure(config):
+    """Workers fill the cores. With threads of their own, they would spin while waiting for each other's."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 def pytest_addoption(parser):
     parser.addoption("--all-targets", action="store_true", help="simulate every target, and not one of each family")
 
