@@ -13,6 +13,7 @@ from typing import Any
 from despina.compiler.ptx.writer import Extraction, Writer
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits
+from despina.core.integers import cdiv
 
 # A register, or (word, slot). Which of them follows from a dtype that the type checker cannot see.
 Element = Any
@@ -72,7 +73,7 @@ def unpack(words: Sequence[str], dtype: DType, count: int) -> Tile:
 
 
 def word_count(dtype: DType, count: int) -> int:
-    return -(-count * dtype.bits // 32) if is_narrow(dtype) else count
+    return cdiv(count * dtype.bits, 32) if is_narrow(dtype) else count
 
 
 def fresh_words(writer: Writer, dtype: DType, count: int) -> list[str]:

@@ -18,6 +18,7 @@ from despina.compiler.ptx.tma import await_phase
 from despina.compiler.ptx.writer import braces
 from despina.core import dtypes
 from despina.core.dtypes import DType
+from despina.core.integers import cdiv
 from despina.core.targets import WARP_SIZE
 from despina.ir import Op, Value, constant_of
 from despina.ir.buffers import MBARRIER_BYTES, TensorBuffer
@@ -201,7 +202,7 @@ def async_dot(emitter: Emitter, op: Op) -> list[Tile]:
     _synchronize(emitter)
 
     groups = scales[0][0].shape[1] if scales else 0
-    each, words = groups * step // k_size, -(-groups // SCALES_IN_WORD)
+    each, words = groups * step // k_size, cdiv(groups, SCALES_IN_WORD)
     kind = f"{_SCALED_KINDS[each]}.block_scale.scale_vec::{each}X" if scales else _PLAIN_KINDS[types[0].bytes]
     issued = writer.label("issued")
     writer.statement("bra", issued, guard=f"!{emitter.first_among(emitter.threads - 1)}")

@@ -25,6 +25,16 @@ def is_fp8(value: Value) -> bool:
     return value.dtype.kind == "float" and value.dtype.bits == 8
 
 
+def summed_product(reduce: Op) -> Op | None:
+    """The multiplication whose elements a reduction adds up, if that is all that it does."""
+    product, combiner = produced_by(reduce.operands[0], "mul"), reduce.regions[0]
+    steps = [(op.name, op.attrs) for op in combiner.ops]
+    if len(reduce.operands) != 1 or steps != [("add", {})] or product is None or product.attrs:
+        return None
+    (add,) = combiner.ops
+    return product if set(add.operands) == set(combiner.args) and combiner.yields == add.results else None
+
+
 class _Combiner(Rewriter):
     def __init__(self, function: Function, fp8_dots: set[Op], fuse: bool, notes: Notes) -> None:
         super().__init__(self.builder_like(function))
@@ -46,10 +56,10 @@ class _Combiner(Rewriter):
         return self.copy(op)
 
     def _sums_products(self, reduce: Op) -> bool:
-        product, steps = produced_by(reduce.operands[0], "mul"), [(op.name, op.attrs) for op in reduce.regions[0].ops]
-        if not product or product.attrs or product.result.dtype not in (dtypes.float32, dtypes.float64):
+        product = summed_product(reduce)
+        if not product or product.result.dtype not in (dtypes.float32, dtypes.float64):
             return False
-        return len(reduce.operands) == 1 and steps == [("add", {})] and self.users[product.result] == [reduce]
+        return self.users[product.result] == [reduce]
 
     def _contract(self, op: Op, side: int) -> Value | None:
         product, addend = produced_by(op.operands[side], "mul", "dot"), self.new(op.operands[1 - side])

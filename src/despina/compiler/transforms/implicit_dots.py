@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from despina.compiler.notes import Notes
+from despina.compiler.transforms.combine import summed_product
 from despina.core import dtypes
 from despina.ir import REARRANGEMENTS, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, produced_by
@@ -28,12 +29,10 @@ def find_implicit_dots(function: Function, notes: Notes) -> Function:
 
 def _factors(reduce: Op) -> tuple[Value, Value] | None:
     """The tile that is repeated along the result's columns, and the one that is repeated along its rows."""
-    product, steps = produced_by(reduce.operands[0], "mul"), [(op.name, op.attrs) for op in reduce.regions[0].ops]
-    if len(reduce.operands) != 1 or steps != [("add", {})] or product is None or product.attrs:
+    product = summed_product(reduce)
+    if product is None:
         return None
-    shape, combiner = product.result.shape, reduce.regions[0]
-    if set(combiner.ops[0].operands) != set(combiner.args) or combiner.yields != combiner.ops[0].results:
-        return None
+    shape = product.result.shape
     if product.result.dtype is not dtypes.float32 or len(shape) != 3 or min(shape) < _MIN_EXTENT:
         return None
     repeats = [produced_by(operand, "broadcast") for operand in product.operands]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from despina.compiler.schedule.layouts.assignment import Demand, Layouts
 from despina.compiler.schedule.layouts.rematerialization import operand_layout
+from despina.core.integers import cdiv
 from despina.core.occupancy import occupancy
 from despina.core.targets import SM_REGISTERS, WARP_SIZE, Target
 from despina.ir import CARRYING_LOOPS, DOTS, LOOPS, THREAD_LOCAL, Block, Op, Value, operand
@@ -166,7 +167,7 @@ def squeezed_registers(body: Block, layouts: Layouts, tile_registers: int) -> in
 
 def _words(values: Iterable[Value], layouts: Layouts) -> int:
     tiles = (value for value in values if value.shape)
-    return sum(-(-layouts[tile].per_thread * max(8, tile.dtype.bits) // 32) for tile in tiles)
+    return sum(cdiv(layouts[tile].per_thread * max(8, tile.dtype.bits), 32) for tile in tiles)
 
 
 def _producer_registers(roles: Op, blocks: int) -> tuple[int, ...]:
