@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from despina.ops.gemm.kernels.gemm import splits_in_registers
+from despina.ops.gemm.kernels.gemm import is_rounded, splits_in_registers
 from despina.ops.gemm.kernels.params import Storage
 from despina.ops.gemm.plans import Choice, Problem
 
@@ -56,7 +56,8 @@ def accumulator_shape(choice: Choice) -> tuple[int, int]:
 
 def is_decoded(storage: Storage, problem: Problem) -> bool:
     """Whether an operand passes through registers."""
-    return problem.mma.masks_k or (storage.format != "dense" and not problem.mma.dtype.is_fp8())
+    mma = problem.mma
+    return bool(mma.masks_k or is_rounded(storage, mma) or (storage.format != "dense" and not mma.dtype.is_fp8()))
 
 
 def splits_decoded_tiles(problem: Problem) -> bool:

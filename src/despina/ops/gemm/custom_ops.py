@@ -85,6 +85,7 @@ def _arguments_of(request: Request) -> tuple[Any, ...]:
         "" if request.epilogue is None else _name_of(request.epilogue.fn),
         request.fast_accumulation,
         "".join([f"({name!r}, {value}), " for name, value in request.constraints]),
+        request.rounds_b,
     )
 
 
@@ -100,7 +101,7 @@ def request_of(*arguments: Any) -> Request:
     """From the operator's arguments."""
     bias, ragged_m, ragged_k, gather, scatter, gammas, residual = arguments[8:_TENSORS]
     epilogue_args, a_text, b_text, out_dtype, out_rows = arguments[_TENSORS : _TENSORS + 5]
-    activation, epilogue, fast_accumulation, constraints = arguments[_TENSORS + 5 :]
+    activation, epilogue, fast_accumulation, constraints, rounds_b = arguments[_TENSORS + 5 :]
     return Request(
         a=unflatten_operand(arguments[:4], a_text),
         b=unflatten_operand(arguments[4:8], b_text),
@@ -118,6 +119,7 @@ def request_of(*arguments: Any) -> Request:
         epilogue_args=epilogue_args,
         fast_accumulation=fast_accumulation,
         constraints=ast.literal_eval(f"({constraints})"),
+        rounds_b=rounds_b,
     )
 
 
@@ -129,7 +131,7 @@ _ARGUMENTS = (
     f"{_operand_schema('a')}, {_operand_schema('b')}, Tensor? bias, Tensor? ragged_m, Tensor? ragged_k, "
     "Tensor? gather, Tensor? scatter, Tensor? gammas, Tensor? residual, Tensor[] epilogue_args, str a_text, "
     "str b_text, ScalarType out_dtype, SymInt? out_rows, str activation, str epilogue, bool fast_accumulation, "
-    "str constraints"
+    "str constraints, bool rounds_b"
 )
 
 

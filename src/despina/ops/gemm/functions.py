@@ -12,6 +12,7 @@ from despina.language.source import KernelFunction
 from despina.ops.checks import FLOATS, INDICES, OperandError, check_choice, check_shape, check_tensor, common_device
 from despina.ops.device import DeviceInfo, device_info, has_kernels
 from despina.ops.gemm import custom_ops
+from despina.ops.gemm.fp8_activations import in_fp8
 from despina.ops.gemm.launch import Launch
 from despina.ops.gemm.plans import Plan, checked_constraints
 from despina.ops.gemm.request import Matrix, Request
@@ -39,7 +40,9 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     out_format: str | None = None,
     out_scale: torch.Tensor | None = None,
-    fast_accumulation: bool = False,
+    activation_format: str | None = None,
+    activation_scale: torch.Tensor | float | None = None,
+    fast_accumulation: bool | None = None,
     constraints: Mapping[str, int] | None = None,
 ) -> Any:
     """`out[scatter] = epilogue(activation(a[gather] @ b + bias) * gammas[:, None]) + residual[scatter]`
@@ -54,7 +57,10 @@ def matmul(
       The result has `out_rows` rows, and those that nothing reaches are zero.
     - `epilogue`: a `@jit` function `(values, rows, columns, mask, *epilogue_args)` that returns new values.
     - `out_format`: gives a `QuantizedTensor`. For "fp8" and "nvfp4", `out_scale` is a static scale.
+    - `activation_format`: with "fp8", the tensor cores multiply an FP8 or 4-bit weight in FP8. A dense `a` is quantised
+      first, with a scale for each token or with the given `activation_scale`, and a 4-bit weight is rounded to E4M3.
     - `fast_accumulation`: lets the tensor cores keep FP8 sums at their own precision, which is lower before SM100.
+      By default it is on with an `activation_format`, and otherwise off.
     - `constraints`: fields of `Plan` to fix, as in `{"block_n": 256}`.
     """
     options = dict(
@@ -69,10 +75,12 @@ def matmul(
         epilogue_args=epilogue_args,
         residual=residual,
         out_dtype=out_dtype,
+        activation_format=activation_format,
+        activation_scale=activation_scale,
         fast_accumulation=fast_accumulation,
         constraints=constraints,
     )
-    return _result(_request(("a", "b"), a, b, bias=bias, **options), out_format, out_scale)
+    return _product(("a", "b"), a, b, out_format, out_scale, bias=bias, **options)
 
 
 def linear(
@@ -86,7 +94,7 @@ def linear(
 ) -> Any:
     """`matmul(x, weight.mT, bias, ...)`, for a weight of [..., out, in]."""
     check_matrix("weight", weight, 2)
-    return _result(_request(("x", "weight"), x, weight.mT, bias=bias, **options), out_format, out_scale)
+    return _product(("x", "weight"), x, weight.mT, out_format, out_scale, bias=bias, **options)
 
 
 def plan(
@@ -130,13 +138,16 @@ def _request(
     *,
     activation: Activation | str | None = None,
     out_dtype: torch.dtype | None = None,
+    activation_format: str | None = None,
+    activation_scale: torch.Tensor | float | None = None,
+    fast_accumulation: bool | None = None,
     constraints: Mapping[str, int] | None = None,
     **options: Any,
 ) -> Request:
     check_matrix(names[0], a, 1)
     check_matrix(names[1], b, 2)
     for name in options:
-        if name not in Request._fields or name == "out_scheme":
+        if name not in Request._fields or name in ("out_scheme", "rounds_b"):
             raise TypeError(f"`{name}` is not an argument of `matmul`")
     epilogue = options.get("epilogue")
     if epilogue is not None and not isinstance(epilogue, KernelFunction):
@@ -146,11 +157,31 @@ def _request(
         b,
         out_dtype or _default_dtype(a, b),
         activation=None if activation is None else as_activation(activation),
+        fast_accumulation=activation_format is not None if fast_accumulation is None else fast_accumulation,
         constraints=checked_constraints(constraints),
         **options,
     )
     _check(request, *names)
-    return request
+    if activation_format is None and activation_scale is None:
+        return request
+    return in_fp8(request, names, activation_format, activation_scale)
+
+
+def _product(
+    names: tuple[str, str], a: Matrix, b: Matrix, out_format: str | None, out_scale: torch.Tensor | None, **options: Any
+) -> Matrix:
+    request = _request(names, a, b, **options)
+    if request.a is a and not request.rounds_b:
+        return _result(request, out_format, out_scale)
+    unrounded = request._replace(a=a, rounds_b=False, constraints=())
+    tensors = [tensor for tensor in (a, *request.vectors.values()) if isinstance(tensor, torch.Tensor)]
+    if out_format is not None or not torch.is_grad_enabled() or not any([each.requires_grad for each in tensors]):
+        return _result(request, out_format, out_scale)
+    # The straight-through estimator: the values of the product in FP8, with the gradients of the other.
+    with torch.no_grad():
+        values = _result(request, None, out_scale)
+    other = custom_ops.run(unrounded)
+    return values + (other - other.detach())
 
 
 def _out_scheme(request: Request, out_format: str | None, out_scale: torch.Tensor | None) -> Scheme | None:

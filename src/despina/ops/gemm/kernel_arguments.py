@@ -169,10 +169,10 @@ def mma_config(request: Request, a: OperandArgs, b: OperandArgs, target: Target)
     )
     k_major = all(storage.k_major for storage in storages)
     dense = [matrix.dtype for matrix in (request.a, request.b) if not isinstance(matrix, QuantizedTensor)]
-    if k_major and formats <= set(_FP8_FORMATS):
+    if request.rounds_b or (k_major and formats <= set(_FP8_FORMATS)):
         # Before tcgen05, FP8 products are summed with fewer bits than FP32 has.
         is_precise = request.fast_accumulation or target.has("tcgen05") or not target.has("fp8")
-        return MmaConfig("decoded" if is_precise and formats == {"fp8"} else "promoted", tl.float8e4nv, masks_k)
+        return MmaConfig("decoded" if is_precise and "fp8_block" not in formats else "promoted", tl.float8e4nv, masks_k)
     has_unit = target.has("tcgen05") or target.has("block_scale")
     native = len(formats) == 1 and formats <= {"mxfp8", "mxfp4", "nvfp4"} and b.storage.layout != "fragments"
     if has_unit and native and k_major and not masks_k:

@@ -5,12 +5,14 @@ A few tokens by a quantised weight go to `cpu_gemv`.
 
 from __future__ import annotations
 
+import dataclasses
 from itertools import pairwise
 
 import torch
 
 from despina.ops.checks import OperandError, check_indices, check_offsets
 from despina.ops.gemm import cpu_gemv, launch
+from despina.ops.gemm.kernels import rounding
 from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization.tensor import QuantizedTensor
 from despina.ops.rowwise.activation import activated
@@ -20,6 +22,9 @@ _PIECE = 1 << 20
 
 
 def compute(request: Request) -> torch.Tensor:
+    if request.rounds_b:
+        assert isinstance(request.b, QuantizedTensor)
+        request = request._replace(b=rounded_to_fp8(request.b.mT).mT, rounds_b=False)
     a = _widened(request.a)
     if request.gather is not None:
         a = rows_at(a, request.gather)
@@ -35,6 +40,27 @@ def compute(request: Request) -> torch.Tensor:
     else:
         product = _times(a, request.b)
     return _epilogue(product, request) if request.epilogue is None else launch.run_epilogue(product, request)
+
+
+def rounded_to_fp8(weight: QuantizedTensor) -> torch.Tensor:
+    """The FP32 values that a 4-bit weight has against FP8 activations. The twin of `kernels/rounding.py`."""
+    plain = weight.in_layout("plain")
+    assert plain.block_scales is not None
+    is_mx = plain.format == "mxfp4"
+    scales = (plain.block_scales.view(torch.float8_e8m0fnu) if is_mx else plain.block_scales).float()
+    if plain.format == "nvfp4":
+        units = scales.new_full((), rounding.NVFP4_UNIT)
+    else:
+        largest = torch.nn.functional.pad(scales.abs().nan_to_num(0), (0, 1)).amax(-1, keepdim=True)
+        exponents = (largest.view(torch.int32) >> 23) - rounding.HEADROOM[plain.format]
+        units = (exponents.clamp(min=1) << 23).view(torch.float32)
+    ones = torch.full_like(plain.block_scales, 127 if is_mx else 1)
+    outer = None if plain.scale is None else torch.ones_like(plain.scale)
+    codes = dataclasses.replace(plain, block_scales=ones, scale=outer).dequantize(torch.float32)
+    working = torch.float16 if plain.format == "int4" else torch.float32
+    factors = (scales / units).to(working).repeat_interleave(plain.block[1], -1)[..., : codes.shape[-1]]
+    values = (codes.to(working) * factors).to(torch.float8_e4m3fn).float() * units
+    return values if plain.scale is None else values * plain.scale
 
 
 def check_values(request: Request) -> None:

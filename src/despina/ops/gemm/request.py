@@ -35,6 +35,8 @@ class Request(NamedTuple):
     epilogue_args: Sequence[torch.Tensor] = ()
     fast_accumulation: bool = False
     constraints: Constraints = ()
+    # The 4-bit `b` is rounded to FP8, which `a` already is.
+    rounds_b: bool = False
     # Set only where the kernel itself quantises the result.
     out_scheme: Scheme | None = None
 

@@ -2,6 +2,10 @@
 
 Every reshape and permutation here only renames registers: a thread reads whole words, and ends with exactly its part of
 the tensor cores' left operand.
+
+For FP8 that part is four neighbours: columns 4t to 4t + 3 of each 16. They lie in the words of two lanes, and all among
+the lower eight columns or all among the upper. So there a thread reads both words, and decodes half of each, by shifts
+and masks that depend on its lane.
 """
 
 import despina
@@ -12,6 +16,8 @@ _PAIR = tl.constexpr(0x00010001)
 # The sign, the two lowest bits of the exponent and the highest of the mantissa, in both halves of a word.
 _E2M1_IN_BF16 = tl.constexpr(0x81C081C0)
 _LINE_WORDS = tl.constexpr(32)
+# Decoded E2M1 values are at most 12, and E4M3 has room for this many times as much.
+E2M1_GAIN = tl.constexpr(32.0)
 
 
 @despina.jit
@@ -48,13 +54,46 @@ def _per_block(
 
 
 @despina.jit
-def _as_operand(
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """The four registers of each step, as [band, h, g, columns]. The weight's row is 16 * band + 2 * g + h."""
-    # [band, unit, g, t, step, h, upper eight columns, column of a pair]
-    values = _halves(tl.join(tl.join(first, third), tl.join(second, fourth)), DTYPE).permute(0, 1, 2, 3, 4, 6, 5, 7)
-    return values.permute(0, 5, 2, 1, 4, 6, 3, 7).reshape(first.shape[0], 2, 8, first.shape[1] * 64)
+def _as_operand(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """From words as [band, unit, g, t, step, upper eight columns, h] to [band, h, g, columns].
+
+    The weight's row is 16 * band + 2 * g + h.
+    """
+    values = _halves(pairs, DTYPE).permute(0, 6, 2, 1, 4, 5, 3, 7)
+    return values.reshape(pairs.shape[0], 2, 8, pairs.shape[1] * 64)
+
+
+@despina.jit
+def _joined(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return tl.join(tl.join(first, third), tl.join(second, fourth))
+
+
+@despina.jit
+def _either(lower: tl.constexpr, upper: tl.constexpr) -> tl.tensor:
+    """A number for the lower eight columns of a step, and one for the upper."""
+    return tl.where(tl.arange(0, 2) == 0, lower, upper).to(tl.uint32)
+
+
+@despina.jit
+def _e2m1_pairs(words: tl.tensor, FOR_FP8: tl.constexpr) -> tl.tensor:
+    """The last pair has the bits that the others left. One product copies them to three places, without a carry."""
+    if FOR_FP8:
+        words = words[:, :, :, :, :, None]
+        scattered = ((words >> _either(0, 7)) & _either(0x1038 * _PAIR, 0xD8 * _PAIR)) * _either(8, 0x821)
+        pairs = tl.join(words * _either(1, 64), scattered)
+    else:
+        pairs = _joined(words, words << 3, words << 6, ((words >> 7) & (0xD8 * _PAIR)) * 0x821)
+    return pairs & _E2M1_IN_BF16
+
+
+@despina.jit
+def _int4_pairs(words: tl.tensor, FOR_FP8: tl.constexpr) -> tl.tensor:
+    if FOR_FP8:
+        words = words[:, :, :, :, :, None]
+        pairs = tl.join(words >> _either(0, 8), words >> _either(4, 12))
+    else:
+        pairs = _joined(words, words >> 4, words >> 8, words >> 12)
+    return pairs & (0xF * _PAIR)
 
 
 @despina.jit
@@ -68,18 +107,10 @@ def _stretched(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 @despina.jit
 def _fp4(
-    operand: Operand, words: tl.tensor, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr
+    operand: Operand, pairs: tl.tensor, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr
 ) -> tl.tensor:
     """Masking leaves 2**-126 times each value as a BF16, and the stored scales make up for that."""
-    # The last pair has the bits that the others left. One product copies them to three places, without a carry.
-    scattered = ((words >> 7) & (0xD8 * _PAIR)) * 0x821
-    values = _as_operand(
-        words & _E2M1_IN_BF16,
-        (words << 3) & _E2M1_IN_BF16,
-        (words << 6) & _E2M1_IN_BF16,
-        scattered & _E2M1_IN_BF16,
-        tl.bfloat16,
-    )
+    values = _as_operand(pairs, tl.bfloat16)
     scales = _per_block(operand.block_scales, matrix, rows, columns, 2 * STORAGE.block[1], 8)
     scales = scales.to(tl.uint32, bitcast=True)
     if STORAGE.format == "mxfp4":
@@ -93,32 +124,24 @@ def _fp4(
 @despina.jit
 def _int4(
     operand: Operand,
-    words: tl.tensor,
+    pairs: tl.tensor,
     matrix: tl.tensor,
     rows: Span,
     columns: Span,
     STORAGE: tl.constexpr,
-    DTYPE: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
-    """A code in the mantissa of the number whose last place is 1 reads as that number plus the code."""
-    HALF: tl.constexpr = tl.float16 if tl.float16 == DTYPE else tl.bfloat16
-    BASE: tl.constexpr = (0x6400 if tl.float16 == DTYPE else 0x4300) * _PAIR
-    NIBBLES: tl.constexpr = 0xF * _PAIR
-    COLUMNS: tl.constexpr = columns.indices.shape[0]
-    values = _as_operand(
-        words & NIBBLES | BASE,
-        (words >> 4) & NIBBLES | BASE,
-        (words >> 8) & NIBBLES | BASE,
-        (words >> 12) & NIBBLES | BASE,
-        HALF,
-    )
+    """Codes less their zero points.
+
+    A code in the mantissa of the number whose last place is 1 reads as that number plus the code.
+    """
+    BASE: tl.constexpr = 0x6400 if tl.float16 == HALF else 0x4300
+    values = _as_operand(pairs | (BASE * _PAIR), HALF)
     if operand.zero_points is None:
-        values -= 1032.0 if tl.float16 == DTYPE else 136.0
+        return values - (1032.0 if tl.float16 == HALF else 136.0)
     else:
         zeros = _per_block(operand.zero_points, matrix, rows, columns, STORAGE.block[1], 16)
-        values -= _stretched((zeros | (BASE & 0xFFFF)).to(HALF, bitcast=True), COLUMNS)
-    scales = _per_block(operand.block_scales, matrix, rows, columns, STORAGE.block[1], 16)
-    return values.to(DTYPE) * _stretched(scales.to(DTYPE), COLUMNS)
+        return values - _stretched((zeros | BASE).to(HALF, bitcast=True), values.shape[3])
 
 
 @despina.jit
@@ -128,10 +151,36 @@ def decoded(
     """Codes times block scales, with each band's rows in the tensor cores' order, which `in_row_order` undoes."""
     words = _codes(operand.data, matrix, rows, columns)
     if STORAGE.format == "int4":
-        values = _int4(operand, words, matrix, rows, columns, STORAGE, DTYPE)
+        HALF: tl.constexpr = tl.float16 if tl.float16 == DTYPE else tl.bfloat16
+        values = _int4(operand, _int4_pairs(words, False), matrix, rows, columns, STORAGE, HALF).to(DTYPE)
+        scales = _per_block(operand.block_scales, matrix, rows, columns, STORAGE.block[1], 16)
+        values *= _stretched(scales.to(DTYPE), values.shape[3])
     else:
-        values = _fp4(operand, words, matrix, rows, columns, STORAGE)
+        values = _fp4(operand, _e2m1_pairs(words, False), matrix, rows, columns, STORAGE)
     return values.to(DTYPE).reshape(rows.indices.shape[0], columns.indices.shape[0])
+
+
+@despina.jit
+def for_fp8(
+    operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, factors: tl.tensor, STORAGE: tl.constexpr
+) -> tl.tensor:
+    """As `decoded`, times `factors`, which are powers of two: one for each row of int4, and one for all of E2M1."""
+    words = _codes(operand.data, matrix, rows, columns)
+    if STORAGE.format == "int4":
+        values = _int4(operand, _int4_pairs(words, True), matrix, rows, columns, STORAGE, tl.float16)
+        scales = _per_block(operand.block_scales, matrix, rows, columns, STORAGE.block[1], 16)
+        scales = scales.to(tl.float32) * factors.reshape(scales.shape[0], 1, 16)
+        values *= _stretched(scales.to(tl.float16), values.shape[3])
+    else:
+        values = _fp4(operand, _e2m1_pairs(words, True), matrix, rows, columns, STORAGE) * E2M1_GAIN
+    return values.reshape(rows.indices.shape[0], columns.indices.shape[0])
+
+
+@despina.jit
+def int4_scales(array: Array, matrix: tl.tensor, rows: Span, blocks: Span) -> tl.tensor:
+    """[rows, blocks]"""
+    scales = _per_block(array, matrix, rows, blocks, 1, 16)
+    return scales.permute(0, 2, 1).reshape(rows.indices.shape[0], blocks.indices.shape[0])
 
 
 @despina.jit

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import despina
 import despina.language as tl
-from despina.ops.gemm.kernels import epilogue, fragments, operands, tile_scheduler
+from despina.ops.gemm.kernels import epilogue, fragments, operands, rounding, tile_scheduler
 from despina.ops.gemm.kernels.params import EpilogueArgs, GemmShape, MmaConfig, Operand, Span, Storage, Tiling
+from despina.ops.quantization.formats import FOUR_BIT
 
 
 @despina.constexpr_function
@@ -34,6 +35,12 @@ def splits_in_registers(storage: Storage, mma: MmaConfig) -> bool:
     return mma.method == "split" and storage.format not in ("dense", "mxfp4", "mxfp8")
 
 
+@despina.constexpr_function
+def is_rounded(storage: Storage, mma: MmaConfig) -> bool:
+    """Whether a 4-bit operand is multiplied as FP8."""
+    return storage.format in FOUR_BIT and mma.dtype.is_fp8() and mma.method != "scaled"
+
+
 class OperandTile(NamedTuple):
     """One step's values of an operand, the scales that are not in them yet, and the low part of a split one."""
 
@@ -49,6 +56,7 @@ def _load_operand(
     rows: Span,
     k_span: Span,
     in_group: tl.tensor,
+    units: tl.tensor | None,
     STORAGE: tl.constexpr,
     TILING: tl.constexpr,
     MMA: tl.constexpr,
@@ -60,6 +68,10 @@ def _load_operand(
         scales = operands.per_block(operand.block_scales, matrix, rows, k_span, STORAGE)
         if MMA.method == "promoted" and not MMA.dtype.is_fp8():
             values = values.to(MMA.dtype)
+    elif is_rounded(STORAGE, MMA):
+        values = rounding.rounded(operand, matrix, rows, k_span, rounding.reciprocal(units), STORAGE)
+        if STORAGE.layout == "fragments" and not TILING.swapped:
+            values = fragments.in_row_order(values)
     elif MMA.dtype.is_fp8():
         values = operands.codes(operand, matrix, rows, k_span, STORAGE)
     elif _stays_in_fragment_order(STORAGE, TILING):
@@ -154,6 +166,11 @@ def gemm_kernel(
         a_rows = tile_scheduler.mapped(rows, shape.gather, a.rows)
         first, end, origin, first_step, end_step = _k_range(shape, group, output // shape.matrices, TILING, MMA)
 
+        units = ()
+        for part in tl.static_range(TILING.parts):
+            columns = epilogue.columns_of(column_tile, part, shape.n, TILING)
+            units += (rounding.units(b, group, columns, shape.k, B) if is_rounded(B, MMA) else None,)
+
         ACC_SHAPE: tl.constexpr = (TILING.part_n, TILING.block_m) if TILING.swapped else (TILING.block_m, TILING.part_n)
         accs = (tl.zeros(ACC_SHAPE, tl.float32),) * TILING.parts
         for step in range(first_step, end_step):
@@ -161,11 +178,11 @@ def gemm_kernel(
                 origin + step * TILING.block_k, shape.k if MMA.masks_k else end, TILING.block_k
             )
             in_group = (k_span.indices >= first) & (k_span.indices < end)
-            a_tile = _load_operand(a, matrix, a_rows, k_span, in_group, A, TILING, MMA)
+            a_tile = _load_operand(a, matrix, a_rows, k_span, in_group, None, A, TILING, MMA)
             updated = ()
             for part in tl.static_range(TILING.parts):
                 columns = epilogue.columns_of(column_tile, part, shape.n, TILING)
-                b_tile = _load_operand(b, group, columns, k_span, in_group, B, TILING, MMA)
+                b_tile = _load_operand(b, group, columns, k_span, in_group, units[part], B, TILING, MMA)
                 left, right = (b_tile, a_tile) if TILING.swapped else (a_tile, b_tile)
                 updated += (_mma(accs[part], left, right, MMA),)
             accs = updated
@@ -175,7 +192,8 @@ def gemm_kernel(
         for part in tl.static_range(TILING.parts):
             acc = fragments.in_row_order(accs[part]) if _stays_in_fragment_order(B, TILING) else accs[part]
             b_scale = operands.outer_scale(b, group, epilogue.columns_of(column_tile, part, shape.n, TILING), B)
-            parts += (_scaled(acc.T if TILING.swapped else acc, a_scale, b_scale),)
+            acc = _scaled(acc.T if TILING.swapped else acc, None, units[part])
+            parts += (_scaled(acc, a_scale, b_scale),)
         epilogue.apply(
             parts, args, tl.cast(output, tl.int64), group, rows, column_tile, shape.n, TILING, EPILOGUE, USER_FN
         )

@@ -63,7 +63,7 @@ def codes(operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAG
 
 
 @despina.jit
-def _swizzled(array: Array, matrix: tl.tensor, rows: Span, blocks: Span, ALIGNED: tl.constexpr) -> tl.tensor:
+def swizzled(array: Array, matrix: tl.tensor, rows: Span, blocks: Span, ALIGNED: tl.constexpr) -> tl.tensor:
     """Each 512 bytes hold 4 scales of 128 rows, in the order [row % 32, row // 32, scale]."""
     ROWS: tl.constexpr = rows.indices.shape[0]
     BLOCKS: tl.constexpr = blocks.indices.shape[0]
@@ -95,7 +95,7 @@ def per_block(array: Array, matrix: tl.tensor, rows: Span, columns: Span, STORAG
         firsts = columns.start + RUN * tl.arange(0, columns.indices.shape[0] // RUN)
         blocks = Span(None, None, firsts // WIDTH, firsts < columns.end)
     if STORAGE.layout == "swizzled":
-        return _swizzled(array, matrix, rows, blocks, STORAGE.aligned and STORAGE.k_major)
+        return swizzled(array, matrix, rows, blocks, STORAGE.aligned and STORAGE.k_major)
     elif HEIGHT == 1:
         return load(array, matrix, rows, blocks)
     elif STORAGE.aligned and STORAGE.k_major and HEIGHT % rows.indices.shape[0] == 0:
@@ -105,7 +105,7 @@ def per_block(array: Array, matrix: tl.tensor, rows: Span, columns: Span, STORAG
 
 
 @despina.jit
-def _stretched(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+def stretched(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     runs = values[:, :, None].broadcast_to(values.shape[0], values.shape[1], COLUMNS // values.shape[1])
     return runs.reshape(values.shape[0], COLUMNS)
 
@@ -116,10 +116,34 @@ def _e2m1(nibbles: tl.tensor) -> tl.tensor:
 
 
 @despina.jit
-def _e8m0(scales: tl.tensor) -> tl.tensor:
+def e8m0(scales: tl.tensor) -> tl.tensor:
     """As BF16, in which the code 0 is subnormal."""
     bits = scales.to(tl.uint16) << 7
     return (bits | tl.where((scales == 0) | (scales == 255), 0x40, 0).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+
+
+@despina.jit
+def unscaled(operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr) -> tl.tensor:
+    """The numbers that the codes stand for."""
+    if STORAGE.format == "int4":
+        values = (_nibbles(operand, matrix, rows, columns, STORAGE) & 15).to(tl.float32)
+        if operand.zero_points is None:
+            values -= 8.0
+        else:
+            zeros = per_block(operand.zero_points, matrix, rows, columns, STORAGE)
+            values -= stretched(zeros.to(tl.float32), values.shape[1])
+        values = tl.where(columns.valid[None, :], values, 0.0)
+    elif STORAGE.format in ("mxfp4", "nvfp4"):
+        values = _e2m1(_nibbles(operand, matrix, rows, columns, STORAGE))
+    else:
+        values = codes(operand, matrix, rows, columns, STORAGE)
+    return values
+
+
+@despina.jit
+def block_scales(operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr) -> tl.tensor:
+    scales = per_block(operand.block_scales, matrix, rows, columns, STORAGE)
+    return e8m0(scales) if STORAGE.format in ("mxfp4", "mxfp8") else scales
 
 
 @despina.jit
@@ -127,26 +151,12 @@ def _plain(
     operand: Operand, matrix: tl.tensor, rows: Span, columns: Span, STORAGE: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Codes times block scales."""
-    COLUMNS: tl.constexpr = columns.indices.shape[0]
-    if STORAGE.format == "int4":
-        values = (_nibbles(operand, matrix, rows, columns, STORAGE) & 15).to(tl.float32)
-        if operand.zero_points is None:
-            values -= 8.0
-        else:
-            zeros = per_block(operand.zero_points, matrix, rows, columns, STORAGE)
-            values -= _stretched(zeros.to(tl.float32), COLUMNS)
-        values = tl.where(columns.valid[None, :], values, 0.0)
-    elif STORAGE.format in ("mxfp4", "nvfp4"):
-        values = _e2m1(_nibbles(operand, matrix, rows, columns, STORAGE))
-    else:
-        values = codes(operand, matrix, rows, columns, STORAGE)
+    values = unscaled(operand, matrix, rows, columns, STORAGE)
     if operand.block_scales is not None:
-        scales = per_block(operand.block_scales, matrix, rows, columns, STORAGE)
         # BF16 holds the product of a code and an 8-bit scale exactly, and multiplies two at a time.
-        WORKING: tl.constexpr = tl.bfloat16 if scales.dtype.primitive_bitwidth == 8 else tl.float32
-        if STORAGE.format in ("mxfp4", "mxfp8"):
-            scales = _e8m0(scales)
-        values = values.to(WORKING) * _stretched(scales.to(WORKING), COLUMNS)
+        WORKING: tl.constexpr = tl.float32 if STORAGE.format in ("int4", "fp8_block") else tl.bfloat16
+        scales = block_scales(operand, matrix, rows, columns, STORAGE)
+        values = values.to(WORKING) * stretched(scales.to(WORKING), values.shape[1])
     return values.to(DTYPE)
 
 
