@@ -370,8 +370,8 @@ def attend(**options):
         (nn.Unsupported, "cp_group", lambda: nn.DotProductAttention(2, 8, cp_group=object())),
         (
             nn.Unsupported,
-            "inference_params",
-            lambda: nn.TransformerLayer(8, 8, 1)(torch.ones(1, 1, 8), inference_params=1),
+            "score_mod",
+            lambda: nn.TransformerLayer(8, 8, 1)(torch.ones(1, 1, 8), score_mod=1),
         ),
         (nn.Unsupported, "fp8_mha", lambda: nn.recipe.DelayedScaling(fp8_mha=True)),
         (nn.Unsupported, "fp8_dpa", lambda: nn.recipe.MXFP8BlockScaling(fp8_dpa=True)),

@@ -6,24 +6,28 @@ from despina.nn.attention import DotProductAttention
 from despina.nn.checkpointing import checkpoint
 from despina.nn.context import autocast, fp8_autocast, get_default_recipe
 from despina.nn.grouped import GroupedLinear, MixtureOfExperts
+from despina.nn.inference import InferenceParams
 from despina.nn.layer import forget_quantized_weights
 from despina.nn.linear import LayerNormLinear, Linear
 from despina.nn.mlp import LayerNormMLP
 from despina.nn.multihead import MultiheadAttention
 from despina.nn.norms import LayerNorm, RMSNorm
 from despina.nn.parallel import reduce_replicated_gradients
+from despina.nn.quantized_weight import QuantizedWeight, quantized_model_init
 from despina.nn.rotary import RotaryPositionEmbedding, apply_rotary_pos_emb
 from despina.nn.transformer import TransformerLayer
 
 __all__ = [
     "DotProductAttention",
     "GroupedLinear",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
     "MixtureOfExperts",
     "MultiheadAttention",
+    "QuantizedWeight",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
@@ -34,6 +38,7 @@ __all__ = [
     "forget_quantized_weights",
     "fp8_autocast",
     "get_default_recipe",
+    "quantized_model_init",
     "recipe",
     "reduce_replicated_gradients",
 ]

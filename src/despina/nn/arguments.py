@@ -23,7 +23,6 @@ _CONTEXT = "there is no context parallelism"
 _FP8_EDGES = "layers take and return 16- or 32-bit tensors"
 _SCORES = "pass `core_attention_bias` to change the scores"
 _REASONS = {
-    "quantized_model_init": "weights stay in high precision; `despina.models` holds quantised ones alone",
     "ub_": _OVERLAP,
     "symmetric_ar_type": "all-reduces are torch.distributed's own",
     "delay_wgrad_compute": "weight gradients are computed in the backward pass",
@@ -32,7 +31,8 @@ _REASONS = {
     "fp8_grad": _FP8_EDGES,
     "fp8_mha": f"{_FP8_EDGES}; `fp8_dpa` runs attention itself in FP8",
     "score_mod": _SCORES,
-    "inference_params": "decode with `despina.ops.paged_attention` or `despina.models`",
+    "override_linear_precision": "`backward_override` keeps both backward matmuls in high precision",
+    "interval": "scales advance at every step",
     "sm_margin": "kernels use every SM",
 }
 
@@ -49,7 +49,8 @@ def refuse_others(owner: str, given: Mapping[str, object], known: str) -> None:
     """`given` holds the keywords that `owner` does not name. TransformerEngine's are in `known`, and must be off."""
     if unknown := [name for name in given if name not in known.split()]:
         raise TypeError(f"{owner} got an unexpected keyword argument {unknown[0]!r}")
-    refuse(owner, **given)
+    # It only names the buffer of an overlap, and Megatron passes it with none.
+    refuse(owner, **{name: value for name, value in given.items() if name != "ub_name"})
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from despina import ops
 from despina.nn import checkpointing, context, masks
 from despina.nn.arguments import check_count, check_probability, refuse, refuse_others, share_of
+from despina.nn.inference import InferenceParams
 from despina.nn.layer import Device, Layer, Shard, in_compute_dtype
 from despina.nn.operands import Source
 from despina.nn.per_tensor import as_fp8
@@ -23,9 +24,7 @@ from despina.ops.checks import check_choice, check_shape, check_tensor
 
 FORMATS = ("sbhd", "bshd", "thd")
 _AXES = {"s": "tokens", "t": "tokens", "b": "batch", "h": "heads", "d": "dim"}
-_NOT_IN_CALLS = (
-    "inference_params fp8_output score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors qkv_layer kv_layer"
-)
+_NOT_IN_CALLS = "fp8_output score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors qkv_layer kv_layer"
 
 
 class DotProductAttention(Layer):
@@ -90,6 +89,10 @@ class DotProductAttention(Layer):
         else:
             self.softmax_offset = None
 
+    def set_context_parallel_group(self, cp_group: Any, *of_group: Any, **keywords: Any) -> None:
+        """Megatron turns context parallelism off with a group of None."""
+        refuse("DotProductAttention", cp_group=cp_group)
+
     def forward(
         self,
         query_layer: torch.Tensor,
@@ -112,6 +115,7 @@ class DotProductAttention(Layer):
         core_attention_bias: torch.Tensor | None = None,
         alibi_slopes: torch.Tensor | None = None,
         fast_zero_fill: bool = True,
+        inference_params: InferenceParams | None = None,
         pad_between_seqs: bool | None = None,
         bf16_backward: bool = False,
         num_splits: int = 1,
@@ -138,7 +142,9 @@ class DotProductAttention(Layer):
             )
 
         cu_seqlens = cu_seqlens_q, cu_seqlens_kv
-        if layout == "thd":
+        if inference_params is not None:
+            out = self._attend_to_cache(inference_params, q, k, v, options, mask_type)
+        elif layout == "thd":
             options |= masks.packed_options(mask_type, cu_seqlens, (cu_seqlens_q_padded, cu_seqlens_kv_padded))
             out = attend(q, k, v, options)
         elif mask_type == "arbitrary":
@@ -161,10 +167,33 @@ class DotProductAttention(Layer):
             check_shape(name, tensor.shape, [None] * (len(layout) - 2) + [count, size], meaning)
         return [in_compute_dtype(tensor.transpose(0, 1) if layout == "sbhd" else tensor) for tensor in given]
 
+    def _softmax_options(self, q: torch.Tensor) -> dict[str, Any]:
+        is_off_by_one = self.softmax_type == "off-by-one"
+        sinks = q.new_zeros(self.own_heads, dtype=torch.float32) if is_off_by_one else self.softmax_offset
+        return {"scale": self.softmax_scale, "softcap": self.softcap or None, "sinks": sinks}
+
+    @torch.compiler.disable
+    def _attend_to_cache(
+        self,
+        cache: InferenceParams,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        options: dict[str, Any],
+        mask_type: str,
+    ) -> torch.Tensor:
+        """The lengths are those of `pre_step`, and the last query stands at the last key."""
+        recipe = context.ambient.region.recipe
+        refuse(
+            "attention with `inference_params`",
+            attn_mask_type=mask_type == "arbitrary",
+            attention_dropout=self.training and self.attention_dropout > 0,
+            fp8_dpa=recipe is not None and recipe.fp8_dpa,
+        )
+        return cache.attend(self.layer_number, q, k, v, options | self._softmax_options(q) | {"align": "bottom_right"})
+
     def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        sinks = q.new_zeros(self.own_heads, dtype=torch.float32) if self.softmax_type == "off-by-one" else None
-        options = options | {"scale": self.softmax_scale, "softcap": self.softcap or None}
-        options["sinks"] = self.softmax_offset if sinks is None else sinks
+        options = options | self._softmax_options(q)
         if self.training and self.attention_dropout:
             with contextlib.nullcontext() if self.sequence_parallel else self._own_random_stream():
                 options |= {"dropout": self.attention_dropout, "seed": torch.randint(1 << 62, (1,), device=q.device)}

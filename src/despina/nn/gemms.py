@@ -20,6 +20,7 @@ from torch.autograd.function import once_differentiable
 
 from despina import ops
 from despina.nn.operands import Operand, Source
+from despina.nn.quantized_weight import dense, stored_operand
 from despina.nn.step import Step
 from despina.nn.weights import CachedWeight, WeightCache
 from despina.ops.quantization.tensor import flatten_operand, unflatten_operand
@@ -34,15 +35,16 @@ class Gemm(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`into_main_grad` is the layer's `fuse_wgrad_accumulation`."""
+    """`into_main_grad` is the layer's `fuse_wgrad_accumulation`, and `saves_input` its `save_original_input`."""
 
     step: Step
     cache: WeightCache
     into_main_grad: bool
+    saves_input: bool = False
 
 
 def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return dense(parts[0]) if len(parts) == 1 else torch.cat(list(parts))
 
 
 def chain(call: Call, x: torch.Tensor, gemms: Sequence[Gemm], activation: ops.Activation | None = None) -> torch.Tensor:
@@ -85,6 +87,8 @@ class _Stage:
         self.needs_bgrad = differentiates and gemm.bias is not None and gemm.bias.requires_grad
         self.recipe = call.step.region.recipe
         self.override = None if self.recipe is None else self.recipe.backward_override
+        self.saves_input = call.saves_input and self.needs_wgrad and not self.override
+        self.input_quantizer = call.step.for_input(2 * gemm.number, dtype)
         self.weight_quantizer = call.step.for_weight(2 * gemm.number + 1, dtype)
         self.cached: CachedWeight | None = None
         self.input_descriptor = self.weight_descriptor = ""
@@ -99,10 +103,10 @@ class _Stage:
         """Returns the result, and what `backward` needs."""
         step, (number, weights, bias) = self.call.step, self.gemm
         step.observe(2 * number, source)
-        if self.override == "high_precision":
+        if self.override == "high_precision" or self.saves_input:
             source = Source(source.values())
-        quantizer = step.for_input(2 * number, self.dtype)
-        x, x_columnwise, _ = quantizer(source, rowwise=True, columnwise=self.needs_wgrad and not self.override)
+        is_cast_now = self.needs_wgrad and not self.override and not self.saves_input
+        x, x_columnwise, _ = self.input_quantizer(source, rowwise=True, columnwise=is_cast_now)
         if self.needs_wgrad and self.override:
             x_columnwise = source.matrix.mT if self.override == "high_precision" else x.mT
         if step.cached_weights is not None and self.recipe is not None:
@@ -111,6 +115,9 @@ class _Stage:
         out = self._matmul("fprop", x, weight, self.dtype, None if bias is None else bias.to(self.dtype))
 
         input_parts, self.input_descriptor = flatten_operand(x_columnwise)
+        if self.saves_input:
+            # With one scale for the tensor, both copies hold the same codes.
+            input_parts = [source.matrix, None, x.scale if getattr(x, "format", None) == "fp8" else None, None]
         dgrad_reads_it = self.needs_dgrad and self.override == "dequantized"
         weight_parts, self.weight_descriptor = flatten_operand(weight if dgrad_reads_it else None)
         return out, [*input_parts, *weight_parts, getattr(weight, "scale", None), *weights]
@@ -131,6 +138,8 @@ class _Stage:
             x = unflatten_operand(input_parts, self.input_descriptor)
             if self.override == "dequantized":
                 x = x.dequantize(self.dtype)
+            elif self.saves_input:
+                x = self.input_quantizer.columnwise_of(input_parts[0], input_parts[2])
             dtype = torch.float32 if self.call.into_main_grad else weights[0].dtype
             wgrads = self._matmul("wgrad", gradient.columnwise, x, dtype).split([len(weight) for weight in weights])
             if self.call.into_main_grad:
@@ -138,6 +147,8 @@ class _Stage:
         return dgrad, [gradient.column_sums, *wgrads]
 
     def _rowwise_weight(self) -> Operand:
+        if (stored := stored_operand(self.gemm.weights, self.recipe)) is not None:
+            return stored
         return self.weight_quantizer(Source(joined(self.gemm.weights)), rowwise=True, columnwise=False).rowwise
 
     def _columnwise_weight(self, weights: Sequence[torch.Tensor], scale: torch.Tensor | None) -> Operand:

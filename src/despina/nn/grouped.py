@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from despina.nn.gemms import Gemm
 from despina.nn.layer import Device, Initializer, Layer, default_init, run_gemms
 from despina.nn.linear import results
 from despina.nn.mlp import activation_named
+from despina.nn.quantized_weight import dense
+from despina.nn.scales import PICKLED_NONE
 from despina.ops import OperandError
 from despina.ops.checks import INDICES, check_choice, check_shape, check_tensor
 
@@ -28,6 +31,10 @@ class GroupedLinear(Layer):
 
     With `return_bias`, the second result holds each group's bias.
     """
+
+    # Megatron's checkpoints read these to decide whether `_extra_state` is a pickle that they should cut up by expert.
+    fp8_meta = MappingProxyType({"fp8_checkpoint": False})
+    fp8 = fp8_calibration = False
 
     def __init__(
         self,
@@ -47,12 +54,13 @@ class GroupedLinear(Layer):
         parallel_mode: str | None = None,
         device: Device = None,
         *,
+        save_original_input: bool = False,
         single_grouped_weight: bool = False,
         single_grouped_bias: bool = False,
         name: str | None = None,
         **others: Any,
     ) -> None:
-        refuse_others("GroupedLinear", others, f"{OVERLAPS} save_original_input use_grouped_tensor")
+        refuse_others("GroupedLinear", others, f"{OVERLAPS} use_grouped_tensor")
         check_count("num_gemms", num_gemms)
         check_choice("parallel_mode", parallel_mode, (None, "column", "row"))
         ranks = tp_group, tp_size, sequence_parallel, get_rng_state_tracker, rng_tracker_name
@@ -62,6 +70,7 @@ class GroupedLinear(Layer):
             tp_size=self.tp_size > 1,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation and single_grouped_weight,
         )
+        self.save_original_input = save_original_input
         self.num_gemms, self.use_bias, self.return_bias = num_gemms, bias, return_bias
         check_count("in_features", in_features, 0)
         check_count("out_features", out_features, 0)
@@ -70,23 +79,31 @@ class GroupedLinear(Layer):
         init = init_method or default_init
         if single_grouped_weight:
             each = init if isinstance(init, _ForEach) else _ForEach(init)
-            self._declare("weight", (num_gemms, out_features, in_features), each)
+            self._declare_weight("weight", (num_gemms, out_features, in_features), each)
         if self.single_grouped_bias:
             self._declare("bias", (num_gemms, out_features), torch.nn.init.zeros_)
         for group in range(num_gemms):
             if not single_grouped_weight:
-                self._declare(f"weight{group}", (out_features, in_features), init)
+                self._declare_weight(f"weight{group}", (out_features, in_features), init)
             if not self.single_grouped_bias:
                 self._declare_bias(f"bias{group}", out_features, bias)
 
+    def init_fp8_metadata(self, num_gemms: int = 1) -> None:
+        """Megatron calls this before it loads. Scales need no room here until they are loaded or used."""
+
+    def get_extra_state(self) -> torch.Tensor:
+        """Megatron unpickles a grouped layer's state as it loads, and leaves it whole if that gives None."""
+        state = super().get_extra_state()
+        return torch.cat([state.new_tensor(list(PICKLED_NONE)), state]) if len(state) else state
+
     def _each(self, kind: str) -> Sequence[torch.Tensor]:
         if getattr(self, f"single_grouped_{kind}"):
-            return getattr(self, kind).unbind()
+            return dense(getattr(self, kind)).unbind()
         return [getattr(self, f"{kind}{group}") for group in range(self.num_gemms)]
 
     def _stacked(self, kind: str, dtype: torch.dtype) -> torch.Tensor:
         is_single = getattr(self, f"single_grouped_{kind}")
-        return (getattr(self, kind) if is_single else torch.stack(list(self._each(kind)))).to(dtype)
+        return (dense(getattr(self, kind)) if is_single else torch.stack(list(self._each(kind)))).to(dtype)
 
     def forward(
         self,

@@ -16,6 +16,7 @@ from despina.nn import gemms, parallel
 from despina.nn.arguments import check_count
 from despina.nn.context import ambient, is_training_pass
 from despina.nn.gemms import Call, Gemm
+from despina.nn.quantized_weight import QuantizedWeight, dense, initializing
 from despina.nn.scales import ScaleState
 from despina.nn.step import Step, Steps, new_step
 from despina.nn.weights import WeightCache
@@ -38,6 +39,7 @@ def default_device() -> torch.device:
 
 def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:
     """That of `torch.autocast` where it is on, and else the input's own."""
+    x = dense(x)
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
@@ -73,6 +75,9 @@ class TensorParallelModule(torch.nn.Module):
 class Layer(TensorParallelModule):
     """A module with parameters of its own, and an `_extra_state`."""
 
+    # The backward pass quantises the input again, so that no copy waits beside an input that is kept anyway.
+    save_original_input = False
+
     def __init__(
         self,
         scales: tuple[int, int],
@@ -96,6 +101,8 @@ class Layer(TensorParallelModule):
         self._steps, self._weight_cache = Steps(), WeightCache()
         self._first_device = default_device() if device is None else torch.device(device)
         self._declared: dict[str, tuple[Initializer, Shard | None]] = {}
+        self._weight_format = initializing.weight_format
+        self._matmul_weights: set[str] = set()
 
     def _declare(self, name: str, shape: Sequence[int], init: Initializer, shard: Shard | None = None) -> None:
         empty = torch.empty(tuple(shape), dtype=self.params_dtype, device=self._first_device)
@@ -103,11 +110,20 @@ class Layer(TensorParallelModule):
         self._declared[name] = init, shard
         self._initialize(name)
 
+    def _declare_weight(self, name: str, shape: Sequence[int], init: Initializer, shard: Shard | None = None) -> None:
+        """One that recipes quantise."""
+        self._matmul_weights.add(name)
+        self._declare(name, shape, init, shard)
+
     def _declare_bias(self, name: str, length: int, exists: bool, shard: Shard | None = None) -> None:
         if exists:
             self._declare(name, (length,), torch.nn.init.zeros_, shard)
         else:
             setattr(self, name, torch.empty(0, dtype=self.params_dtype, device=self._first_device))
+
+    @property
+    def primary_weights_in_fp8(self) -> bool:
+        return any(isinstance(getattr(self, name), QuantizedWeight) for name in self._matmul_weights)
 
     @property
     def replicated_parameters(self) -> list[str]:
@@ -122,16 +138,24 @@ class Layer(TensorParallelModule):
         for name in self._declared:
             self._initialize(name)
 
-    @torch.no_grad()
     def _initialize(self, name: str) -> None:
-        """With no tracker, a shard is cut from a whole weight, so ranks with one seed build one process's model."""
         parameter, (init, shard) = getattr(self, name), self._declared[name]
-        # Megatron reads these.
+        is_weight = name in self._matmul_weights
+        if not parameter.is_meta:
+            self._fill(parameter, init, shard)
+            # FSDP2's shards are of another type, and stay in high precision.
+            if is_weight and self._weight_format is not None and type(parameter) is torch.nn.Parameter:
+                parameter = self._weight_format.parameter(parameter)
+                setattr(self, name, parameter)
+        # Megatron reads these. It cuts up experts itself, and counts an unmarked weight's gradient on one rank only.
         parameter.sequence_parallel = name in self.replicated_parameters
-        parameter.tensor_model_parallel, parameter.partition_stride = shard is not None, 1
-        parameter.partition_dim = -1 if shard is None else shard.axis
-        if parameter.is_meta:
-            return
+        parameter.tensor_model_parallel = shard is not None or (is_weight and self.tp_size == 1)
+        parameter.partition_dim = shard.axis if shard is not None else 0 if parameter.tensor_model_parallel else -1
+        parameter.partition_stride = 1
+
+    @torch.no_grad()
+    def _fill(self, parameter: torch.Tensor, init: Initializer, shard: Shard | None) -> None:
+        """With no tracker, a shard is cut from a whole weight, so ranks with one seed build one process's model."""
         if shard is None or self.tp_group is None or self.get_rng_state_tracker is not None:
             with self._own_random_stream():
                 init(parameter)
@@ -169,9 +193,14 @@ class Layer(TensorParallelModule):
         self._weight_cache.clear()
         return super().train(mode)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def keeping_codes(tensor: torch.Tensor) -> torch.Tensor:
+            if isinstance(tensor, QuantizedWeight):
+                return tensor.converted(convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device)))
+            return convert(tensor)
+
         self._weight_cache.clear()
-        return super()._apply(*args, **kwargs)
+        return super()._apply(keeping_codes, recurse)
 
     def _input(self, inp: torch.Tensor, width: int, parameter: torch.Tensor) -> torch.Tensor:
         check_tensor("inp", inp)
@@ -209,7 +238,7 @@ class Layer(TensorParallelModule):
             self._prepare_main_grads(restarts=bool(is_first_microbatch) and not step.is_replay)
         if step.is_plain and not into_main_grad:
             return None
-        return Call(step, self._weight_cache, into_main_grad)
+        return Call(step, self._weight_cache, into_main_grad, self.save_original_input)
 
     def _prepare_main_grads(self, restarts: bool) -> None:
         for name, parameter in self.named_parameters(recurse=False):

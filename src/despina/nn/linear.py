@@ -56,7 +56,7 @@ class _Projection(Layer):
         shards = [Shard(0, (height,)) if parallel_mode == "column" else None for height in heights.values()]
         for name, height, shard in zip(self.weight_names, heights.values(), shards):
             shard = Shard(1, (self.in_features,)) if parallel_mode == "row" else shard
-            self._declare(name, (height, self.in_features), init_method or default_init, shard)
+            self._declare_weight(name, (height, self.in_features), init_method or default_init, shard)
         for name, height, shard in zip(self.bias_names, heights.values(), shards):
             self._declare_bias(name, height, bias, shard)
 
@@ -119,12 +119,14 @@ class Linear(_Projection):
         parameters_split: Split = None,
         device: Device = None,
         *,
+        save_original_input: bool = False,
         name: str | None = None,
         **others: Any,
     ) -> None:
-        refuse_others("Linear", others, f"{OVERLAPS} save_original_input")
+        refuse_others("Linear", others, OVERLAPS)
         ranks = tp_group, tp_size, sequence_parallel, get_rng_state_tracker, rng_tracker_name
         super().__init__((2, 1), params_dtype, device, name, *ranks, fuse_wgrad_accumulation)
+        self.save_original_input = save_original_input
         self._declare_projection(
             in_features, out_features, init_method, bias, return_bias, parallel_mode, parameters_split
         )

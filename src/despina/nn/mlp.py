@@ -82,9 +82,9 @@ class LayerNormMLP(Layer):
         halves = (width, width) if self._activation.is_gated else (width,)
         rows, columns = (Shard(0, halves), Shard(1, (width,))) if set_parallel_mode else (None, None)
         declare_norm(self, "layer_norm_", (hidden_size,), normalization, zero_centered_gamma)
-        self._declare("fc1_weight", (sum(halves), hidden_size), init_method or default_init, rows)
+        self._declare_weight("fc1_weight", (sum(halves), hidden_size), init_method or default_init, rows)
         self._declare_bias("fc1_bias", sum(halves), bias, rows)
-        self._declare("fc2_weight", (hidden_size, width), output_layer_init_method or default_init, columns)
+        self._declare_weight("fc2_weight", (hidden_size, width), output_layer_init_method or default_init, columns)
         self._declare_bias("fc2_bias", hidden_size, bias)
 
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:

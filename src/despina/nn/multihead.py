@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from despina.nn import masks
-from despina.nn.arguments import OVERLAPS, check_count, refuse_others
+from despina.nn.arguments import OVERLAPS, check_count, refuse, refuse_others
 from despina.nn.attention import DotProductAttention
+from despina.nn.inference import InferenceParams
 from despina.nn.layer import Device, Initializer, TensorParallelModule
 from despina.nn.linear import LayerNormLinear, Linear, results
 from despina.nn.norms import NORMALIZATIONS, L2Normalization, LayerNorm, RMSNorm
-from despina.nn.rotary import apply_rotary_pos_emb
+from despina.nn.rotary import apply_rotary_pos_emb, rotated
 from despina.ops import OperandError
 from despina.ops.checks import check_choice
 
@@ -143,9 +144,9 @@ class MultiheadAttention(TensorParallelModule):
             return None
         if kind == "L2Normalization":
             return L2Normalization(eps)
-        # Each rank applies it to other heads, so its gradient is a sum over the ranks, as under sequence parallelism.
-        norm = RMSNorm if kind == "RMSNorm" else LayerNorm
-        return norm(self.head_size, eps, sequence_parallel=self.tp_size > 1, params_dtype=dtype, device=device)
+        norm = (RMSNorm if kind == "RMSNorm" else LayerNorm)(self.head_size, eps, params_dtype=dtype, device=device)
+        norm.tp_group, norm.tp_size = self.tp_group, self.tp_size
+        return norm
 
     def forward(
         self,
@@ -162,6 +163,7 @@ class MultiheadAttention(TensorParallelModule):
         cu_seqlens_kv: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
         cu_seqlens_kv_padded: torch.Tensor | None = None,
+        inference_params: InferenceParams | None = None,
         **of_attention: Any,
     ) -> Any:
         """The other keywords are `DotProductAttention`'s."""
@@ -174,14 +176,16 @@ class MultiheadAttention(TensorParallelModule):
             core = self.core_attention
             q, k, v = self._heads(projected, core.own_heads // core.own_groups, 1, 1)
         else:
+            refuse("cross attention", inference_params=inference_params)
             q = torch.unflatten(projected, -1, (-1, self.head_size))
             k, v = self._heads(self.key_value(encoder_output, is_first_microbatch), 1, 1)
         angles = rotary_pos_emb if isinstance(rotary_pos_emb, tuple) else (rotary_pos_emb, rotary_pos_emb)
         query_starts = cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded
         key_starts = cu_seqlens_kv if cu_seqlens_kv_padded is None else cu_seqlens_kv_padded
+        positions = None if inference_params is None else inference_params.positions(q, self.qkv_format)
         out = self.core_attention(
-            self._with_norm_and_rope(q, self.q_norm, angles[0], query_starts),
-            self._with_norm_and_rope(k, self.k_norm, angles[1], key_starts),
+            self._with_norm_and_rope(q, self.q_norm, angles[0], query_starts, positions),
+            self._with_norm_and_rope(k, self.k_norm, angles[1], key_starts, positions),
             v,
             attention_mask,
             self.qkv_format,
@@ -192,6 +196,7 @@ class MultiheadAttention(TensorParallelModule):
             attn_mask_type=attn_mask_type or self.attn_mask_type,
             window_size=window_size or self.window_size,
             bottom_right_diagonal=masks.given_or(bottom_right_diagonal, self.bottom_right_diagonal),
+            inference_params=inference_params,
             **of_attention,
         )
         out = self.proj(out, is_first_microbatch)
@@ -207,10 +212,17 @@ class MultiheadAttention(TensorParallelModule):
         return list(all_heads.split([groups * heads for heads in per_group], -2))
 
     def _with_norm_and_rope(
-        self, x: torch.Tensor, norm: Any, angles: torch.Tensor | None, offsets: torch.Tensor | None
+        self,
+        x: torch.Tensor,
+        norm: Any,
+        angles: torch.Tensor | None,
+        offsets: torch.Tensor | None,
+        positions: torch.Tensor | None,
     ) -> Any:
         if norm is not None and self.qk_norm_before_rope:
             x = norm(x)
-        if angles is not None:
+        if angles is not None and positions is not None:
+            x = rotated(x, angles, self.qkv_format, positions, self.rotary_pos_interleaved)
+        elif angles is not None:
             x = apply_rotary_pos_emb(x, angles, self.qkv_format, None, self.rotary_pos_interleaved, cu_seqlens=offsets)
         return x if norm is None or self.qk_norm_before_rope else norm(x)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from despina import ops
+from despina.nn import parallel
 from despina.nn.arguments import check_count, refuse
 from despina.nn.layer import Device, Layer, in_compute_dtype
 from despina.ops import OperandError
@@ -73,8 +74,12 @@ class _Norm(Layer):
                 f"`inp` has shape {list(inp.shape)}, and this {self._normalization} takes [..., {wanted}]"
             )
         x = in_compute_dtype(inp).reshape(*inp.shape[:-axes], math.prod(self.normalized_shape))
-        bias = None if self.bias is None else self.bias.flatten()
-        return normalized(x, self.weight.flatten(), bias, self.eps, self.zero_centered_gamma).view(inp.shape)
+        weight, bias = self._whole(self.weight), None if self.bias is None else self._whole(self.bias)
+        return normalized(x, weight, bias, self.eps, self.zero_centered_gamma).view(inp.shape)
+
+    def _whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A norm of heads has a group. Each rank applies it to other heads, so its gradient is a sum over the ranks."""
+        return parallel.enter_columns(parameter.flatten(), self._group(), sequence_parallel=False)
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"

@@ -89,14 +89,15 @@ def exchanged(x: torch.Tensor, group: Any, sent: list[int], received: list[int])
 
 
 def reduce_replicated_gradients(module: torch.nn.Module, tp_group: Any) -> None:
-    """Sums over `tp_group` the gradients of what each rank holds whole, and applies to its own tokens or heads only.
+    """Sums over `tp_group` the gradients of what each rank holds whole, and applies to its own tokens only.
 
-    These are the norms and row-parallel biases under sequence parallelism, and the norms of queries and keys. Call it
-    once, before the optimiser's step.
+    These are the norms and row-parallel biases under sequence parallelism. Call it once, before the optimiser's step.
+    The layers cannot do it, since Megatron sums whatever is marked `sequence_parallel`, and would count it twice.
     """
     named = [getattr(layer, name) for layer in module.modules() for name in getattr(layer, "replicated_parameters", ())]
-    marked = [parameter for parameter in dict.fromkeys(named) if parameter.grad is not None]
-    if marked and size_of(tp_group) > 1:
-        total = _all_reduce(torch.cat([parameter.grad.flatten().float() for parameter in marked]), tp_group)
-        for parameter, part in zip(marked, total.split([parameter.numel() for parameter in marked])):
-            parameter.grad.copy_(part.view_as(parameter))
+    places = [getattr(parameter, name, None) for parameter in dict.fromkeys(named) for name in ("grad", "main_grad")]
+    gradients = list(dict.fromkeys(gradient for gradient in places if gradient is not None))
+    if gradients and size_of(tp_group) > 1:
+        total = _all_reduce(torch.cat([gradient.flatten().float() for gradient in gradients]), tp_group)
+        for gradient, part in zip(gradients, total.split([gradient.numel() for gradient in gradients])):
+            gradient.copy_(part.view_as(gradient))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import KW_ONLY, InitVar, dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -111,6 +111,16 @@ class DelayedScaling(Recipe):
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
+    # TransformerEngine once had the first two. Frameworks still pass them, and Megatron adds its layers' keywords.
+    _: KW_ONLY
+    interval: InitVar[int] = 1
+    override_linear_precision: InitVar[tuple[bool, bool, bool]] = (False, False, False)
+    params_dtype: InitVar[Any] = None
+    device: InitVar[Any] = None
+
+    def __post_init__(self, interval: int, overrides: tuple[bool, ...], *of_layers: Any) -> None:  # type: ignore[override]
+        refuse("DelayedScaling", interval=interval != 1, override_linear_precision=any(overrides))
+        self.check()
 
     def check(self) -> None:
         super().check()

@@ -90,6 +90,12 @@ def apply_rotary_pos_emb(
         positions = positions.masked_fill(tokens >= cu_seqlens[-1], 0)
     elif start_positions is not None:
         positions = start_positions[:, None] + torch.arange(t.shape[tensor_format.index("s")], device=t.device)
+    return rotated(t, freqs, tensor_format, positions, interleaved)
+
+
+def rotated(
+    t: torch.Tensor, freqs: torch.Tensor, tensor_format: str, positions: torch.Tensor | None, interleaved: bool
+) -> torch.Tensor:
     angles = freqs.float()
     options = {"interleaved": interleaved, "rotary_dim": freqs.shape[-1], "layout": tensor_format}
     return ops.rope(t, None, angles.cos(), angles.sin(), positions=positions, **options)

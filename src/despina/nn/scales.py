@@ -10,6 +10,8 @@ import torch
 from despina.ops import OperandError
 
 _MAGIC = b"despina-scales\n"
+# A pickle ends at its full stop, and what follows is not read. It may stand before the magic.
+PICKLED_NONE = b"N."
 _VERSION = 1
 _DTYPES = {"history": torch.float32, "scales": torch.float32, "calibrated": torch.float32, "seed": torch.int64}
 
@@ -105,7 +107,7 @@ class ScaleState:
     def load(self, stored: Any) -> bool:
         """False, and an empty state, if `stored` is another library's. Nothing changes if it is damaged."""
         is_bytes = isinstance(stored, torch.Tensor) and stored.dtype == torch.uint8
-        data = stored.cpu().numpy().tobytes() if is_bytes else b""
+        data = stored.cpu().numpy().tobytes().removeprefix(PICKLED_NONE) if is_bytes else b""
         is_ours = bool(data) and _MAGIC.startswith(data[: len(_MAGIC)])
         arrays = self._parsed(data[len(_MAGIC) :]) if is_ours else {}
         arrays = _written_over(self._arrays(), arrays)

@@ -193,7 +193,7 @@ class TransformerLayer(TensorParallelModule):
                 window_size=enc_dec_window_size or self.enc_dec_window_size,
                 bottom_right_diagonal=masks.given_or(enc_dec_bottom_right_diagonal, self.enc_dec_bottom_right_diagonal),
                 is_first_microbatch=is_first_microbatch,
-                **of_attention,
+                **(of_attention | {"inference_params": None}),
             )
             x = self._added(attended, x, 0.0)
         x = self._added(self.layernorm_mlp(x, is_first_microbatch), x, self.drop_path_rate)
