@@ -19,7 +19,7 @@ from despina.language.source import MISSING, KernelFunction, SourceFunction
 from despina.runtime.arguments import specialization
 from despina.runtime.arguments.arrays import MockTensor
 from despina.runtime.arguments.binding import Binding, argument_key, constant_key, specialize
-from despina.runtime.arguments.parameters import checked_grid
+from despina.runtime.arguments.parameters import Grid, checked_grid
 from despina.runtime.arguments.placement import default_device, place_of, place_on
 from despina.runtime.arguments.signature import ASTSource, GPUTarget
 from despina.runtime.backend_api import CUDABackend, CUDAOptions
@@ -48,6 +48,8 @@ class Prepared(NamedTuple):
 
 # While this is set, `warmup` hands its launches here, and does not assemble them.
 warmup_listener: ContextVar[Callable[[Prepared], None] | None] = ContextVar("warmup_listener", default=None)
+# By a thread's identifier, what is told of each launch that the thread makes. Those take the general path.
+launch_listeners: dict[int, Callable[[Prepared, Grid], None]] = {}
 
 
 class KernelInterface(Generic[T]):
@@ -149,10 +151,12 @@ class JITFunction(KernelFunction, KernelInterface[T]):
     def add_pre_run_hook(self, hook: Callable[..., object]) -> None:
         """`hook` receives the arguments of every launch."""
         self.pre_run_hooks.append(hook)
+        settings.refresh()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         # A launch skips `run` unless someone has replaced or hooked it.
-        if type(self).run is _OWN_RUN and not self.pre_run_hooks and "run" not in self.__dict__ and grid is not None:
+        is_own = type(self).run is _OWN_RUN and "run" not in self.__dict__
+        if is_own and not self.pre_run_hooks and not launch_listeners and grid is not None:
             return MethodType(self._dispatcher.entry, grid)
         return super().__getitem__(grid)
 
@@ -161,6 +165,8 @@ class JITFunction(KernelFunction, KernelInterface[T]):
             hook(*args, **kwargs)
         if warmup:
             return self._warm_up(*self._bind(*args, **kwargs))
+        if threading.get_ident() in launch_listeners:
+            return self._launch(grid, *self._bind(*args, **kwargs), None)
         return self._dispatcher.entry(grid, *args, **kwargs)
 
     @without_compiler_frames
@@ -226,6 +232,8 @@ class JITFunction(KernelFunction, KernelInterface[T]):
         program.launch(sizes, binding, None)
         if metadata and hooks.launch_exit_hook:
             hooks.launch_exit_hook(metadata)
+        if listener := launch_listeners.get(threading.get_ident()):
+            listener(prepared, sizes)
         # No key tells pinned host memory from the rest, and a selector does not order streams.
         if launch and not metadata and all(a.device == device and not a.stream for _, a in binding.arrays.values()):
             self._dispatcher.remember(values, key if _is_hashable(key) else None, launch, compiled)

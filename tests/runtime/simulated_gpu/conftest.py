@@ -8,6 +8,7 @@ import types
 
 import pytest
 
+import despina
 from despina.runtime.gpu import assembler, cuda
 
 
@@ -70,3 +71,23 @@ def on_gpu(driver, framework):
         return torch.from_numpy(array).as_subclass(GpuTensor)
 
     return make
+
+
+@pytest.fixture
+def cpu_as_gpu(driver, framework, monkeypatch):
+    """Every CPU tensor counts as one on the first GPU, so the operators and the layers take the way to the driver."""
+    import torch
+
+    from despina import sim
+    from despina.ops import device
+    from despina.ops.replay import recorder
+    from despina.runtime.arguments import arrays
+
+    driver.host_regions = [sim.Region("the host's memory", 1 << 12, 1 << 47)]
+    monkeypatch.setattr(arrays, "_device_of", lambda value, address: 0 if address else None)
+    monkeypatch.setattr(device, "CPU", 0)
+    monkeypatch.setattr(recorder, "gpu_of", lambda tensor: 0)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: driver.capturing)
+    torch.manual_seed(0)
+    with despina.configure(ptxas="none"):
+        yield

@@ -76,6 +76,7 @@ class SimulatedDriver:
         self.calls, self.launches, self.faults = [], [], []
         self.executes, self.capturing, self.trapped = True, False, False
         self.free_bytes, self.jit_log, self.clock, self.events = 1 << 20, "", 0.0, {}
+        self.host_regions = []
         self.duration = lambda launch: 1.0
         self.local_bytes = lambda name: 8
 
@@ -326,6 +327,7 @@ class SimulatedDriver:
         for each, value in zip(declared, values):
             buffer += bytes(-len(buffer) % each.alignment) + value
         regions = [sim.Region("memory", start, array.nbytes) for start, (array, _) in list(self.memory.items())]
+        regions += self.host_regions
         try:
             with self.lock:
                 sim.launch(program, grid, block[0], config.shared, buffer, regions)

@@ -10,6 +10,7 @@ from despina.ops.checks import FLOATS, INDICES, OperandError, check_choice, chec
 from despina.ops.flash_attention import checks, custom_ops
 from despina.ops.flash_attention.problem import FP8, Problem
 from despina.ops.quantization.tensor import QuantizedTensor
+from despina.ops.replay import replayed
 
 # What `paged_attention` calls the fields of a `Problem`.
 _PAGED_NAMES = {
@@ -21,6 +22,7 @@ _PAGED_NAMES = {
 }
 
 
+@replayed
 def attention(
     q: torch.Tensor | QuantizedTensor,
     k: torch.Tensor | QuantizedTensor,
@@ -82,6 +84,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+@replayed
 def attention_backward(
     out_gradient: torch.Tensor,
     q: torch.Tensor,
@@ -117,6 +120,7 @@ def attention_backward(
     return tuple(None if x is None else gradient.view(x.shape) for x, gradient in zip(learned, found))
 
 
+@replayed
 def paged_attention(
     q: torch.Tensor,
     k_cache: torch.Tensor,
@@ -182,6 +186,7 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
+@replayed
 def append_to_cache(
     k: torch.Tensor,
     v: torch.Tensor,

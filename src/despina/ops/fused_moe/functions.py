@@ -16,9 +16,11 @@ from despina.ops.gemm.request import Matrix
 from despina.ops.quantization import quantize
 from despina.ops.quantization.formats import SCALED, as_scheme
 from despina.ops.quantization.tensor import flatten_operand
+from despina.ops.replay import replayed
 from despina.ops.rowwise.activation import Activation, as_activation
 
 
+@replayed
 def moe(
     x: Tensor,
     router_logits: Tensor,
@@ -38,6 +40,7 @@ def moe(
     return experts(x, *route(router_logits, top_k, renormalize), gate_up, down, **options)
 
 
+@replayed
 def route(logits: Tensor, top_k: int, renormalize: bool = True) -> tuple[Tensor, Tensor]:
     """The `top_k` experts with the largest logits, best first, as int32, and their FP32 weights.
 
@@ -51,6 +54,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool = True) -> tuple[Tensor,
     return custom_ops.route(logits, top_k, renormalize)
 
 
+@replayed
 def experts(
     x: Tensor,
     indices: Tensor,

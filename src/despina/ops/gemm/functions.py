@@ -18,10 +18,12 @@ from despina.ops.gemm.plans import Plan, checked_constraints
 from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization import QuantizedTensor, quantize
 from despina.ops.quantization.formats import Scheme, scheme_of
+from despina.ops.replay import replayed
 from despina.ops.rowwise.activation import Activation, as_activation
 from despina.runtime.ahead import resolve_target
 
 
+@replayed
 def matmul(
     a: Matrix,
     b: Matrix,
@@ -83,6 +85,7 @@ def matmul(
     return _product(("a", "b"), a, b, out_format, out_scale, bias=bias, **options)
 
 
+@replayed
 def linear(
     x: Matrix,
     weight: Matrix,

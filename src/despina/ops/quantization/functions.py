@@ -11,12 +11,14 @@ from despina.ops.checks import INDICES, OperandError, check_choice, check_tensor
 from despina.ops.quantization import custom_ops, layouts
 from despina.ops.quantization.formats import MIN_NORMAL, Scheme, scheme_of
 from despina.ops.quantization.tensor import QuantizedTensor, checked_scale
+from despina.ops.replay import replayed
 
 Scale: TypeAlias = torch.Tensor | float
 _MAX_FLOAT32 = torch.finfo(torch.float32).max
 _COARSE_TO_FINE = ("tensor", "matrix", "row")
 
 
+@replayed
 def quantize(
     tensor: torch.Tensor,
     format: str,
@@ -48,6 +50,7 @@ def quantize(
     return QuantizedTensor.from_parts(parts, scheme, tensor.shape, tensor.dtype).in_layout(layout)
 
 
+@replayed
 def quantize_both(
     tensor: torch.Tensor,
     format: str,
@@ -92,6 +95,7 @@ def quantize_both(
     return (rowwise, columnwise, results[8]) if column_sums else (rowwise, columnwise)
 
 
+@replayed
 def amax(tensor: torch.Tensor, *, hadamard: bool = False) -> torch.Tensor:
     """The largest finite magnitude as an FP32 scalar, or 0 if there is none. `hadamard` is as in `quantize`."""
     _check_input(tensor, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from despina.ops.checks import FLOATS, INDICES, OperandError, check_choice, check_shape, check_tensor, common_device
+from despina.ops.replay import replayed
 from despina.ops.rowwise import custom_ops
 from despina.ops.rowwise.activation import Activation, activated_shape, as_activation, seam_of
 from despina.ops.rowwise.output import needs_gradient
@@ -29,6 +30,7 @@ class Normalized(NamedTuple):
     rstd: Tensor
 
 
+@replayed
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -45,6 +47,7 @@ def rms_norm(
     return out if residual is None else (out, total)
 
 
+@replayed
 def layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -59,6 +62,7 @@ def layer_norm(
     return out if residual is None else (out, total)
 
 
+@replayed
 def norm_forward(
     x: Tensor,
     weight: Tensor | None = None,
@@ -93,6 +97,7 @@ def norm_forward(
     return Normalized(out, x if residual is None else total, mean if subtract_mean else None, rstd)
 
 
+@replayed
 def norm_backward(
     gradient: Tensor,
     total: Tensor,
@@ -125,6 +130,7 @@ def norm_backward(
     return grad_x, grad_weight if weight_dtype else None, grad_bias if bias_dtype else None
 
 
+@replayed
 def activate(
     x: Tensor,
     activation: Activation | str,
@@ -143,6 +149,7 @@ def activate(
     return custom_ops.activate((x, bias, activation.text), blank, out_format, quantization)[0]
 
 
+@replayed
 def activate_backward(
     gradient: Tensor,
     x: Tensor,
@@ -181,6 +188,7 @@ def _checked_activation(x: Tensor, activation: Activation | str, bias: Tensor | 
     return activation
 
 
+@replayed
 def rope(
     q: Tensor,
     k: Tensor | None,
@@ -247,6 +255,7 @@ def _rotated_width(given: int | None, table_width: int, head_size: int) -> int:
     return width
 
 
+@replayed
 def sample(
     logits: Tensor,
     *,

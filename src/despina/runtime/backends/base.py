@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from despina.runtime.arguments.binding import Binding
     from despina.runtime.arguments.parameters import Grid
     from despina.runtime.compiled import CompiledKernel
-    from despina.runtime.gpu.launcher import Launch
+    from despina.runtime.gpu.launcher import Launch, Launcher
     from despina.runtime.variant import Variant
 
 
@@ -19,9 +19,11 @@ class Program(abc.ABC):
     """A kernel that is loaded. It belongs to one process.
 
     `direct_launch`, where there is one, takes bare numbers and checks nothing. Repeated launches go straight to it.
+    It is the function of `launcher`.
     """
 
     direct_launch: Launch | None = None
+    launcher: Launcher | None = None
 
     @abc.abstractmethod
     def launch(self, grid: Grid, binding: Binding, stream: int | None) -> None:

@@ -65,7 +65,7 @@ class GpuBackend(PtxBackend):
             fallback=without_compiler_frames(lambda overlaps: kernel.fallback(overlaps).launcher(gpu.index)),
             widened=without_compiler_frames(widened),
         )
-        return _Loaded(gpu, launcher.launch)
+        return _Loaded(gpu, launcher)
 
     def _load_best(self, kernel: CompiledKernel) -> tuple[LoweredKernel, assembler.LoadedFunction]:
         """Without a ptxas, only loading a kernel tells whether it spills."""
@@ -86,8 +86,8 @@ class GpuBackend(PtxBackend):
 class _Loaded(Program):
     direct_launch: Launch
 
-    def __init__(self, gpu: cuda.Device, launch: Launch) -> None:
-        self._gpu, self.direct_launch = gpu, launch
+    def __init__(self, gpu: cuda.Device, launcher: Launcher) -> None:
+        self._gpu, self.launcher, self.direct_launch = gpu, launcher, launcher.launch
 
     def launch(self, grid: Grid, binding: Binding, stream: int | None) -> None:
         """An array may name the stream that its producer works on, and the launch is then ordered with that."""

@@ -1,0 +1,203 @@
+"""A repeated call of an operator is replayed, and nothing that differs between calls goes unnoticed."""
+
+import threading
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import despina
+import despina.language as tl
+from despina import ops
+from despina.ops.replay import called_each_time, refusals, replayed
+from despina.runtime.hooks import hooks
+
+pytestmark = pytest.mark.usefixtures("cpu_as_gpu")
+# The first call is only noted, and the second is recorded.
+CALLS = 4
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_refusals():
+    refusals.clear()
+
+
+def new(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+@despina.jit
+def shift_kernel(x, stride, out, amount, COUNT: tl.constexpr):
+    at = tl.arange(0, COUNT)
+    tl.store(out + at, tl.load(x + at * stride) + amount)
+
+
+class Shift:
+    """An operator that counts the times that its Python runs."""
+
+    def __init__(self):
+        self.runs, self.call = 0, replayed(self.shift)
+
+    def shift(self, x, amount, out=None):
+        self.runs += 1
+        out = torch.empty(x.shape, dtype=x.dtype) if out is None else out
+        shift_kernel[(1,)](x, x.stride(0), out, amount, len(x))
+        return out
+
+
+def test_a_repeated_call_runs_none_of_the_functions_python(driver, framework):
+    shift = Shift()
+    for stream in range(CALLS):
+        x, framework.stream = torch.randn(64), stream
+        assert torch.equal(shift.call(x, 1.0), x + 1)
+        assert driver.launches[-1].stream == stream
+    assert shift.runs == 2
+
+
+def test_whatever_a_kernel_is_specialised_on_is_in_the_signature():
+    shift, room = Shift(), torch.randn(1100)
+    inputs = [room[:512], room[1:513], room[:1024:2], room[:64], room[:512].half(), room[4:516]]
+    for x in inputs * 3:
+        assert torch.equal(shift.call(x, 2.0), x + 2)
+    whole = torch.arange(64, dtype=torch.int32)
+    for amount in [1, 2, True, 16] * 3:
+        assert torch.equal(shift.call(whole, amount), whole + amount)
+    negative_zeros = torch.full((64,), -0.0)
+    for amount in [0.0, -0.0] * 3:
+        assert torch.equal(shift.call(negative_zeros, amount).signbit(), (negative_zeros + amount).signbit())
+
+
+def test_inputs_that_overlap_get_the_variant_for_that(driver):
+    @despina.jit
+    def write_then_read(first, second, out):
+        at = tl.arange(0, 256)
+        tl.store(first + at, at.to(tl.float32))
+        tl.store(out + at, tl.load(second + 255 - at))
+
+    @replayed
+    def call(first, second):
+        out = torch.empty(256)
+        write_then_read[(1,)](first, second, out)
+        return out
+
+    for _ in range(CALLS):
+        assert torch.equal(call(torch.ones(256), torch.zeros(256)), torch.zeros(256))
+    for _ in range(CALLS):
+        shared = torch.zeros(256)
+        assert torch.equal(call(shared, shared.view(256)), torch.arange(256.0).flip(0))
+        assert torch.equal(call(shared.zero_(), shared), torch.arange(256.0).flip(0))
+
+
+def test_one_tensor_given_twice_is_not_taken_for_two():
+    call = replayed(lambda x, y: x - 2 * y)
+    x, y = torch.randn(2, 8)
+    for _ in range(CALLS):
+        call(x, x)
+    assert torch.equal(call(x, y), x - 2 * y)
+
+
+def test_settings_hooks_modes_and_captures_are_obeyed(driver, monkeypatch):
+    shift, x, seen = Shift(), torch.randn(64), []
+
+    def runs_its_python():
+        before = shift.runs
+        assert torch.equal(shift.call(x, 1.0), x + 1)
+        return shift.runs > before
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return operator(*args, **kwargs or {})
+
+    assert [runs_its_python() for _ in range(3)] == [True, True, False]
+    with torch.device("cpu"):
+        assert not runs_its_python()
+    for context in (Watching(), torch.overrides.BaseTorchFunctionMode(), torch.autocast("cpu"), torch.no_grad()):
+        with context:
+            assert runs_its_python()
+    driver.capturing = True
+    assert runs_its_python()
+    driver.capturing = False
+    assert not runs_its_python()
+    with despina.configure(disable=["pdl"]):
+        assert runs_its_python()
+    monkeypatch.setattr(hooks, "launch_enter_hook", seen.append)
+    assert all([runs_its_python() for _ in range(CALLS)]) and len(seen) == CALLS
+
+
+def test_a_script_serves_every_thread():
+    shift, results = Shift(), []
+    inputs = [torch.randn(64) for _ in range(CALLS)]
+    for x in inputs:
+        thread = threading.Thread(target=lambda x=x: results.append(shift.call(x, 1.0)))
+        thread.start()
+        thread.join()
+    assert shift.runs == 2 and torch.equal(torch.stack(results), torch.stack(inputs) + 1)
+
+
+def test_what_a_script_cannot_repeat_is_refused_with_the_reason():
+    hidden = [torch.zeros(4)]
+    functions = {
+        "_local_scalar_dense": lambda x: x + x[0].item(),
+        "nonzero": lambda x: x.nonzero(),
+        "no argument": lambda x: x + hidden[0],
+    }
+    for reason, function in functions.items():
+        call = replayed(function)
+        for _ in range(CALLS):
+            x, hidden[0] = torch.randn(4).relu(), torch.randn(4)
+            assert torch.equal(call(x), function(x))
+        assert reason in refusals[function.__qualname__]
+
+
+def test_state_comes_from_a_function_that_is_called_each_time():
+    workspaces, shift = [], Shift()
+
+    @called_each_time
+    def workspace(count):
+        workspaces.append(torch.zeros(count))
+        return workspaces[-1]
+
+    call = replayed(lambda x: shift.shift(x, 1.0, workspace(128)[64:]).clone())
+    for _ in range(CALLS):
+        x = torch.randn(64)
+        assert torch.equal(call(x), x + 1) and torch.equal(workspaces[-1][64:], x + 1)
+    assert shift.runs == 2 and len(workspaces) == CALLS
+
+
+def attention_reference(q, k, v):
+    heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+    return functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
+
+
+OPERATORS = {
+    "linear": (ops.linear, functional.linear, [(2, 8, 256), (64, 256), (64,)]),
+    "rms_norm": (ops.rms_norm, lambda x, weight: functional.rms_norm(x, (64,), weight, 1e-5), [(4, 64), (64,)]),
+    "attention": (lambda *qkv: ops.attention(*qkv, causal=True), attention_reference, [(1, 32, 1, 32)] * 3),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_operators_and_their_gradients(name):
+    ours, reference, shapes = OPERATORS[name]
+    for _ in range(3):
+        inputs = [new(*shape).requires_grad_() for shape in shapes]
+        wide = [x.detach().float().requires_grad_() for x in inputs]
+        out, expected = ours(*inputs), reference(*wide)
+        gradient = new(*out.shape)
+        found = out, *torch.autograd.grad(out, inputs, gradient)
+        for got, wanted in zip(found, (expected, *torch.autograd.grad(expected, wide, gradient.float()))):
+            torch.testing.assert_close(got.float(), wanted, rtol=0.03, atol=0.02 * wanted.abs().max().item())
+        with torch.inference_mode():
+            assert torch.equal(ours(*inputs), out)
+    assert not refusals
+
+
+def test_quantised_tensors_go_in_and_come_out():
+    for _ in range(3):
+        x, weight = new(8, 128), new(64, 128)
+        quantized = ops.quantize(weight, "fp8")
+        values = quantized.data.float() * quantized.scale
+        torch.testing.assert_close(values, weight.float(), rtol=0.07, atol=0.01)
+        torch.testing.assert_close(ops.linear(x, quantized).float(), x.float() @ values.T, rtol=0.01, atol=0.1)
+    assert not refusals
