@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from despina.compiler.lowered import LoweredKernel
 from despina.core import settings
-from despina.core.errors import TargetError
+from despina.core.errors import OutOfResources, TargetError
 from despina.core.targets import TARGETS, Target, target_named, target_of_card
 from despina.runtime.arguments.arrays import CPU
-from despina.runtime.arguments.binding import specialize
+from despina.runtime.arguments.binding import argument_key, specialize
 from despina.runtime.arguments.placement import default_device, place_on
 from despina.runtime.arguments.signature import ASTSource, GPUTarget
 from despina.runtime.backends.ptx import lower_variant
@@ -23,6 +23,10 @@ from despina.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
+
+_REMEMBERED_VARIANTS = 1024
+# For a variant that does not fit, the fields of its error. The error itself would keep the caller's frames alive.
+_lowered: dict[Hashable, LoweredKernel | tuple[Any, ...]] = {}
 
 
 def resolve_target(target: GPUTarget | Target | str | None) -> Target | None:
@@ -63,13 +67,25 @@ def compile(
 def lower_launch(
     kernel: JITFunction[Any], values: Sequence[Any], target: Target, strict: bool = False, **options: Any
 ) -> LoweredKernel:
-    """What a launch with these values would run on `target`. Only their types and alignments are read."""
+    """What a launch with these values would run on `target`. Only their types and alignments are read.
+
+    A planner asks the same of many shapes, so the answer is remembered, and so is that a variant does not fit.
+    """
     current = settings.current()
     arguments = tuple(map(specialize, kernel.params, values))
-    variant = Variant(
-        kernel, arguments, parse_options(options, current._replace(strict=strict or current.strict)), target
-    )
-    return lower_variant(variant, current)
+    parsed = parse_options(options, current._replace(strict=strict or current.strict))
+    key = kernel.checked_key(), tuple(map(argument_key, arguments)), parsed, target, current, settings.epoch
+    if (lowered := _lowered.get(key)) is None:
+        try:
+            lowered = lower_variant(Variant(kernel, arguments, parsed, target), current)
+        except OutOfResources as error:
+            lowered = error.required, error.limit, error.name, error.detail
+        if len(_lowered) >= _REMEMBERED_VARIANTS:
+            _lowered.clear()
+        _lowered[key] = lowered
+    if not isinstance(lowered, LoweredKernel):
+        raise OutOfResources(*lowered)
+    return lowered
 
 
 class AsyncCompileMode:

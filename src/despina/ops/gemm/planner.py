@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from despina.compiler.lowered import LedgerEntry, LoweredKernel
@@ -10,6 +11,7 @@ from despina.core.occupancy import shared_budget
 from despina.ops.gemm import tuning
 from despina.ops.gemm.plans import Choice, Plan, Problem
 from despina.ops.gemm.request import Constraints
+from despina.runtime.helpers import cdiv
 
 # Compiles the product with a choice and a number of stages. If told to be strict, it refuses a depth that does not fit.
 Allocator = Callable[[Choice, int, bool], LoweredKernel]
@@ -27,9 +29,7 @@ _METHODS = {
 
 def make_plan(problem: Problem, constraints: Constraints, allocator: Allocator) -> Plan:
     fixed, refusal, passed_over = dict(constraints), None, []
-    ranking = [choice for _, choice in tuning.ranked(problem, fixed)]
-    smallest = min(ranking, key=lambda choice: (_size(choice), choice.blocks_per_sm))
-    for choice in (*ranking[:_BY_SPEED], smallest):
+    for choice in _candidates(_top_of_range(problem), constraints):
         try:
             if "blocks_per_sm" not in fixed and choice.blocks_per_sm > 1:
                 held = allocator(choice, _MIN_STAGES, False).blocks_per_sm
@@ -45,6 +45,23 @@ def make_plan(problem: Problem, constraints: Constraints, allocator: Allocator) 
     assert refusal is not None
     remedy = f"even the smallest tiling that keeps {fixed} needs this; lower a constraint, or leave it out"
     raise OutOfResources(refusal.required, refusal.limit, refusal.name, refusal.detail, remedy)
+
+
+def _top_of_range(problem: Problem) -> Problem:
+    """Ranking takes milliseconds, so token counts that need the same number of any useful tile share one.
+
+    Tokens are M, or K in a weight's gradient. A range is a quarter of a power of two, or from 512 on whole tiles.
+    """
+    power_of_two = 1 << max(0, problem.m.bit_length() - 1)
+    rows = max(1, power_of_two // 4) if problem.m < 512 else max(128, power_of_two // 16)
+    depth = 1 if problem.k < 256 else 64
+    return problem._replace(m=cdiv(problem.m, rows) * rows, k=cdiv(problem.k, depth) * depth)
+
+
+@functools.lru_cache(maxsize=4096)
+def _candidates(problem: Problem, constraints: Constraints) -> tuple[Choice, ...]:
+    ranking = [choice for _, choice in tuning.ranked(problem, dict(constraints))]
+    return *ranking[:_BY_SPEED], min(ranking, key=lambda choice: (_size(choice), choice.blocks_per_sm))
 
 
 def _named(choice: Choice) -> str:

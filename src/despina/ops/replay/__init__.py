@@ -1,7 +1,7 @@
 """The short way from a repeated call to its launches.
 
 An operator checks its arguments, describes them to its kernels and plans their tiles. All of that follows from the
-call's *signature*, so it is done twice and never again: the second call is recorded, and later ones replay the record.
+call's *signature*, so a repeated call is recorded, and later ones replay the record.
 
     signature.py   what a call's Python can read of its arguments
     recorder.py    watches one call: its allocations, its PyTorch operators and its launches

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,11 +25,23 @@ from despina.ops.replay.signature import NoSignature, describe
 _MAX_SIGNATURES = 4096
 # Calls of one signature need several scripts only where their inputs overlap in several ways, or differ in size.
 _MAX_SCRIPTS = 4
+# Recording costs about as much as this many calls that take the long way. Once a function has met many signatures,
+# its shapes are changing, and a new one must come up that often first.
+_CALLS_WORTH_A_RECORD = 12
+_FEW_SIGNATURES = 128
 
 # By the function's name, why its latest recording failed. Such calls still work, and take the long way each time.
 refusals: dict[str, str] = {}
 
-Scripts = list[Callable[..., Any]]
+
+class _Entry:
+    """Of one signature. It is recorded once `calls_to_wait` have found no script."""
+
+    __slots__ = ("calls_to_wait", "scripts")
+
+    def __init__(self, calls_to_wait: float) -> None:
+        self.calls_to_wait = calls_to_wait
+        self.scripts: list[Callable[..., Any]] = []
 
 
 def replayed(function: Function) -> Function:
@@ -37,7 +50,7 @@ def replayed(function: Function) -> Function:
     It may allocate, launch kernels and call PyTorch's operators, and has no other effect. State that it needs comes in
     as an argument, or from a function that is `called_each_time`.
     """
-    table: dict[tuple[Any, ...], Scripts] = {}
+    table: dict[tuple[Any, ...], _Entry] = {}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # This includes the call of one such function by another that is being recorded.
@@ -54,19 +67,20 @@ def replayed(function: Function) -> Function:
                 describe(kwargs.values(), signature, tensors)
         except (NoSignature, RuntimeError):
             # Some tensors, as sparse ones, have no strides or no address. The function says what is wrong with them.
-            scripts = None
-        else:
-            scripts = table.get(key := tuple(signature))
-            for script in scripts or ():
+            tensors.clear()
+        entry = table.get(key := tuple(signature)) if tensors else None
+        if entry is not None:
+            for script in entry.scripts:
                 if (result := script(*tensors)) is not MISS:
                     return result
-            if scripts is None and tensors and recorder.gpu_of(tensors[0]) is not None:
-                if len(table) >= _MAX_SIGNATURES:
-                    table.clear()
-                table[key] = []
-        if scripts is None or len(scripts) >= _MAX_SCRIPTS:
-            return function(*args, **kwargs)
-        return _record(functools.partial(function, *args, **kwargs), function.__qualname__, tensors, scripts)
+            entry.calls_to_wait -= 1
+            if entry.calls_to_wait <= 0:
+                return _record(functools.partial(function, *args, **kwargs), function.__qualname__, tensors, entry)
+        elif tensors and recorder.gpu_of(tensors[0]) is not None:
+            if len(table) >= _MAX_SIGNATURES:
+                table.clear()
+            table[key] = _Entry(1 if len(table) < _FEW_SIGNATURES else _CALLS_WORTH_A_RECORD)
+        return function(*args, **kwargs)
 
     # TorchDynamo counts compilations by their code object, and gives up on one after a few.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
@@ -89,7 +103,7 @@ def _under_function_modes(
         return call(*args, **kwargs)
 
 
-def _record(call: Callable[[], Any], name: str, tensors: Sequence[Tensor], scripts: Scripts) -> Any:
+def _record(call: Callable[[], Any], name: str, tensors: Sequence[Tensor], entry: _Entry) -> Any:
     """A CUDA graph is captured once, so there it gains nothing to record or to replay."""
     device = recorder.gpu_of(tensors[0])
     if device is None or any(recorder.gpu_of(tensor) != device for tensor in tensors):
@@ -100,11 +114,7 @@ def _record(call: Callable[[], Any], name: str, tensors: Sequence[Tensor], scrip
     result, script = watcher.record(call)
     if script is None:
         refusals[name] = watcher.refusal
-        scripts += [_never] * _MAX_SCRIPTS
     else:
-        scripts.append(script)
+        entry.scripts.append(script)
+    entry.calls_to_wait = math.inf if script is None or len(entry.scripts) >= _MAX_SCRIPTS else 1
     return result
-
-
-def _never(*tensors: Tensor) -> Any:
-    return MISS

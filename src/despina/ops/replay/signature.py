@@ -53,7 +53,7 @@ def describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor])
             describe(value.values(), signature, tensors)
         elif is_record(kind):
             signature.append(kind)
-            describe(vars(value).values(), signature, tensors)
+            describe(value.__dict__.values(), signature, tensors)
         elif isinstance(value, enum.Enum):
             signature += kind, value.name
         else:
