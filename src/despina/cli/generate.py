@@ -4,13 +4,15 @@ from typing import Annotated
 
 import typer
 
-from despina.cli.modelling import Device, Model, Weights, failing_plainly, progress_bar
+from despina.cli.modelling import Activations, Device, KvCache, Model, Weights, failing_plainly, progress_bar
 
 
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False)],
     weights: Weights = None,
+    activations: Activations = "auto",
+    kv_cache: KvCache = "auto",
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token each time.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Draw among this many tokens. 0 keeps all.")] = 0,
@@ -22,14 +24,14 @@ def generate(
 ) -> None:
     """Stream a model's answer to standard output, and its speed to standard error."""
     with failing_plainly():
-        import torch
-
-        from despina.models import Sampling, load, report, text
+        from despina.models import Request, Sampling, load, report, text
         from despina.models.checkpoints.files import folder_of
+        from despina.models.engine.precision import check_choices
         from despina.models.reports import size_text
         from despina.models.weights import check_format
 
         check_format(weights)
+        check_choices(**(precision := {"activations": activations, "kv_cache": kv_cache}))
         (sampling := Sampling(temperature, top_k, top_p)).check()
         tokenizer = text.tokenizer_of(folder := folder_of(model))
         tokens = text.prompt_tokens(tokenizer, prompt, raw)
@@ -37,8 +39,8 @@ def generate(
             loaded = load(folder, weights, device=device, progress=progress)
         if show_report:
             typer.echo(report(loaded), err=True)
-        torch.seed() if seed is None else torch.manual_seed(seed)
-        answer = text.answer(loaded, tokenizer, tokens, max_tokens, sampling, lambda piece: typer.echo(piece, nl=False))
+        request = Request(tokens, max_tokens, sampling, seed)
+        answer = text.answer(loaded, tokenizer, request, lambda piece: typer.echo(piece, nl=False), **precision)
     typer.echo()
     speed = f" at {answer.tokens_per_second:.1f} tokens/s" if answer.tokens_per_second else ""
     size = size_text(report(loaded).bytes_after)

@@ -17,6 +17,13 @@ Model = Annotated[
 Weights = Annotated[
     str | None, typer.Option(metavar="FORMAT", help=f"Quantise the weights as they are loaded: {FORMATS_HELP}.")
 ]
+Activations = Annotated[
+    str,
+    typer.Option(help="The inputs of quantised layers: fp8, model for its own dtype, or auto as the checkpoint asks."),
+]
+KvCache = Annotated[
+    str, typer.Option(help="The KV cache: fp8, model for its own dtype, or auto as the checkpoint asks.")
+]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. The default is the GPU, if there is one.")]
 
 

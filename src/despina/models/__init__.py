@@ -8,7 +8,8 @@ if _missing := [name for name in ("torch", "transformers", "accelerate") if not 
     raise ModuleNotFoundError(f"despina.models needs {_missing[0]}: pip install 'despina[models]'", name=_missing[0])
 
 from despina.models.checkpoints.writer import quantize_checkpoint
-from despina.models.decoding import Decoder, Sampling
+from despina.models.decoding import Decoder
+from despina.models.engine import Engine, Request, Sampling
 from despina.models.loading import load
 from despina.models.replacement import optimize
 from despina.models.reports import Report, report
@@ -16,8 +17,10 @@ from despina.models.reports import Report, report
 __all__ = [
     "CheckpointError",
     "Decoder",
+    "Engine",
     "ModelError",
     "Report",
+    "Request",
     "Sampling",
     "load",
     "optimize",

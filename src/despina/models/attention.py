@@ -83,11 +83,15 @@ def attend(
     is_causal: bool | None = None,
     **batch: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim]."""
+    """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim]. The engine passes `despina_attend`."""
     if batch.get("output_attentions"):
         raise ModelError("Despina's attention never forms its weights; use a model that is not optimised to see them")
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
     options: dict[str, Any] = {"scale": scaling, "sinks": s_aux, "softcap": softcap}
+    if stand_in := batch.get("despina_attend"):
+        if batch.get("position_bias") is not None:
+            raise ModelError("the engine's attention takes no bias, and this model gives it one")
+        return stand_in(module, q, k, v, attention_mask, **options), None
     if "write_index" in batch:
         window = masks.causal_window(_scheduled_window(module))
         return _batched(module, q[0], k[0], v[0], batch, causal=True, window=window, **options)[None], None
@@ -151,15 +155,13 @@ class SelfAttention(fusion.FusedBlock):
         self.o_proj = original.o_proj
         self.q_norm, self.k_norm, self.sinks = (getattr(original, name, None) for name in ("q_norm", "k_norm", "sinks"))
 
-    def project(
-        self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def project(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Rotated queries and keys, and values, as [batch, tokens, heads, dim]."""
         qkv = self.qkv_proj(x) if self.parts_are_idle() else self.by_parts(x)
         q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(self.heads, -2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        return *ops.rope(q, k, cos, sin, positions=positions, rotary_dim=self.head_dim), v
+        return *ops.rope(q, k, cos, sin, rotary_dim=self.head_dim), v
 
     def forward(
         self,

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from despina.core.errors import DespinaWarning
 from despina.models import layers, obstacles, slots
+from despina.models.checkpoints.calibration import calibration_of
 from despina.models.checkpoints.files import read_json
 from despina.models.checkpoints.matching import Match
 from despina.models.errors import ModelError
@@ -70,6 +71,7 @@ def load(
     if (path := match.files.folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(path))
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    model.calibration = calibration_of(match)
     optimize(model.to(device))
     return model
 

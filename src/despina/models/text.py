@@ -14,7 +14,8 @@ from tokenizers.decoders import DecodeStream
 from torch import nn
 
 from despina.models.checkpoints.files import read_json
-from despina.models.decoding import Decoder, Sampling, why_not_decodable
+from despina.models.engine import Engine, Request
+from despina.models.engine.generic import Unsupported
 from despina.models.errors import CheckpointError, ModelError
 
 
@@ -69,22 +70,18 @@ class Answer:
 
 
 def answer(
-    model: nn.Module,
-    tokenizer: Any,
-    prompt: list[int],
-    max_tokens: int,
-    sampling: Sampling,
-    write: Callable[[str], None],
+    model: nn.Module, tokenizer: Any, request: Request, write: Callable[[str], None], **precision: str
 ) -> Answer:
-    """Passes each piece of text to `write` as it comes. It ends early where the model's context does."""
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(prompt) + max_tokens
-    if len(prompt) >= context:
-        raise ModelError(f"the prompt has {len(prompt)} tokens, and the model's whole context is {context}")
-    max_tokens, stop = min(max_tokens, context - len(prompt)), stop_tokens(model.generation_config, tokenizer)
-    reason = why_not_decodable(model)
-    fused = "a CUDA graph" if model.device.type == "cuda" else "the CPU"
-    result = Answer(f"transformers' loop, since {reason}" if reason else fused)
-    pieces = DecodeStream([], skip_special_tokens=True)
+    """Passes each piece of text to `write` as it comes. It ends early where the model's context does.
+
+    `precision` may be the `activations` and `kv_cache` of `Engine`.
+    """
+    wanted = len(request.prompt) + request.max_tokens
+    context = min(getattr(model.config.get_text_config(), "max_position_embeddings", None) or wanted, wanted)
+    request.check(model.get_input_embeddings().weight.shape[0], context)
+    stop = stop_tokens(model.generation_config, tokenizer)
+    request = dataclasses.replace(request, max_tokens=context - len(request.prompt), stop=stop)
+    result, pieces = Answer("the CPU"), DecodeStream([], skip_special_tokens=True)
 
     def receive(token: int) -> None:
         result.tokens.append(token)
@@ -92,15 +89,37 @@ def answer(
         if token not in stop and (piece := pieces.step(tokenizer.backend_tokenizer, token)):
             write(piece)
 
-    if reason:
-        drawing = {"do_sample": True, **sampling._asdict()} if sampling.temperature else {"do_sample": False}
-        inputs = torch.tensor([prompt], device=model.device)
-        ending = {"max_new_tokens": max_tokens, "eos_token_id": stop or None, "pad_token_id": next(iter(stop), None)}
-        model.generate(inputs, attention_mask=torch.ones_like(inputs), streamer=_Relay(receive), **ending, **drawing)
-    else:
-        for token in Decoder(model, len(prompt) + max_tokens, sampling).stream(prompt, max_tokens, stop):
-            receive(token)
+    try:
+        engine = Engine(model, context=context, cache_tokens=context, max_requests=1, **precision)  # type: ignore[arg-type]
+    except Unsupported as error:
+        if "fp8" in precision.values():
+            raise
+        result.method = f"transformers' loop, since {error.reason}"
+        _generate_by_transformers(model, request, receive)
+        return result
+    engine.submit(request)
+    while engine.wait(0):
+        for output in engine.step():
+            if output.error is not None:
+                raise output.error
+            if output.token is not None:
+                receive(output.token)
+    if model.device.type == "cuda":
+        result.method = "a CUDA graph" if engine.runner.has_graphs else "the GPU, without graphs"
     return result
+
+
+def _generate_by_transformers(model: nn.Module, request: Request, receive: Callable[[int], None]) -> None:
+    torch.seed() if request.seed is None else torch.manual_seed(request.seed)
+    sampling, stop = request.sampling, list(request.stop)
+    drawing = {"do_sample": True, **sampling._asdict()} if sampling.temperature else {"do_sample": False}
+    inputs = torch.tensor([request.prompt], device=model.device)
+    ending = {
+        "max_new_tokens": request.max_tokens,
+        "eos_token_id": stop or None,
+        "pad_token_id": next(iter(stop), None),
+    }
+    model.generate(inputs, attention_mask=torch.ones_like(inputs), streamer=_Relay(receive), **ending, **drawing)
 
 
 class _Relay(transformers.generation.BaseStreamer):

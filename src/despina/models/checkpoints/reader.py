@@ -24,7 +24,7 @@ from despina.ops import OperandError, QuantizedTensor
 _SUFFIXES = "_packed _scale _scale_2 _scale_inv _global_scale _zero_point _shape _g_idx _blocks _scales".split()  # noqa: SIM905
 _GPTQ_FIELDS = ("qweight", "qzeros", "scales", "g_idx")
 _CODE_DTYPES = ("F8_E4M3", "F8_E5M2", "U8", "I8")
-# Activations and the KV cache stay in 16 bits, so their calibration is not needed.
+# These are of activations and of the KV cache, and `calibration.py` reads them.
 _CALIBRATION = re.compile(r"\.(input|input_global|output|[qkv]|kv|prob)_(scale|zero_point)$|\.activation_scale$")
 _INT4_MIDDLE = 8
 _ONE_IN_EACH_NIBBLE = 0x11111111

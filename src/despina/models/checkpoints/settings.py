@@ -33,7 +33,7 @@ _PROVENANCE = _any_value(
     "backend dequantize run_compressed use_optimized_inference use_exllama disable_exllama use_cuda_fp16 "
     "exllama_config do_fuse fuse_max_seq_len modules_to_fuse max_input_length global_compression_ratio"
 )
-# Activations and the KV cache stay in 16 bits, which is only more exact.
+# Activations and the KV cache stay in 16 bits unless these ask for FP8, which is only more exact.
 _ACTIVATIONS = _any_value("activation_scheme activation_scale_ub kv_cache_scheme kv_cache_quant_algo")
 # How GPTQ, AWQ or AutoRound searched for the codes.
 _SEARCH = _any_value(
@@ -104,6 +104,8 @@ class Settings:
     reordered: bool = False
     int4_groups: frozenset[int] = frozenset()
     fp8_blocks: frozenset[tuple[int, int]] = frozenset()
+    fp8_activations: bool = False
+    fp8_kv_cache: bool = False
 
 
 def settings_of(files: Files) -> Settings:
@@ -129,7 +131,24 @@ def settings_of(files: Files) -> Settings:
         reordered=bool(integers) and all(each.get("actorder") in ("group", "dynamic", True) for each in integers),
         int4_groups=frozenset(each.get("group_size") or -1 for each in integers),
         fp8_blocks=frozenset(() if None in blocks else blocks),
+        fp8_activations=_has_fp8_activations(config),
+        fp8_kv_cache=_is_fp8(config.get("kv_cache_scheme")) or _is_fp8(config.get("kv_cache_quant_algo")),
     )
+
+
+def _has_fp8_activations(config: dict[str, Any]) -> bool:
+    groups = [group for group in (config.get("config_groups") or {}).values() if isinstance(group, dict)]
+    return (
+        any(_is_fp8(group.get("input_activations")) for group in groups)
+        or config.get("activation_scheme") in ("static", "dynamic")
+        or config.get("quant_algo") in ("fp8", "fp8_per_channel_per_token", "mxfp8")
+    )
+
+
+def _is_fp8(scheme: Any) -> bool:
+    if isinstance(scheme, dict):
+        return scheme.get("type") == "float" and scheme.get("num_bits") == 8
+    return scheme == "fp8"
 
 
 def _int4_settings(config: dict[str, Any]) -> Settings:

@@ -1,0 +1,91 @@
+"""Which activations are rounded to FP8 before their matmul, whether the KV cache is, and with what scales."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from despina import ops
+from despina.models import fusion, layers
+from despina.models.checkpoints.calibration import Calibration
+from despina.models.errors import ModelError
+from despina.ops import QuantizedTensor
+from despina.ops.device import device_info
+
+CHOICES = ("auto", "fp8", "model")
+_FUSED_FROM = {"qkv_proj": fusion.ATTENTION_PARTS, "gate_up_proj": fusion.MLP_PARTS}
+_FP8_WEIGHTS = ("fp8", "fp8_block", "mxfp8")
+
+
+def check_choices(**choices: str) -> None:
+    for name, choice in choices.items():
+        if choice not in CHOICES:
+            raise ModelError(f"`{name}` is {choice!r}; choose from {', '.join(CHOICES)}")
+
+
+class Precision:
+    """Each choice is "fp8", "model" for the model's own dtype, or "auto" for what its checkpoint asks."""
+
+    def __init__(self, model: nn.Module, activations: str, kv_cache: str) -> None:
+        check_choices(activations=activations, kv_cache=kv_cache)
+        self._calibration: Calibration = getattr(model, "calibration", Calibration())
+        self._device = model.device
+        is_fp8_cache = kv_cache == "fp8" or (kv_cache == "auto" and self._calibration.fp8_kv_cache)
+        self.cache_dtype = torch.float8_e4m3fn if is_fp8_cache else model.dtype
+        # For each layer whose input is rounded, the arguments of `ops.quantize`.
+        self.inputs: dict[nn.Module, dict[str, Any]] = {}
+        # Without FP8 tensor cores the rounding would cost both accuracy and time.
+        gpu = device_info(model.device)
+        is_asked = activations == "auto" and self._calibration.fp8_activations and gpu and gpu.target.has("fp8")
+        for name, module in model.named_modules():
+            if module is model.get_output_embeddings() or not (format := _weight_format(module)):
+                continue
+            is_w8a8 = is_asked and format in _FP8_WEIGHTS and isinstance(module, layers.Projection)
+            if activations == "fp8" or is_w8a8:
+                self.inputs[module] = self._rounding(name, format)
+        if activations == "fp8" and not self.inputs:
+            raise ModelError("FP8 activations need quantised weights; load the model with weights='fp8' (--weights)")
+
+    def _rounding(self, name: str, weight_format: str) -> dict[str, Any]:
+        if weight_format == "fp8_block":
+            return {"format": "fp8_block", "block": (1, 128)}
+        if weight_format == "mxfp8":
+            return {"format": "mxfp8"}
+        parent, _, own = name.rpartition(".")
+        names = [name, *(f"{parent}.{part}" for part in _FUSED_FROM.get(own, ()))]
+        scales = [self._calibration.scales.get(f"{each}.input_scale") for each in names]
+        static = [scale.max() for scale in scales if scale is not None]
+        # Beside weights of another format, the scale is for activations of that format.
+        if static and weight_format == "fp8" and self._calibration.fp8_activations:
+            return {"format": "fp8", "scale": max(static).to(self._device)}
+        return {"format": "fp8", "per": "row"}
+
+    def cache_scales(self, name: str, heads: int) -> list[torch.Tensor | None]:
+        """Of the keys and of the values in the attention block `name`, for each head. None stands for 1."""
+        found: list[torch.Tensor | None] = []
+        for own in "kv":
+            names = f"{name}.{own}_scale", f"{name}.{own}_proj.{own}_scale", f"{name}.kv_scale"
+            scale = next((self._calibration.scales[each] for each in names if each in self._calibration.scales), None)
+            if scale is None or self.cache_dtype.itemsize > 1 or not self._calibration.fp8_kv_cache:
+                found.append(None)
+            elif scale.numel() in (1, heads):
+                found.append(scale.flatten().expand(heads).to(self._device).contiguous())
+            else:
+                raise ModelError(
+                    f"{names[0]} has {scale.numel()} scales for {heads} heads; choose kv_cache='model' (--kv-cache)"
+                )
+        return found
+
+    def linear(self, layer: nn.Module, x: torch.Tensor | QuantizedTensor, **fused: Any) -> torch.Tensor:
+        """`layer(x)` for a `Projection` in `inputs`. The kernel that made `x` may have rounded it already."""
+        if isinstance(x, torch.Tensor):
+            x = x if layer.columns is None else x.index_select(-1, layer.columns)
+            x = ops.quantize(x, layout="plain", **self.inputs[layer])
+        return ops.linear(x, layer.weight, layer.bias, fast_accumulation=True, **fused)
+
+
+def _weight_format(module: nn.Module) -> str | None:
+    weights = module.quantized().values() if isinstance(module, (layers.Projection, layers.Experts)) else ()
+    return next((weight.format for weight in weights), None)
