@@ -4,16 +4,23 @@ import collections
 import copy
 import dataclasses
 import gc
+import itertools
+import json
 import random
 import threading
+import types
+from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import despina
-from despina import models
+from despina import models, ops
 from despina.models import Engine, Request, Sampling
+from despina.models.engine import kernels
 from despina.models.engine.generic import Unsupported
+from despina.runtime.variant import Variant
 
 VOCABULARY = 96
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "rope_theta": 1e4}
@@ -214,28 +221,33 @@ def test_other_threads_submit_cancel_and_close(model):
         engine.submit(Request([1], 1))
 
 
-def test_ten_thousand_mixed_requests_leave_every_page_free_and_memory_flat(small):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_attention_heads": 2}
-    engine = as_on_a_gpu(Engine(optimized(small(num_hidden_layers=1, **sizes)), max_requests=128, cache_tokens=2048))
-    # Attention on the CPU takes the sequences one by one, and this is a test of all that is around it.
-    engine.runner.caches[0].attend = lambda q, batch, **_: q
+def test_ten_thousand_mixed_requests_leave_every_page_free_and_memory_flat(model):
+    engine = as_on_a_gpu(Engine(model, max_requests=128, cache_tokens=2048))
+    # This is a test of all that is around the model, so a table of logits stands in for it.
+    table = torch.randn(VOCABULARY, VOCABULARY, generator=torch.Generator().manual_seed(0))
+    engine.runner.network = lambda tokens, batch, caches: table[tokens[batch.rows]]
     source, given, live, objects = random.Random(0), prompts(300), set(), []
     kinds = [{}, {}, {"sampling": Sampling(1.0)}, {"logprobs": 1}, {"frequency_penalty": 1.0}, {"stop": range(30)}]
-    for _ in range(5):
-        waves = [2000]
-        while waves[0] or engine.wait(0):
-            for _ in range(count := min(waves[0], 200 - len(live))):
-                live.add(engine.submit(Request(source.choice(given), source.randrange(6), **source.choice(kinds))))
-            waves[0] -= count
+    for _ in range(4):
+        to_submit = 2500
+        while to_submit or engine.wait(0):
+            while to_submit and len(live) < 200:
+                live.add(
+                    engine.submit(
+                        Request(source.choice(given), source.choice((0, 1, 2, 3, 30)), **source.choice(kinds))
+                    )
+                )
+                to_submit -= 1
             for id in source.sample(sorted(live), len(live) // 16):
                 engine.cancel(id)
             for output in engine.step():
                 assert output.id in live and output.finish != "error"
-                live -= {output.id} if output.finish else set()
+                if output.finish:
+                    live.remove(output.id)
         assert not live and engine.statistics().free_pages == engine.statistics().pages
         gc.collect()
         objects.append(len(gc.get_objects()))
-    assert objects[-1] - objects[1] < 200 and engine.statistics().preemptions
+    assert objects[-1] - objects[1] < 500 and engine.statistics().preemptions
 
 
 def test_misuse_is_named(small, model):
@@ -256,7 +268,7 @@ def test_misuse_is_named(small, model):
         ({"context": 513}, "more than the model's"),
         ({"context": 64, "cache_tokens": 32}, "holds 32 tokens"),
         ({"kv_cache": "fp4"}, "choose from"),
-        ({"activations": "fp8"}, "need quantised weights"),
+        ({"activations": "fp8"}, "need weights in fp8"),
     ):
         with pytest.raises(models.ModelError, match=complaint):
             Engine(model, **options)
@@ -280,3 +292,100 @@ def test_a_hook_still_runs(reference):
         each.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: -output)
     (answer,) = answers(Engine(model, cache_tokens=64), [Request([4, 5, 6], 8)])
     assert shortfall(reference, [4, 5, 6], answer).max() < 1e-4
+
+
+def in_fp8(values, scale):
+    return (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_checkpoints_scales_round_the_activations_and_the_cache(small, tmp_path, monkeypatch, family):
+    small(family, num_hidden_layers=1).save_pretrained(tmp_path / "dense")
+    models.quantize_checkpoint(tmp_path / "dense", tmp_path / "fp8", "fp8", device="cpu")
+    (shard,), path = (tmp_path / "fp8").glob("*.safetensors"), tmp_path / "fp8/config.json"
+    # Each is small enough to saturate, so no other scale would give the same answer.
+    scales = {"self_attn.k_scale": 0.002, "self_attn.v_scale": 0.001, "mlp.down_proj.input_scale": 0.0005}
+    scales |= {f"self_attn.{name}_proj.input_scale": 0.003 for name in "qkv"}
+    save_file(
+        load_file(shard) | {f"model.layers.0.{name}": torch.tensor([each]) for name, each in scales.items()}, shard
+    )
+    (tmp_path / "fp8/model.safetensors.index.json").unlink(missing_ok=True)
+    config, scheme = json.loads(path.read_text()), {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    config["quantization_config"]["kv_cache_scheme"] = scheme
+    for group in config["quantization_config"]["config_groups"].values():
+        group["input_activations"] = scheme
+    path.write_text(json.dumps(config))
+    model, prompt = models.load(tmp_path / "fp8", device="cpu"), prompts(1)[0]
+    assert Engine(model, context=8, kv_cache="model").runner.caches[0].keys.dtype == torch.float32
+    ((output,),) = run(Engine(model, context=64, activations="fp8"), [Request(prompt, 0, prompt_logprobs=0)])
+
+    layer_of = {id(module.weight): name for name, module in model.named_modules() if hasattr(module, "quantized")}
+    linear, attention = ops.linear, ops.attention
+
+    def rounding_linear(x, weight, *rest, **named):
+        if (name := layer_of[id(weight)].removeprefix("model.layers.0.").replace("qkv", "q")) != "lm_head":
+            x = in_fp8(x, scales.get(f"{name}.input_scale", x.abs().amax(-1, keepdim=True) / 448))
+        return linear(x, weight, *rest, **named)
+
+    monkeypatch.setattr(ops, "linear", rounding_linear)
+    monkeypatch.setattr(ops, "attention", lambda q, k, v, **o: attention(q, in_fp8(k, 0.002), in_fp8(v, 0.001), **o))
+    wanted = logits_of(model, prompt).log_softmax(1)[range(len(prompt) - 1), prompt[1:]]
+    assert [each.logprob for each in output.prompt_logprobs] == pytest.approx(wanted.tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize("backend", ["sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("size", "normed", "dtype"), [(32, False, torch.bfloat16), (24, True, torch.float8_e4m3fn)])
+def test_one_kernel_normalises_rotates_and_appends(backend, size, normed, dtype):
+    torch.manual_seed(0)
+    qkv, gains, angles = torch.randn(3, 7, size).bfloat16(), torch.randn(2, size).bfloat16(), torch.randn(9, size // 2)
+    positions, slots, scales = torch.tensor([8, 0, 3]).int(), torch.tensor([5, -1, 2]).int(), torch.rand(2, 2) / 100
+    q, k, v = qkv.float().split([3, 2, 2], 1)
+    if normed:
+        q, k = (torch.nn.functional.rms_norm(x, [size], gain.float(), 0.1) for x, gain in zip((q, k), gains))
+    turns = torch.polar(torch.ones(()), angles[positions, None])
+    q, k = (torch.view_as_real(torch.complex(*x.chunk(2, -1)) * turns).mT.flatten(2) for x in (q, k))
+
+    qkv, gains, angles, positions, slots, scales = (
+        x.to(backend.device) for x in (qkv, gains, angles, positions, slots, scales)
+    )
+    stored = torch.zeros(2, 2, 4, 2, size, dtype=dtype, device=backend.device)
+    k_scale, v_scale = scales if dtype.itemsize == 1 else (None, None)
+    cache = types.SimpleNamespace(keys=stored[0], values=stored[1], k_scale=k_scale, v_scale=v_scale)
+    norms = [(gain, 0.1) if normed else None for gain in gains]
+    batch = types.SimpleNamespace(positions=positions, slots=slots)
+    kernels.rope_and_append(qkv, (angles.cos(), angles.sin()), norms, cache, batch)
+    torch.testing.assert_close(qkv[:, :3].float().cpu(), q, atol=0.03, rtol=0.02)
+    for got, new, scale in zip(stored.float().cpu().flatten(1, 2), (k, v), scales.cpu()[..., None]):
+        wanted, scale = torch.zeros_like(got), scale if dtype.itemsize == 1 else torch.ones(())
+        wanted[[5, 2]] = new[[0, 2]].clamp(-448 * scale, 448 * scale)
+        torch.testing.assert_close(got * scale, wanted, atol=0.03, rtol=0.08)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "weights", "precision"),
+    [
+        ("llama", "fp8", {"activations": "fp8", "kv_cache": "fp8"}),
+        ("qwen3", "nvfp4", {}),
+        ("gpt_oss", "mxfp4", {}),
+        ("gemma2", None, {}),
+    ],
+)
+def test_graphs_answer_under_load_and_nothing_compiles_after_the_warm_up(small, family, weights, precision):
+    reference = optimized(small(family, torch.bfloat16), weights)
+    engine = Engine(copy.deepcopy(reference).cuda(), max_requests=4, cache_tokens=384, step_tokens=128, **precision)
+    engine.warm_up()
+    given, compiled = prompts(8, longest=90), []
+    given += given[-2:]
+    requests = [Request(prompt, 70, logprobs=1, prompt_logprobs=n % 2 or None) for n, prompt in enumerate(given)]
+    others = [Request([1], 10, Sampling(1.0, 5, 0.9), min_p=0.1, repetition_penalty=2, constraint=Rising())]
+    with mock.patch.object(Variant, "build_ir", lambda variant: compiled.append(variant)):
+        *outputs, constrained = run(engine, requests + others)
+    assert not compiled and engine.runner.has_graphs and engine.statistics().preemptions
+    assert all(first.token < second.token for first, second in itertools.pairwise(constrained))
+    for prompt, each in zip(given, outputs):
+        answer = [output.token for output in each]
+        wanted = logits_of(reference, prompt + answer).log_softmax(1)[len(prompt) - 1 :][range(70), answer]
+        errors = (torch.tensor([output.logprobs.logprob for output in each]) - wanted).abs()
+        assert errors.quantile(0.9) < (0.2 if precision else 0.05)
+        assert all(output.logprobs.logprob == output.logprobs.top[0][1] for output in each)

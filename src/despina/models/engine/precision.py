@@ -16,7 +16,7 @@ from despina.ops.device import device_info
 
 CHOICES = ("auto", "fp8", "model")
 _FUSED_FROM = {"qkv_proj": fusion.ATTENTION_PARTS, "gate_up_proj": fusion.MLP_PARTS}
-_FP8_WEIGHTS = ("fp8", "fp8_block", "mxfp8")
+_FP8_WEIGHTS = ("fp8", "fp8_block")
 
 
 def check_choices(**choices: str) -> None:
@@ -40,19 +40,17 @@ class Precision:
         gpu = device_info(model.device)
         is_asked = activations == "auto" and self._calibration.fp8_activations and gpu and gpu.target.has("fp8")
         for name, module in model.named_modules():
-            if module is model.get_output_embeddings() or not (format := _weight_format(module)):
+            if (format := _weight_format(module)) in (None, "mxfp8") or module is model.get_output_embeddings():
                 continue
             is_w8a8 = is_asked and format in _FP8_WEIGHTS and isinstance(module, layers.Projection)
             if activations == "fp8" or is_w8a8:
                 self.inputs[module] = self._rounding(name, format)
         if activations == "fp8" and not self.inputs:
-            raise ModelError("FP8 activations need quantised weights; load the model with weights='fp8' (--weights)")
+            raise ModelError("FP8 activations need weights in fp8, fp8_block or 4 bits; choose `weights` (--weights)")
 
-    def _rounding(self, name: str, weight_format: str) -> dict[str, Any]:
+    def _rounding(self, name: str, weight_format: str | None) -> dict[str, Any]:
         if weight_format == "fp8_block":
             return {"format": "fp8_block", "block": (1, 128)}
-        if weight_format == "mxfp8":
-            return {"format": "mxfp8"}
         parent, _, own = name.rpartition(".")
         names = [name, *(f"{parent}.{part}" for part in _FUSED_FROM.get(own, ()))]
         scales = [self._calibration.scales.get(f"{each}.input_scale") for each in names]
@@ -82,8 +80,8 @@ class Precision:
         """`layer(x)` for a `Projection` in `inputs`. The kernel that made `x` may have rounded it already."""
         if isinstance(x, torch.Tensor):
             x = x if layer.columns is None else x.index_select(-1, layer.columns)
-            x = ops.quantize(x, layout="plain", **self.inputs[layer])
-        return ops.linear(x, layer.weight, layer.bias, fast_accumulation=True, **fused)
+            fused["activation_scale"] = self.inputs[layer].get("scale")
+        return ops.linear(x, layer.weight, layer.bias, activation_format="fp8", **fused)
 
 
 def _weight_format(module: nn.Module) -> str | None:

@@ -116,9 +116,11 @@ def sample(logits: Tensor, seeds: Tensor | None, temperature: Setting, top_k: Se
     row_max, greedy = logits.max(-1, keepdim=True)
     if (has_nan & (row_max == -torch.inf)).any():
         raise OperandError("a row of `logits` holds NaN and no token to draw; look for an overflow in the model")
-    if seeds is None:
+    if seeds is None or not (temperature := torch.as_tensor(temperature, dtype=torch.float32).reshape(-1, 1)).any():
         return greedy
-    temperature = torch.as_tensor(temperature, dtype=torch.float32).reshape(-1, 1)
+    # Sorting a vocabulary takes milliseconds, so a filter that keeps every token of every row is dropped.
+    top_k = top_k if top_k is not None and (torch.as_tensor(top_k) > 0).any() else None
+    top_p = top_p if top_p is not None and (torch.as_tensor(top_p) < 1).any() else None
     weights = ((logits - row_max).double() / temperature).exp().nan_to_num(0.0)
     if top_k is not None or top_p is not None:
         ordered, order = logits.sort(-1, descending=True)
