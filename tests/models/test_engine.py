@@ -389,3 +389,14 @@ def test_graphs_answer_under_load_and_nothing_compiles_after_the_warm_up(small, 
         errors = (torch.tensor([output.logprobs.logprob for output in each]) - wanted).abs()
         assert errors.quantile(0.9) < (0.2 if precision else 0.05)
         assert all(output.logprobs.logprob == output.logprobs.top[0][1] for output in each)
+
+
+def test_the_kernels_take_padded_steps_and_steps_that_are_all_padding(small):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
+    reference, given = optimized(small("qwen3", torch.bfloat16, hidden_size=64, **sizes)), [[5, 6, 7], [8, 9]]
+    with despina.configure(target="sm_90"):
+        engine = as_on_a_gpu(Engine(reference, max_requests=3, cache_tokens=32, step_tokens=6))
+        del engine.runner.shapes[:2]
+        engine.warm_up()
+        got = answers(engine, [Request(prompt, 2) for prompt in given])
+    assert all(shortfall(reference, prompt, answer).max() < 0.03 for prompt, answer in zip(given, got))

@@ -15,9 +15,12 @@ _SCALE = re.compile(r"\.(input|activation|k|v|kv)_scale$")
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """`scales` are FP32 factors on the CPU, by names such as `model.layers.0.self_attn.k_scale`."""
+    """`fp8_activations` holds the widths, in bits, of the weights that are to meet them.
 
-    fp8_activations: bool = False
+    `scales` are FP32 factors on the CPU, by names such as `model.layers.0.self_attn.k_scale`.
+    """
+
+    fp8_activations: frozenset[int] = frozenset()
     fp8_kv_cache: bool = False
     scales: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 

@@ -104,7 +104,8 @@ class Settings:
     reordered: bool = False
     int4_groups: frozenset[int] = frozenset()
     fp8_blocks: frozenset[tuple[int, int]] = frozenset()
-    fp8_activations: bool = False
+    # The widths, in bits, of the weights that are to meet FP8 activations.
+    fp8_activations: frozenset[int] = frozenset()
     fp8_kv_cache: bool = False
 
 
@@ -131,18 +132,18 @@ def settings_of(files: Files) -> Settings:
         reordered=bool(integers) and all(each.get("actorder") in ("group", "dynamic", True) for each in integers),
         int4_groups=frozenset(each.get("group_size") or -1 for each in integers),
         fp8_blocks=frozenset(() if None in blocks else blocks),
-        fp8_activations=_has_fp8_activations(config),
+        fp8_activations=_widths_for_fp8_activations(config),
         fp8_kv_cache=_is_fp8(config.get("kv_cache_scheme")) or _is_fp8(config.get("kv_cache_quant_algo")),
     )
 
 
-def _has_fp8_activations(config: dict[str, Any]) -> bool:
+def _widths_for_fp8_activations(config: dict[str, Any]) -> frozenset[int]:
+    is_w8a8 = config.get("quant_algo") in ("fp8", "fp8_per_channel_per_token")
+    if is_w8a8 or config.get("activation_scheme") in ("static", "dynamic"):
+        return frozenset([8])
     groups = [group for group in (config.get("config_groups") or {}).values() if isinstance(group, dict)]
-    return (
-        any(_is_fp8(group.get("input_activations")) for group in groups)
-        or config.get("activation_scheme") in ("static", "dynamic")
-        or config.get("quant_algo") in ("fp8", "fp8_per_channel_per_token", "mxfp8")
-    )
+    weights = [group.get("weights") or {} for group in groups if _is_fp8(group.get("input_activations"))]
+    return frozenset(each.get("num_bits", 8) for each in weights)
 
 
 def _is_fp8(scheme: Any) -> bool:

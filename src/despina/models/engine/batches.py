@@ -147,7 +147,7 @@ class Inputs:
     def upload(self, chunks: Sequence[Chunk], shape: Shape) -> None:
         """Does not wait for the device. PyTorch keeps the pinned memory from reuse until the copy is done."""
         record = _record(shape, max([len(chunk.pages) for chunk in chunks], default=0))
-        staged = torch.empty(record.itemsize, dtype=torch.uint8, pin_memory=self.tokens.is_cuda)
+        staged = torch.empty(record.itemsize, dtype=torch.uint8, device="cpu", pin_memory=self.tokens.is_cuda)
         staged.numpy().fill(0)
         arrays = staged.numpy().view(record)[0]
         arrays["slots"][:] = -1

@@ -16,7 +16,7 @@ from despina.models.errors import ModelError
 
 def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Does not wait for the step that is running."""
-    tensor = torch.as_tensor(values, dtype=dtype)
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 

@@ -16,7 +16,8 @@ from despina.ops.device import device_info
 
 CHOICES = ("auto", "fp8", "model")
 _FUSED_FROM = {"qkv_proj": fusion.ATTENTION_PARTS, "gate_up_proj": fusion.MLP_PARTS}
-_FP8_WEIGHTS = ("fp8", "fp8_block")
+# The formats that `ops.linear` multiplies by FP8 activations.
+_WEIGHT_BITS = {"fp8": 8, "fp8_block": 8, "mxfp4": 4, "nvfp4": 4, "int4": 4}
 
 
 def check_choices(**choices: str) -> None:
@@ -38,25 +39,26 @@ class Precision:
         self.inputs: dict[nn.Module, dict[str, Any]] = {}
         # Without FP8 tensor cores the rounding would cost both accuracy and time.
         gpu = device_info(model.device)
-        is_asked = activations == "auto" and self._calibration.fp8_activations and gpu and gpu.target.has("fp8")
+        follows_checkpoint = activations == "auto" and gpu is not None and gpu.target.has("fp8")
         for name, module in model.named_modules():
-            if (format := _weight_format(module)) in (None, "mxfp8") or module is model.get_output_embeddings():
+            if (format := _weight_format(module)) not in _WEIGHT_BITS or module is model.get_output_embeddings():
                 continue
-            is_w8a8 = is_asked and format in _FP8_WEIGHTS and isinstance(module, layers.Projection)
-            if activations == "fp8" or is_w8a8:
-                self.inputs[module] = self._rounding(name, format)
+            is_asked = _WEIGHT_BITS[format] in self._calibration.fp8_activations
+            # Experts decode faster with 16-bit inputs, which are only more exact.
+            if activations == "fp8" or (follows_checkpoint and is_asked and isinstance(module, layers.Projection)):
+                self.inputs[module] = self._rounding(name, format, is_asked)
         if activations == "fp8" and not self.inputs:
             raise ModelError("FP8 activations need weights in fp8, fp8_block or 4 bits; choose `weights` (--weights)")
 
-    def _rounding(self, name: str, weight_format: str | None) -> dict[str, Any]:
+    def _rounding(self, name: str, weight_format: str, is_asked: bool) -> dict[str, Any]:
         if weight_format == "fp8_block":
             return {"format": "fp8_block", "block": (1, 128)}
         parent, _, own = name.rpartition(".")
         names = [name, *(f"{parent}.{part}" for part in _FUSED_FROM.get(own, ()))]
         scales = [self._calibration.scales.get(f"{each}.input_scale") for each in names]
         static = [scale.max() for scale in scales if scale is not None]
-        # Beside weights of another format, the scale is for activations of that format.
-        if static and weight_format == "fp8" and self._calibration.fp8_activations:
+        # Where the checkpoint does not ask for FP8, such a scale is for activations in another format.
+        if static and is_asked:
             return {"format": "fp8", "scale": max(static).to(self._device)}
         return {"format": "fp8", "per": "row"}
 
@@ -84,6 +86,6 @@ class Precision:
         return ops.linear(x, layer.weight, layer.bias, activation_format="fp8", **fused)
 
 
-def _weight_format(module: nn.Module) -> str | None:
+def _weight_format(module: nn.Module) -> str:
     weights = module.quantized().values() if isinstance(module, (layers.Projection, layers.Experts)) else ()
-    return next((weight.format for weight in weights), None)
+    return next((weight.format for weight in weights), "")

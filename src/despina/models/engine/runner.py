@@ -127,7 +127,8 @@ class Runner:
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"), _refusing_to_wait():
-                self._graphs[batch.shape] = graph, self._compute(batch)
+                step = self._compute(batch)
+            self._graphs[batch.shape] = graph, step
         except RuntimeError as error:
             if isinstance(self.network, FusedNetwork):
                 raise
