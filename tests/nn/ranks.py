@@ -147,6 +147,32 @@ def amax_reduction(reduces):
     return found, torch.full((2,), 8.0 if reduces else 4.0 + 4 * RANK)
 
 
+def cross_entropy():
+    torch.manual_seed(0)
+    logits, targets = torch.randn(4, 10, requires_grad=True), torch.tensor([0, 9, -100, 5])
+    part = own(logits.detach(), 1).requires_grad_()
+    expected = torch.nn.functional.cross_entropy(logits, targets, label_smoothing=0.1)
+    got = nn.parallel_cross_entropy(part, targets, 0.1, True, dist.group.WORLD)
+    (got + expected).backward()
+    return {"loss": got.detach(), "logits": part.grad}, {"loss": expected.detach(), "logits": own(logits.grad, 1)}
+
+
+def sharded_adam():
+    """FSDP2 allocates a layer from the meta device, and keeps its shards in high precision."""
+    with nn.quantized_model_init():
+        shared = fully_shard(nn.Linear(8, 8, device="meta"), mesh=MESH)
+    shared.reset_parameters()
+    alone = built(nn.Linear, 8, 8)
+    alone.weight.data = shared.weight.full_tensor()
+    for layer, kind, options in (alone, torch.optim.Adam, {}), (shared, nn.optimizers.FusedAdam, {"master_weights": 1}):
+        optimizer = kind(layer.parameters(), 0.1, **options)
+        for _ in range(2):
+            layer(torch.eye(8)).square().sum().backward()
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+    return shared.weight.full_tensor().detach(), alone.weight.detach()
+
+
 def scenarios():
     for name, recipe in RECIPES.items():
         for mode in ("column", "row"):
@@ -158,6 +184,8 @@ def scenarios():
     yield "transformer sequence", transformer, True, True
     yield "transformer split", transformer, True, False
     yield "gathered norm", gathered_norm
+    yield "cross entropy", cross_entropy
+    yield "sharded adam", sharded_adam
     yield "experts exact", experts, None
     yield "experts mxfp8", experts, RECIPES["mxfp8"]
     yield "experts idle", experts, RECIPES["mxfp8"], True

@@ -16,6 +16,8 @@ SCENARIOS = [
     *(f"transformer {kind}" for kind in ("tensor", "sequence", "split")),
     *(f"experts {kind}" for kind in ("exact", "mxfp8", "idle", "ddp", "fsdp2", "ignored")),
     "gathered norm",
+    "cross entropy",
+    "sharded adam",
     "amax reduced",
     "amax local",
 ]

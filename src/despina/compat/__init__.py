@@ -7,7 +7,7 @@ import sys
 
 from despina.core.errors import DespinaError
 
-# It holds a `triton` package and its metadata, which child processes find through PYTHONPATH.
+# It holds the aliases and their metadata, which child processes find through PYTHONPATH.
 SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 

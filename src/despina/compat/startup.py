@@ -30,11 +30,12 @@ class _Finder:
 
     def find_distributions(self, context: object = None) -> object:
         """`importlib.metadata.version("triton")` is the alias's. Installers list folders, and see the real one."""
-        if getattr(context, "name", None) != "triton" or getattr(context, "path", None) is not sys.path:
+        name = (getattr(context, "name", None) or "").lower().replace("-", "_")
+        if name not in _ALIASES or getattr(context, "path", None) is not sys.path:
             return ()
         from importlib.metadata import DistributionFinder, MetadataPathFinder
 
-        return MetadataPathFinder.find_distributions(DistributionFinder.Context(name="triton", path=_site()))
+        return MetadataPathFinder.find_distributions(DistributionFinder.Context(name=name, path=_site()))
 
 
 def activate() -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
+
 from despina.core.errors import DespinaError
 from despina.ops import OperandError
 
@@ -61,6 +63,13 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 def check_probability(name: str, value: float) -> None:
     if not 0 <= value < 1:
         raise OperandError(f"`{name}` is {value!r}, and must be at least 0 and less than 1")
+
+
+def require(condition: torch.Tensor, message: str) -> None:
+    """A GPU asserts it, so that the host does not wait."""
+    if not condition.is_cuda and not condition:
+        raise OperandError(message)
+    torch._assert_async(condition, message)
 
 
 def share_of(name: str, total: int, ranks: int) -> int:

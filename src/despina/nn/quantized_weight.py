@@ -83,7 +83,11 @@ class QuantizedWeight(torch.Tensor):
 
     @staticmethod
     def encoded(values: torch.Tensor, encoding: Encoding) -> QuantizedWeight:
-        return QuantizedWeight(_Storage(encoding, encoding.encode(values)))
+        return QuantizedWeight.holding(encoding.encode(values), encoding)
+
+    @staticmethod
+    def holding(quantized: ops.QuantizedTensor, encoding: Encoding) -> QuantizedWeight:
+        return QuantizedWeight(_Storage(encoding, quantized))
 
     @property
     def encoding(self) -> Encoding:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,24 @@ def apply_rotary_pos_emb(
     elif start_positions is not None:
         positions = start_positions[:, None] + torch.arange(t.shape[tensor_format.index("s")], device=t.device)
     return rotated(t, freqs, tensor_format, positions, interleaved)
+
+
+def apply_fused_qkv_rotary_pos_emb(
+    qkv: torch.Tensor,
+    q_freqs: torch.Tensor,
+    k_freqs: torch.Tensor,
+    qkv_split_arg_list: Sequence[int],
+    tensor_format: str = "sbhd",
+    start_positions: torch.Tensor | None = None,
+    interleaved: bool = False,
+    **keywords: Any,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Splits each group's queries, key and value off the last axis, and turns the first two."""
+    options = tensor_format, start_positions, interleaved
+    q, k, v = qkv.split(list(qkv_split_arg_list), -1)
+    q = q.reshape(*q.shape[:-2], -1, k.shape[-1])
+    q = apply_rotary_pos_emb(q, q_freqs, *options, **keywords)
+    return q, apply_rotary_pos_emb(k, k_freqs, *options, **keywords), v
 
 
 def rotated(

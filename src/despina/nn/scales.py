@@ -88,6 +88,16 @@ class ScaleState:
         self.seed = self.seed.to(device)
         return self.seed.add_(1).clone()
 
+    def rewind_to(self, earlier: ScaleState) -> None:
+        """Takes the values of a copy, in its own memory. A newer history is zeroed, which means no scale yet."""
+        for direction, history in self.histories.items():
+            old = earlier.histories.get(direction)
+            if old is not None:
+                old.fit(len(history.amaxes), history.amaxes.device)
+            history.amaxes[:], history.scales[:] = (0, 0) if old is None else (old.amaxes, old.scales)
+        if self.seed is not None:
+            self.seed[:] = self._first_seed if earlier.seed is None else earlier.seed
+
     def _arrays(self) -> dict[str, torch.Tensor]:
         arrays = {"calibrated": self.calibrated, "seed": self.seed}
         for direction, history in self.histories.items():
