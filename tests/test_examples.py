@@ -11,9 +11,11 @@ EXPECTED = {
     "softmax.py": "matches NumPy",
     "triton_matmul.py": "matches PyTorch",
 }
+# tools/ecosystem runs these.
+NEED_OTHER_PROJECTS = {"megatron_gpt.py"}
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - NEED_OTHER_PROJECTS))
 def test_example(python, name):
     prefix = ["-m", "despina", "run"] if "import triton" in (EXAMPLES / name).read_text() else []
     assert EXPECTED[name] in python(*prefix, EXAMPLES / name).stdout

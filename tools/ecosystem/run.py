@@ -1,9 +1,10 @@
-"""Check other projects' Triton code under Despina: each case in a process of its own, several at a time.
+"""Check other projects' Triton and TransformerEngine code under Despina, each case in a process of its own.
 
     python tools/ecosystem/run.py --tutorials TRITON/python/tutorials --packages FOLDER --log failures.log
 
-FOLDER holds liger_kernel, fla, einops, xformers, sglang and triton_kernels, as `pip install --no-deps --target FOLDER`
-leaves them; leave it out if they are installed. Names after the options select cases by prefix.
+FOLDER holds liger_kernel, fla, einops, xformers, sglang, triton_kernels, megatron-core, lightning, lightning-utilities
+and torchmetrics, as `pip install --no-deps --target FOLDER` leaves them; leave it out if they are installed. Names
+after the options select cases by prefix.
 """
 
 import argparse
@@ -17,12 +18,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import compiled_models
+import engine_examples
 import expert_matmuls
 import libraries
+import megatron_models
+import trainers
 import tutorials
 from checking import NotApplicable
 
 CASES = {**tutorials.CASES, **libraries.CASES, **expert_matmuls.CASES, **compiled_models.CASES}
+CASES |= trainers.CASES | megatron_models.CASES | engine_examples.CASES
 LOGGED_CHARACTERS = 12000
 SKIPPED_STATUS = 77
 
@@ -31,6 +36,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"from: {', '.join(CASES)}")
     parser.add_argument("--tutorials", type=Path, help="the folder of Triton's tutorials; without it they are left out")
+    parser.add_argument("--transformer-engine", type=Path, help="a checkout of that repository, for its examples")
     parser.add_argument("--packages", type=Path, help="a folder of packages to put on the path")
     parser.add_argument("--log", type=Path, default=Path("ecosystem.log"), help="receives each failure's output")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="cases that run at once")
@@ -64,6 +70,8 @@ def run_here(options):
     try:
         if options.case in tutorials.CASES:
             CASES[options.case](options.tutorials)
+        elif options.case in engine_examples.CASES:
+            CASES[options.case](options.transformer_engine)
         else:
             CASES[options.case]()
     except NotApplicable as reason:
@@ -104,6 +112,7 @@ def main():
     if options.case:
         return run_here(options)
     available = [name for name in CASES if options.tutorials or name not in tutorials.CASES]
+    available = [name for name in available if options.transformer_engine or name not in engine_examples.CASES]
     names = [name for name in available if name.startswith(tuple(options.names or [""]))]
     if not names:
         return f"no case matches; choose from {', '.join(available)}"
