@@ -331,8 +331,6 @@ def test_adapters_that_use_the_weight_keep_it_and_merge(small, assert_same_logit
     assert_same_logits(optimized(model).merge_and_unload(), reference)
     assert "adapter uses it" in models.optimize(model, "fp8").left["model.layers.0.mlp.up_proj.base_layer.weight"]
     assert_same_logits(model, reference, 0.1)
-    with pytest.raises(AttributeError, match="has been fused"):
-        with_lora(optimized(small())).merge_and_unload(safe_merge=True)
 
 
 def test_weights_that_are_read_are_found_through_inheritance_and_without_source():

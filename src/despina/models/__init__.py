@@ -11,12 +11,14 @@ from despina.models.checkpoints.writer import quantize_checkpoint
 from despina.models.decoding import Decoder
 from despina.models.engine import Engine, Request, Sampling
 from despina.models.loading import load
+from despina.models.quantizer import DespinaConfig
 from despina.models.replacement import optimize
 from despina.models.reports import Report, report
 
 __all__ = [
     "CheckpointError",
     "Decoder",
+    "DespinaConfig",
     "Engine",
     "ModelError",
     "Report",

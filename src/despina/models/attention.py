@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, ContinuousBatchingConfig, PreTrainedModel
 
 from despina import ops
-from despina.models import fusion, inspection, masks
+from despina.models import fusion, inspection, lora, masks
 from despina.models.errors import ModelError
 
 # transformers takes a name with "flash" in it for a kernel to download.
@@ -179,7 +179,7 @@ class SelfAttention(fusion.FusedBlock):
             k, v = cache.update(k, v, self.layer_idx, **({} if HANDS_OVER_PAGES else {"kwargs": batch}))
         options = {"scaling": self.scaling, "s_aux": self.sinks}
         out, _ = attend(self, q, k, v, attention_mask, self.dropout * self.training, **options, **batch)
-        return self.o_proj(out.flatten(-2)), None
+        return lora.call(self.o_proj, out.flatten(-2)), None
 
     def describe(self) -> str:
         return "attention with fused RoPE"

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from despina import ops
-from despina.models import inspection, layers, obstacles, recognition
-from despina.models.weights import joined
+from despina.models import inspection, layers, lora, obstacles, recognition
+from despina.models.weights import Weight, joined
 
 # Models whose blocks are known to be Llama's, but for windows, sinks, norms of q and k, experts and constant factors.
 FUSED_FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granite", "granitemoe", "gpt_oss")
@@ -85,23 +85,54 @@ class _Absent:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"this projection has been fused with others, so its parameters have no `{name}`; "
-            "read, change or merge into them before despina.models.optimize"
+            "read or change them before despina.models.optimize"
         )
+
+
+class _Source:
+    """How parts reach their block's fused projection, which is then not their submodule, and in no reference cycle.
+
+    While the block calls its parts one by one, `latest` holds their input and the fused projection's output for it.
+    """
+
+    def __init__(self, whole: nn.Module) -> None:
+        self.whole = whole
+        self.latest: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        latest = self.latest
+        return latest[1] if latest is not None and latest[0] is x else self.whole(x)
 
 
 class Part(nn.Linear):
     """One of a block's fused projections under its old name, for the hooks and adapters that are added later."""
 
-    def __init__(self, source: list[nn.Module], columns: slice, original: nn.Module) -> None:
+    def __init__(self, source: _Source, index: int, columns: slice, original: nn.Module) -> None:
         nn.Module.__init__(self)
-        self._source, self._columns, self._has_bias = source, columns, original.bias is not None
+        self._source, self._index, self._columns = source, index, columns
+        self._has_bias = original.bias is not None
         self.out_features, self.in_features = original.weight.shape
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._source[0](x)[..., self._columns].contiguous()
+        return self._source(x)[..., self._columns].contiguous()
+
+    def place(self) -> tuple[layers.Projection, slice]:
+        """The layer that holds this projection's parameters, and their rows in it."""
+        whole = self._source.whole
+        return (whole[self._index], slice(None)) if isinstance(whole, SideBySide) else (whole, self._columns)
+
+    def note_change(self) -> None:
+        """PEFT may unmerge an adapter in the middle of a block's call."""
+        self._source.latest = None
+
+    def own_rows(self) -> dict[str, Weight]:
+        """A copy of the weight, and of the bias if there is one."""
+        holder, rows = self.place()
+        chosen = {name: each[rows] for name in ("weight", "bias") if (each := getattr(holder, name)) is not None}
+        return {name: each.clone() if isinstance(each, torch.Tensor) else each for name, each in chosen.items()}
 
     def _described(self, *shape: int) -> _Absent:
-        weight = next(each.weight for each in self._source[0].modules() if isinstance(each, layers.Projection))
+        weight = next(each.weight for each in self._source.whole.modules() if isinstance(each, layers.Projection))
         return _Absent(torch.Size(shape), weight.dtype, weight.device)
 
     @property
@@ -112,35 +143,54 @@ class Part(nn.Linear):
     def bias(self) -> _Absent | None:
         return self._described(self.out_features) if self._has_bias else None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # As PEFT takes an adapter away, it assigns the base layer its own parameters.
+        if name not in ("weight", "bias") or isinstance(value, torch.Tensor) or value != getattr(self, name):
+            super().__setattr__(name, value)
+
 
 class FusedBlock(nn.Module):
-    """Holds some projections as one under `name`. It calls them one by one only once a `Part` is hooked or wrapped."""
+    """Holds some projections as one under `name`, and a `Part` under the old name of each."""
 
     def __init__(self, name: str, projections: Mapping[str, nn.Module], interleaved: bool = False) -> None:
         super().__init__()
         self._whole, self._parts = name, tuple(projections)
         setattr(self, name, whole := fused(list(projections.values()), interleaved))
-        # The parts reach it through a list, so that it is not their submodule and the block is in no reference cycle.
-        self._source = [whole]
-        if interleaved and not isinstance(whole, SideBySide):
+        self._source = _Source(whole)
+        self._interleaved = interleaved and not isinstance(whole, SideBySide)
+        if self._interleaved:
             columns = [slice(first, None, len(projections)) for first in range(len(projections))]
         else:
             edges = itertools.accumulate((each.weight.shape[0] for each in projections.values()), initial=0)
             columns = [slice(start, end) for start, end in itertools.pairwise(edges)]
-        for (own, projection), own_columns in zip(projections.items(), columns):
-            setattr(self, own, Part(self._source, own_columns, projection))
+        for index, (own, projection) in enumerate(projections.items()):
+            setattr(self, own, Part(self._source, index, columns[index], projection))
+
+    @property
+    def whole(self) -> nn.Module:
+        return getattr(self, self._whole)
 
     def parts_are_idle(self) -> bool:
-        return all([_is_untouched(getattr(self, name), Part) for name in self._parts])
+        return all([layers.is_untouched(getattr(self, name), Part) for name in self._parts])
 
     def by_parts(self, x: torch.Tensor) -> torch.Tensor:
-        self._source[0] = getattr(self, self._whole)
-        return torch.cat([getattr(self, name)(x) for name in self._parts], -1)
-
-
-def _is_untouched(module: nn.Module, kind: type) -> bool:
-    hooked = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return type(module) is kind and not hooked and "forward" not in module.__dict__
+        """The fused projection's output, after whatever hooks and adapters the parts have."""
+        parts, whole = [getattr(self, name) for name in self._parts], self.whole
+        adapted = [lora.taken_apart(part) for part in parts]
+        if all([layers.is_untouched(each.base, Part) for each in adapted]):
+            if not any([each.updates for each in adapted]):
+                return whole(x)
+            if layers.is_untouched(whole, layers.Projection):
+                return whole(x, residual=lora.low_rank(x, adapted, self._interleaved))
+        self._source.whole = whole
+        # A hook may change the input in place, so that what the parts before it computed no longer holds.
+        if not any([part._forward_pre_hooks or part._forward_hooks for part in parts]):
+            self._source.latest = x, whole(x)
+        try:
+            outputs = [part(x) for part in parts]
+        finally:
+            self._source.latest = None
+        return torch.stack(outputs, -1).flatten(-2) if self._interleaved else torch.cat(outputs, -1)
 
 
 class GatedMLP(FusedBlock):
@@ -148,14 +198,16 @@ class GatedMLP(FusedBlock):
 
     def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: ops.Activation) -> None:
         super().__init__("gate_up_proj", {"gate_proj": gate, "up_proj": up}, interleaved=True)
-        self.activation = activation._replace(interleaved=not isinstance(self.gate_up_proj, SideBySide))
+        self.activation = activation._replace(interleaved=self._interleaved)
         self.down_proj = down
 
     def forward(self, x: torch.Tensor, **fused: Any) -> torch.Tensor:
+        # An activation's gradient needs its input, which a matmul that applied it would have to compute again.
+        needs_gradient = x.requires_grad and torch.is_grad_enabled()
         if not self.parts_are_idle():
-            hidden = ops.activate(self.by_parts(x), self.activation._replace(interleaved=False))
-        elif type(self.gate_up_proj) is layers.Projection:
+            hidden = ops.activate(self.by_parts(x), self.activation)
+        elif type(self.gate_up_proj) is layers.Projection and not needs_gradient:
             hidden = self.gate_up_proj(x, activation=self.activation)
         else:
             hidden = ops.activate(self.gate_up_proj(x), self.activation)
-        return self.down_proj(hidden, **fused)
+        return lora.call(self.down_proj, hidden, **fused)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +30,28 @@ def is_trained(value: Weight | None) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
+def is_untouched(module: nn.Module, kind: type) -> bool:
+    """Whether a call of this module runs the `forward` of exactly this class, and nothing else."""
+    hooked = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return type(module) is kind and not hooked and "forward" not in module.__dict__
+
+
+class WeakMethod:
+    """A method for one module. A bound one would put the module in a cycle, and its weights would outlive `del`."""
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+        self.module, self.function = weakref.ref(module), function
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if (module := self.module()) is None:
+            raise ModelError("this method's model has been freed; keep the model in a variable while you call it")
+        return self.function(module, *arguments, **named)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets a method of its own."""
+        return WeakMethod, (self.module(), self.function)
+
+
 class _Retired(nn.Parameter):
     """A parameter that the model no longer uses. An optimiser that holds it would otherwise skip it in silence."""
 
@@ -47,7 +71,7 @@ def succeed(originals: Sequence[Weight], value: Weight | None) -> Weight | None:
         return nn.Parameter(value.clone() if value.is_inference() else value.detach())
 
 
-def _autocast(*operands: Any) -> Sequence[Any]:
+def autocast(*operands: Any) -> Sequence[Any]:
     """The operands of a matmul in the dtype that `torch.autocast` asks for. A quantised weight meets any dtype."""
     device = operands[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
@@ -111,8 +135,33 @@ def _arrays(weight: QuantizedTensor) -> dict[str, torch.Tensor]:
     return {array: getattr(weight, array) for array in ARRAYS if getattr(weight, array) is not None}
 
 
+class _FrozenLinear(torch.autograd.Function):
+    """`ops.linear` by a quantised weight, whose gradients need no tensor of the forward pass.
+
+    The operator saves its input regardless. Saving nothing frees that memory, and lets gradient checkpointing stop
+    before a block's last matmul when it runs the block again.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: torch.Tensor, residual: torch.Tensor | None, product: Callable[..., Any], _: Any) -> torch.Tensor:
+        return product(x, residual=residual)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.input_gradient = inputs[3]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        for_input, for_residual = ctx.needs_input_grad[:2]
+        return ctx.input_gradient(gradient) if for_input else None, gradient if for_residual else None, None, None
+
+
 class Projection(Layer):
     """With `columns`, the weight's column j belongs to input `columns[j]`, as GPTQ's activation order has it."""
+
+    is_expanded = False
 
     def __init__(self, weight: Weight, bias: torch.Tensor | None, columns: torch.Tensor | None = None) -> None:
         super().__init__(weight=weight, bias=bias)
@@ -123,7 +172,23 @@ class Projection(Layer):
         """`fused` may be the `activation`, `residual` or `out_dtype` of `ops.linear`."""
         if self.columns is not None:
             x = x.index_select(-1, self.columns)
-        return ops.linear(*_autocast(x, self.weight, self.bias), **fused)
+        x, weight, bias = autocast(x, self.weight, self.bias)
+        if self.is_expanded:
+            weight = weight.to(x.dtype)
+        if torch.is_grad_enabled() and isinstance(weight, QuantizedTensor) and not torch.compiler.is_compiling():
+            residual = fused.get("residual")
+            if fused.keys() <= {"residual"} and not is_trained(bias) and (x.requires_grad or is_trained(residual)):
+                product = functools.partial(ops.linear, weight=weight, bias=bias)
+                return _FrozenLinear.apply(x, residual, product, functools.partial(ops.matmul, b=weight))
+        return ops.linear(x, weight, bias, **fused)
+
+    def expand(self) -> None:
+        """Puts a tensor of the same values in the place of a quantised weight. Like that, it meets any dtype."""
+        if isinstance(self.weight, QuantizedTensor):
+            with torch.inference_mode(False):
+                values = self.weight.dequantize()
+                put(self, "weight", values if self.columns is None else values[:, self.columns.argsort()])
+            self.columns, self.is_expanded = None, True
 
     def describe(self) -> str:
         return f"linear, {format_of(self.weight)}"
@@ -151,7 +216,7 @@ class Experts(Layer):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor, **fused: Any
     ) -> torch.Tensor:
-        x, gate_up, down = _autocast(hidden_states, self.gate_up_proj, self.down_proj)
+        x, gate_up, down = autocast(hidden_states, self.gate_up_proj, self.down_proj)
         biases = {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
         out = ops.experts(x, top_k_index, top_k_weights, gate_up, down, activation=self.activation, **biases, **fused)
         return out.to(hidden_states.dtype)

@@ -14,10 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from despina.core.errors import DespinaWarning
 from despina.models import layers, obstacles, slots
 from despina.models.checkpoints.calibration import calibration_of
-from despina.models.checkpoints.files import read_json
+from despina.models.checkpoints.files import folder_of, read_json
 from despina.models.checkpoints.matching import Match
 from despina.models.errors import ModelError
-from despina.models.replacement import optimize
+from despina.models.replacement import QUANT_METHOD, optimize
 from despina.models.reports import note_unquantized
 from despina.models.weights import check_format
 from despina.ops import QuantizedTensor
@@ -47,7 +47,13 @@ def load(
     device = usable_device(device)
     if dtype not in (None, *FLOATS):
         raise ModelError(f"`dtype` is {dtype!r}; choose from {', '.join(map(str, FLOATS))}")
-    match = Match(name_or_path, dtype, revision)
+    folder = folder_of(name_or_path, revision)
+    saved_by = read_json(folder / "config.json").get("quantization_config")
+    if isinstance(saved_by, dict) and saved_by.get("quant_method") == QUANT_METHOD:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device, dtype=dtype)
+        optimize(model, weights, keep=keep, head=head)
+        return model.requires_grad_(False)
+    match = Match(folder, dtype)
     model = match.model
     tied = _tied_names(match)
     read = obstacles.read_as_tensors(model)

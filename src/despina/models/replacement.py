@@ -9,12 +9,17 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import PreTrainedModel
 
-from despina.models import attention, fusion, inspection, layers, obstacles, recognition, slots
+from despina.models import attention, fusion, inspection, layers, merging, obstacles, recognition, slots
 from despina.models.errors import ModelError
 from despina.models.reports import Report, note_unquantized, report, unwrapped
 from despina.models.weights import check_format
 from despina.ops import QuantizedTensor
 from despina.ops.checks import FLOATS
+
+# Despina's name among transformers' quantisation methods.
+QUANT_METHOD = "despina"
+
+merging.watch_for_adapters()
 
 
 def optimize(model: nn.Module, weights: str | None = None, *, keep: Collection[str] = (), head: bool = False) -> Report:
@@ -43,7 +48,8 @@ def optimize(model: nn.Module, weights: str | None = None, *, keep: Collection[s
     for module in model.modules():
         if isinstance(module, layers.Layer):
             module.arrange()
-    model.save_pretrained = _refuse_to_save
+    if not getattr(model, "hf_quantizer", None):
+        model.save_pretrained = layers.WeakMethod(model, _save_adapter)
     if isinstance(getattr(model.get_output_embeddings(), "weight", None), QuantizedTensor):
         model.resize_token_embeddings = _refuse_to_resize
     return report(model)
@@ -52,7 +58,7 @@ def optimize(model: nn.Module, weights: str | None = None, *, keep: Collection[s
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, PreTrainedModel):
         raise ModelError(f"`model` must be a transformers model, and is a {type(model).__name__}; `load` takes a name")
-    if getattr(model, "hf_quantizer", None):
+    if getattr(model, "hf_quantizer", None) and model.quantization_method != QUANT_METHOD:
         raise ModelError("transformers has quantised this model itself; open its checkpoint with despina.models.load")
     for name, parameter in model.named_parameters():
         if parameter.device.type not in ("cpu", "cuda"):
@@ -72,7 +78,8 @@ def _replace_each(model: nn.Module, replacement_of: Callable[[nn.Module], nn.Mod
             continue
         if child not in successors and (new := replacement_of(child)) is not None:
             successors[child] = _taking_over(child, new)
-        parent._modules[name] = child = successors.get(child, child)
+        if child in successors:
+            setattr(parent, name, child := successors[child])
         pending += [(child, inner) for inner in child._modules]
 
 
@@ -126,8 +133,11 @@ def _refuse_to_resize(*_: Any, **__: Any) -> NoReturn:
     raise ModelError("a quantised output layer cannot be resized; resize before `optimize`, or leave out `head=True`")
 
 
-def _refuse_to_save(*_: Any, **__: Any) -> NoReturn:
-    raise ModelError(
-        "transformers could not load an optimised model again; write a quantised checkpoint with `despina quantize`, "
-        "or save `model.state_dict()` for a model that is optimised in the same way"
-    )
+def _save_adapter(model: nn.Module, *arguments: Any, **named: Any) -> None:
+    """After `add_adapter` or `load_adapter`, transformers saves the adapter alone."""
+    if not getattr(model, "_hf_peft_config_loaded", False):
+        raise ModelError(
+            "transformers could not load an optimised model again; write a checkpoint with `despina quantize`, or "
+            "open the model with `from_pretrained(name, quantization_config=DespinaConfig(...))`, which can be saved"
+        )
+    type(model).save_pretrained(model, *arguments, **named)
