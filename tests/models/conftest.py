@@ -58,7 +58,10 @@ def small():
 
     def build(family="llama", dtype=torch.float32, kind=transformers.AutoModelForCausalLM, **changes):
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | changes)
+        settings = SMALL | FAMILIES.get(family, {}) | changes
+        if family == "falcon":
+            del settings["head_dim"]
+        config = transformers.AutoConfig.for_model(family, **settings)
         model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager", dtype=dtype)
         for name, parameter in model.requires_grad_(False).named_parameters():
             if parameter.ndim == 1 or name.endswith("bias"):

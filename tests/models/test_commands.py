@@ -33,7 +33,9 @@ def test_a_real_models_logits_match_transformers_in_a_padded_batch(smollm):
 
 
 def test_a_quantised_checkpoint_answers_sensibly(smollm, tmp_path):
-    written = despina("quantize", smollm, "--weights", "nvfp4", "-o", tmp_path / "new")
+    written = despina(
+        "quantize", smollm, "--weights", "nvfp4", "-o", tmp_path / "new", "--rounding", "nearest", "--no-measure"
+    )
     assert written.exit_code == 0 and "269 MB -> 116 MB" in written.stdout and "100%" in written.stderr
     answered = despina("generate", tmp_path / "new", "What is the capital of France?", "--max-tokens", 7, "--report")
     assert answered.exit_code == 0 and answered.stdout == "The capital of France is Paris.\n"
@@ -61,6 +63,9 @@ def test_sampling_repeats_under_a_seed_and_ends_with_the_context(small, smollm, 
         (["generate", "{}/absent", "hello"], "there is no folder"),
         (["quantize", "{}", "--weights", "fp8", "-o", "{}"], "exists; choose a new folder"),
         (["quantize", "{}", "--weights", "fp8", "-o", "{}/new", "--keep", "nothing"], "matches no layer"),
+        (["quantize", "{}", "--weights", "int4", "-o", "{}/new", "--rounding", "up"], "choose from gptq"),
+        (["quantize", "{}", "--weights", "int4", "-o", "{}/new", "--text", "{}/config.json"], "has no tokenizer"),
+        (["quantize", "{}", "--weights", "int4", "-o", "{}/new", "--text", "{}/model.safetensors"], "not UTF-8"),
         (["serve", "{}", "--port", "0"], "has no tokenizer"),
     ],
 )
@@ -70,10 +75,18 @@ def test_a_mistake_gets_one_plain_message(small, tmp_path, arguments, complaint)
     assert result.exit_code == 2 and result.stderr.startswith("despina: ") and complaint in result.stderr
 
 
+def test_quantising_calibrates_and_ends_with_the_divergence(small, tmp_path):
+    small(num_hidden_layers=1, max_position_embeddings=16).save_pretrained(tmp_path / "original")
+    result = despina("quantize", tmp_path / "original", "--weights", "mxfp4", "-o", tmp_path / "new")
+    *_, calibrated, measured = result.stdout.splitlines()
+    assert calibrated == "Calibrated on 16,384 tokens of the model's own text" and "100%" in result.stderr
+    assert re.fullmatch(r"KL divergence .* 0\.0\d+, on 128 held-out tokens .*", measured)
+
+
 @pytest.fixture
 def quantize(small, tmp_path):
     small(num_hidden_layers=1).save_pretrained(tmp_path / "original")
-    options = "--weights", "fp8", "--shard-size", 1e-5
+    options = "--weights", "fp8", "--shard-size", 1e-5, "--no-measure"
     return lambda output: despina("quantize", tmp_path / "original", *options, "-o", tmp_path / output)
 
 

@@ -1,5 +1,6 @@
 """Checkpoints go to and come from the compressed-tensors library."""
 
+import functools
 import json
 
 import pytest
@@ -16,6 +17,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 
 # The library expands to BF16, and rounds on the way.
 BF16 = {"rtol": 2**-7, "atol": 0}
+quantize = functools.partial(models.quantize_checkpoint, rounding="nearest", measure=False)
 
 
 def expanded_by_the_library(folder):
@@ -49,7 +51,7 @@ def our_weights(folder):
 def test_the_library_reads_what_we_write(small, rounded, assert_same_logits, tmp_path, format):
     original = small(dtype=torch.bfloat16, num_key_value_heads=4)
     original.save_pretrained(tmp_path / "original")
-    models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", format, shard_bytes=100_000)
+    quantize(tmp_path / "original", tmp_path / "new", format, shard_bytes=100_000)
     assert len(list((tmp_path / "new").glob("model-*-of-*.safetensors"))) > 1
     theirs, wanted = expanded_by_the_library(tmp_path / "new"), rounded(original, format)
     for name, weight in our_weights(tmp_path / "new").items():
@@ -105,7 +107,7 @@ def test_we_read_what_the_library_writes(small, tmp_path, preset):
 def test_experts_are_written_as_linear_layers(small, rounded, assert_same_logits, tmp_path, family, format):
     original = small(family)
     original.save_pretrained(tmp_path / "original")
-    models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", format)
+    quantize(tmp_path / "original", tmp_path / "new", format)
     wanted = rounded(original, format)
     assert_same_logits(models.load(tmp_path / "new", device="cpu"), wanted)
 
@@ -143,7 +145,7 @@ def test_transformers_reads_experts_rightly_or_refuses(
     sizes = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_key_value_heads": 4, "intermediate_size_mlp": 128}
     original = small(family, torch.bfloat16, **sizes)
     original.save_pretrained(tmp_path / "original", save_original_format=format != "mxfp4")
-    written = models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", format, keep=keep)
+    written = quantize(tmp_path / "original", tmp_path / "new", format, keep=keep)
     ours = models.load(tmp_path / "new", device="cpu")
     assert_same_logits(ours, original, 0.4)
     assert written.opens_in_transformers == opens
@@ -166,7 +168,7 @@ def test_transformers_reads_experts_rightly_or_refuses(
 )
 def test_what_vllm_would_refuse_is_left_and_named(small, tmp_path, family, changes, format, keep, left):
     small(family, num_hidden_layers=1, **changes).save_pretrained(tmp_path / "original")
-    written = models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", format, keep=keep)
+    written = quantize(tmp_path / "original", tmp_path / "new", format, keep=keep)
     assert {name.rpartition(".")[2] for name in written.left} == left
     tensors = load_file(tmp_path / "new" / "model.safetensors")
     assert {tensor.dtype for name, tensor in tensors.items() if left & set(name.split("."))} == {torch.float32}
@@ -176,17 +178,17 @@ def test_a_weight_of_zeros_is_written_and_one_with_nan_is_not(small, assert_same
     (model := small(num_hidden_layers=1)).model.layers[0].mlp.down_proj.weight.zero_()
     model.save_pretrained(tmp_path / "original")
     for format in ops.FORMATS:
-        models.quantize_checkpoint(tmp_path / "original", tmp_path / format, format, keep=["self_attn"])
+        quantize(tmp_path / "original", tmp_path / format, format, keep=["self_attn"])
         assert_same_logits(models.load(tmp_path / format, device="cpu"), model)
     model.model.layers[0].mlp.down_proj.weight[0, 0] = torch.nan
     model.save_pretrained(tmp_path / "original")
     with pytest.raises(models.CheckpointError, match=r"down_proj\.weight holds NaN"):
-        models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", "fp8")
+        quantize(tmp_path / "original", tmp_path / "new", "fp8")
 
 
 def test_a_layer_that_is_not_in_whole_groups_is_left_and_named(small, tmp_path):
     small(intermediate_size=72).save_pretrained(tmp_path / "original")
-    written = models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", "mxfp4", keep=["layers.0"])
+    written = quantize(tmp_path / "original", tmp_path / "new", "mxfp4", keep=["layers.0"])
     assert written.left == ["model.layers.1.mlp.down_proj"] and written.bytes_after < written.bytes_before
     ignored = json.loads((tmp_path / "new" / "config.json").read_text())["quantization_config"]["ignore"]
     assert {"lm_head", "model.layers.0.mlp.up_proj", *written.left} <= set(ignored) and len(ignored) == 9
@@ -201,12 +203,12 @@ def test_writing_is_atomic_and_overwrites_nothing(small, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        models.quantize_checkpoint(original, tmp_path / "new", "fp8", shard_bytes=1, progress=interrupt)
+        quantize(original, tmp_path / "new", "fp8", shard_bytes=1, progress=interrupt)
     assert [path.name for path in tmp_path.iterdir()] == ["original"]
     with pytest.raises(models.ModelError, match="exists; choose a new folder"):
-        models.quantize_checkpoint(original, original, "fp8")
+        quantize(original, original, "fp8")
     (tmp_path / "new").mkdir()
-    models.quantize_checkpoint(original, tmp_path / "new", "fp8")
+    quantize(original, tmp_path / "new", "fp8")
     assert len({path.stat().st_mode for path in (tmp_path / "new").iterdir()}) == 1
     with pytest.raises(models.ModelError, match="is quantised already"):
-        models.quantize_checkpoint(tmp_path / "new", tmp_path / "newer", "int4")
+        quantize(tmp_path / "new", tmp_path / "newer", "int4")

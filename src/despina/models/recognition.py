@@ -21,9 +21,10 @@ _EXPERT_PARAMETERS = {f"{name}_proj{suffix}" for name in ("gate_up", "up", "down
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass may compute anything, so it does not count."""
+    """A subclass may compute anything, so it does not count. Falcon's only adds its bias in a second step."""
+    is_known = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
     plain = set(module._parameters) <= {"weight", "bias"} and not module._modules
-    return type(module) in (nn.Linear, Conv1D) and plain and inspection.is_stock(type(module))
+    return is_known and plain and inspection.is_stock(type(module))
 
 
 def activation_of(function: Callable[[torch.Tensor], torch.Tensor], owner: object = None) -> Activation | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from despina.models.checkpoints import encoding
 from despina.models.checkpoints.matching import Match
 from despina.models.slots import Slot
 
@@ -47,12 +48,25 @@ def splits_a_block(merged: Sequence[Slot], config: Any) -> bool:
     return any(edge % _FP8_BLOCK_ROWS for edge in edges)
 
 
-def transformers_reads_experts(match: Match, slot: Slot, names: Sequence[str], format: str) -> bool:
-    """Whether it builds this slot's stacked experts rightly from quantised matrices with these names."""
+def transformers_reads(match: Match, groups: Sequence[Sequence[Slot]], format: str) -> bool:
+    """Whether it builds the right model from a checkpoint in which these are quantised."""
+    experts = [slot for group in groups for slot in group if slot.attribute != "weight"]
+    reads_experts = all(_reads_experts(match, slot, format) for slot in experts)
+    return reads_experts and not _rebuilds_experts(match) and not _has_conv1d(groups)
+
+
+def _has_conv1d(groups: Sequence[Sequence[Slot]]) -> bool:
+    """GPT-2's layers hold their weights transposed, and compressed-tensors does not know their class."""
+    return any(slot.transposed and slot.attribute == "weight" for group in groups for slot in group)
+
+
+def _reads_experts(match: Match, slot: Slot, format: str) -> bool:
+    """Whether it builds this slot's stacked experts rightly from quantised matrices."""
+    names = encoding.expert_names(match, slot).values()
     return format in _EXPERT_FORMATS and not slot.module.has_bias and all(match.merges(n, slot.name) for n in names)
 
 
-def transformers_rebuilds_experts(match: Match) -> bool:
+def _rebuilds_experts(match: Match) -> bool:
     """Given such a checkpoint, it gives Llama 4 another class of experts, whose tensors have other names."""
     kinds = {type(module).__name__ for module in match.model.modules()}
     rebuilt = [patch for kind, patch in MODULES_TO_PATCH_FOR_QUANTIZATION.items() if kind in kinds]
@@ -64,10 +78,11 @@ def transformers_merges_dense_experts(format: str) -> bool:
     return format in _FP8_FORMATS
 
 
-def refusal_for_transformers() -> dict[str, Any]:
+def refusal_for_transformers(groups: Sequence[Sequence[Slot]]) -> dict[str, Any]:
     """Settings that transformers fails on with this message, and that vLLM and compressed-tensors pass over.
 
     transformers alone takes a `quantization_config` inside the `quantization_config` for the real one.
     """
-    message = "transformers would load these experts wrongly; open this checkpoint with despina.models.load"
+    kind = "Conv1D layers" if _has_conv1d(groups) else "experts"
+    message = f"transformers would load these {kind} wrongly; open this checkpoint with despina.models.load"
     return {"quantization_config": {"config_groups": {message: None}}}

@@ -35,14 +35,21 @@ class Source(NamedTuple):
 
 
 class Match:
-    """`model` has its parameters on the meta device, and `sources` has an entry for each that is not tied."""
+    """`model` has its parameters on the meta device, and `sources` has an entry for each that is not tied.
+
+    Of some vision-language models transformers can build the language model alone, which `whole` forbids.
+    """
 
     def __init__(
-        self, name_or_path: str | os.PathLike[str], dtype: torch.dtype | None = None, revision: str | None = None
+        self,
+        name_or_path: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        whole: bool = False,
     ) -> None:
         self.files = Files(folder_of(name_or_path, revision))
         self.reader = Reader(self.files)
-        self.model = _skeleton(self.files, dtype)
+        self.model = _skeleton(self.files, dtype, whole)
         self._state = self.model.state_dict()
         conversions = get_model_conversion_mapping(self.model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
@@ -159,7 +166,7 @@ class Match:
         return whole
 
 
-def _skeleton(files: Files, dtype: torch.dtype | None) -> nn.Module:
+def _skeleton(files: Files, dtype: torch.dtype | None, whole: bool) -> nn.Module:
     path = files.folder / "config.json"
     kind = files.config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -167,11 +174,16 @@ def _skeleton(files: Files, dtype: torch.dtype | None) -> nn.Module:
     try:
         config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
         vars(config).pop("quantization_config", None)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+        factory = transformers.AutoModelForCausalLM
+        if sees and (whole or not is_causal):
+            factory = transformers.AutoModelForImageTextToText
+        elif not is_causal:
             raise ValueError(f"{kind!r} is not a causal language model; {_BY_HAND}")
         dtype = dtype or (config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16)
         with init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+            model = factory.from_config(config, dtype=dtype)
     except Exception as error:
         raise CheckpointError(f"transformers cannot build a model from {path}: {error}") from error
     model.tie_weights()

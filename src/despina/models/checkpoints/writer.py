@@ -1,11 +1,13 @@
-"""Writes a quantised checkpoint in the compressed-tensors format, with weight-only schemes."""
+"""Writes a quantised checkpoint in the compressed-tensors format."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import os
-import re
 import shutil
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,50 +15,42 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import nn
 
+from despina.core.errors import DespinaWarning
 from despina.models import slots
-from despina.models.checkpoints import engines, staging
+from despina.models.calibration import gptq
+from despina.models.calibration.grids import GRIDS
+from despina.models.calibration.observation import Problem
+from despina.models.calibration.procedure import CannotRun, Procedure
+from despina.models.checkpoints import encoding, engines, staging
+from despina.models.checkpoints.encoding import Tensors
 from despina.models.checkpoints.files import COMPANIONS, INDEX, WEIGHTS
-from despina.models.checkpoints.matching import ROLES, Match
+from despina.models.checkpoints.matching import Match
 from despina.models.errors import CheckpointError, ModelError
+from despina.models.slots import Slot
 from despina.models.weights import Scheme, check_format
-from despina.ops import QuantizedTensor
 
-# The release of compressed-tensors whose layouts these are.
-VERSION = "0.21.0"
+ROUNDINGS = ("gptq", "nearest")
 _SHARD_BYTES = 4 << 30
-# For each format, its name there and the description of its weights.
-_DESCRIPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "fp8": ("float-quantized", {"num_bits": 8, "strategy": "channel"}),
-    "fp8_block": ("float-quantized", {"num_bits": 8, "strategy": "block", "block_structure": [128, 128]}),
-    "mxfp8": ("mxfp8-quantized", {"num_bits": 8, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}),
-    "mxfp4": (
-        "mxfp4-pack-quantized",
-        {"num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
-    ),
-    "nvfp4": (
-        "nvfp4-pack-quantized",
-        {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
-    ),
-    "int4": ("pack-quantized", {"num_bits": 4, "strategy": "group", "type": "int"}),
-}
-
-_SHORT_ROLES = {role: short for short, role in ROLES.items()}
-
-Tensors = dict[str, torch.Tensor]
+# Progress is counted in thousandths, of which each stage has about its share of the time.
+_STAGES = {"sampling": (0, 400), "calibrating": (400, 900), "writing": (900, 980), "measuring": (980, 1000)}
+_WITHOUT_RUNNING = "`--rounding nearest --no-measure` quantises it without running it"
 
 
 class Written(NamedTuple):
     """`left` names the layers that were to be quantised, and that the format cannot describe or vLLM would refuse.
 
-    Without `opens_in_transformers`, transformers would misread the experts, and is made to refuse the checkpoint.
+    Without `opens_in_transformers`, transformers would misread some layers, and is made to refuse the checkpoint.
+    `divergence` is the mean KL divergence from the original in nats, on `held_out_tokens` that were not calibrated on.
     """
 
     bytes_before: int
     bytes_after: int
     left: list[str]
     opens_in_transformers: bool
+    calibration_tokens: int = 0
+    held_out_tokens: int = 0
+    divergence: float | None = None
 
 
 def quantize_checkpoint(
@@ -64,66 +58,80 @@ def quantize_checkpoint(
     destination: str | os.PathLike[str],
     weights: str,
     *,
+    rounding: str = "gptq",
+    text: str | Sequence[str] | None = None,
+    tokens: int | None = None,
+    fp8_activations: bool = False,
+    fp8_kv_cache: bool = False,
+    measure: bool = True,
     device: str | torch.device = "cpu",
     keep: Collection[str] = (),
     revision: str | None = None,
     shard_bytes: int = _SHARD_BYTES,
     progress: Callable[[int, int], None] | None = None,
 ) -> Written:
-    """Holds one shard in memory at a time. `destination` appears when the checkpoint is whole, or not at all."""
+    """Holds one shard in memory at a time. `destination` appears when the checkpoint is whole, or not at all.
+
+    4-bit weights, and the scales that `fp8_activations` and `fp8_kv_cache` ask for, are calibrated on up to `tokens` of
+    `text`, which is one document or several. With none, the model samples its own.
+    """
     check_format(weights)
+    if rounding not in ROUNDINGS:
+        raise ModelError(f"there is no rounding {rounding!r}; choose from {', '.join(ROUNDINGS)}")
+    if tokens is not None and tokens < 1:
+        raise ModelError(f"`tokens` is {tokens}, and must be positive; for no calibration use `--rounding nearest`")
     destination = Path(destination).resolve()
     staging.remove_abandoned(destination)
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise ModelError(f"{destination} exists; choose a new folder or an empty one")
-    match = Match(name_or_path, revision=revision)
+    match = Match(name_or_path, revision=revision, whole=True)
     if quantized := [name for name in match.reader.fields if match.reader.is_quantized(name)]:
         raise ModelError(f"{match.reader.place_of(quantized[0])} is quantised already; start from the original model")
-    wanted = slots.to_quantize(match.model, keep, head=False)
+    wanted = _in_language_model(slots.to_quantize(match.model, keep, head=False), match)
     scheme = slots.scheme_for(weights, wanted)
     groups = _writable(wanted, scheme, match)
     if not groups:
         raise ModelError(f"{type(match.model).__name__} has no layer that compressed-tensors can hold in {weights}")
-    experts = [slot for group in groups for slot in group if slot.attribute != "weight"]
-    readable = not engines.transformers_rebuilds_experts(match) and all(
-        engines.transformers_reads_experts(match, slot, list(_expert_names(match, slot).values()), weights)
-        for slot in experts
-    )
+    readable = engines.transformers_reads(match, groups, weights)
+    quantization = encoding.quantization_config(match, groups, scheme, fp8_activations, fp8_kv_cache)
+    quantization |= {} if readable else engines.refusal_for_transformers(groups)
 
     try:
         with staging.staged(destination) as folder:
-            shards = _Shards(folder, shard_bytes)
-            for done, tensors in _converted(match, groups, scheme, torch.device(device)):
-                shards.add(tensors)
-                if progress:
-                    progress(done, len(match.sources))
-            shards.close()
+            writer = _Writer(match, groups, scheme, torch.device(device), _Shards(folder, shard_bytes), progress)
+            documents, uses_gptq = [text] if isinstance(text, str) else text, rounding == "gptq" and weights in GRIDS
+            if uses_gptq or fp8_activations or fp8_kv_cache:
+                writer.calibrate(documents, tokens, uses_gptq, fp8_activations, fp8_kv_cache)
+            writer.write_the_rest()
             _copy_companions(match.files.folder, folder)
-            quantization = _quantization_config(match, groups, scheme)
-            quantization |= {} if readable else engines.refusal_for_transformers()
             _write_json(folder / "config.json", match.files.config | {"quantization_config": quantization})
+            divergence = writer.measure(documents) if measure else None
+            writer.report("measuring", 1, 1)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"could not write {destination}, and left nothing there: {error}") from error
     before = sum(file.stat().st_size for file in {header.file for header in match.files.headers.values()})
-    left = {slot.module_name for group in wanted if group not in groups for slot in group}
-    return Written(before, shards.total_bytes, sorted(left), readable)
+    left = sorted({slot.module_name for group in wanted if group not in groups for slot in group})
+    counts = writer.calibration_tokens, 0 if writer.held_out is None else writer.held_out.numel()
+    return Written(before, writer.shards.total_bytes, left, readable, *counts, divergence)
 
 
-def _description(scheme: Scheme) -> dict[str, Any]:
-    grouping = {"group_size": scheme.group_size} if scheme.format == "int4" else {}
-    return {"type": "float", "symmetric": True, "dynamic": False} | _DESCRIPTIONS[scheme.format][1] | grouping
+def _in_language_model(groups: list[list[Slot]], match: Match) -> list[list[Slot]]:
+    """Text cannot calibrate a vision tower or its projector, and engines expect them in full precision."""
+    if match.model.config.get_text_config() is match.model.config:
+        return groups
+    inside = set(match.model.get_decoder().modules())
+    return [group for group in groups if group[0].module in inside]
 
 
-def _writable(wanted: Sequence[list[slots.Slot]], scheme: Scheme, match: Match) -> list[list[slots.Slot]]:
-    """The format knows `Linear` layers, in whole groups. The parts of what vLLM makes one layer go together."""
+def _writable(wanted: Sequence[list[Slot]], scheme: Scheme, match: Match) -> list[list[Slot]]:
+    """The format knows only whole groups. The parts of what vLLM makes one layer go together."""
     places, chosen = slots.slots_of(match.model), {slot.name for group in wanted for slot in group}
 
-    def is_describable(slot: slots.Slot) -> bool:
-        is_linear = not (slot.transposed and slot.attribute == "weight")
-        in_whole_groups = slot.get().shape[-1] % _description(scheme).get("group_size", 1) == 0
-        return slot.name in chosen and slot.name in match.sources and is_linear and in_whole_groups
+    def is_describable(slot: Slot) -> bool:
+        in_whole_groups = slot.get().shape[-1] % encoding.description(scheme).get("group_size", 1) == 0
+        return slot.name in chosen and slot.name in match.sources and in_whole_groups
 
-    def is_writable(slot: slots.Slot) -> bool:
+    def is_writable(slot: Slot) -> bool:
         merged = engines.merged_with(slot, places)
         splits = scheme.format == "fp8_block" and engines.splits_a_block(merged, match.model.config.get_text_config())
         return all(map(is_describable, merged)) and not splits
@@ -131,100 +139,133 @@ def _writable(wanted: Sequence[list[slots.Slot]], scheme: Scheme, match: Match) 
     return [group for group in wanted if all(map(is_writable, group))]
 
 
-def _converted(
-    match: Match, groups: Sequence[Sequence[slots.Slot]], scheme: Scheme, device: torch.device
-) -> Iterator[tuple[int, Tensors]]:
-    """The new tensors, a few at a time, with how many of the model's parameters are done."""
-    group_of = {slot.name: group for group in groups for slot in group}
-    done: set[str] = set()
-    for name, sources in match.sources.items():
-        if name in done:
-            continue
-        done.add(name)
-        if slot := next((slot for slot in group_of.get(name, ()) if slot.attribute != "weight"), None):
-            for matrices in _each_expert(match, slot, name, device):
-                yield len(done), _encoded_siblings(matrices, scheme)
-        elif name in group_of:
-            done |= {slot.name for slot in group_of[name]}
-            stored = {_linear_name(match, s.name): match.read(s.name, device).weight for s in group_of[name]}
-            yield len(done), _encoded_siblings(stored, scheme)
-        elif (experts := group_of.get(name.removesuffix("_bias"))) and experts[0].attribute != "weight":
-            for biases in _each_expert(match, experts[0], name, device):
-                yield len(done), biases
+class _Writer:
+    """Fills the shards: first with what calibration gives, in the order that the model runs, and then with the rest."""
+
+    def __init__(
+        self,
+        match: Match,
+        groups: Sequence[Sequence[Slot]],
+        scheme: Scheme,
+        device: torch.device,
+        shards: _Shards,
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        self.match, self.groups, self.scheme, self.device, self.shards = match, groups, scheme, device, shards
+        self.progress = progress
+        self.calibration_tokens = 0
+        self.held_out: torch.Tensor | None = None
+        self._done: set[str] = set()
+
+    @functools.cached_property
+    def _procedure(self) -> Procedure:
+        return Procedure(self.match, self.groups, self.device)
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        start, end = _STAGES[stage]
+        if self.progress:
+            self.progress(start + (end - start) * min(done, total) // total, _STAGES["measuring"][1])
+
+    def calibrate(
+        self, documents: Sequence[str] | None, tokens: int | None, weights: bool, inputs: bool, cache: bool
+    ) -> None:
+        procedure, steps = self._procedure, itertools.count(1)
+        try:
+            text = procedure.text(
+                documents, tokens or procedure.usual_tokens(), functools.partial(self.report, "sampling")
+            )
+            self.calibration_tokens, self.held_out = text.calibration.numel(), text.held_out
+            ranges = procedure.observe(
+                text.calibration,
+                self._solve if weights else None,
+                lambda: self.report("calibrating", next(steps), len(self.groups)),
+                cache,
+            )
+        except CannotRun as error:
+            for slot in (slot for group in self.groups for slot in group):
+                _check_finite(slot.name, self._read(slot))
+            raise ModelError(f"{error}; {_WITHOUT_RUNNING}") from error
+        if inputs:
+            if unreached := [group[0].module_name for group in self.groups if group[0].name not in ranges.inputs]:
+                raise ModelError(f"no text reaches {unreached[0]}, so its input has no scale; `keep` it")
+            self.shards.add(encoding.input_scales(self.match, self.groups, ranges.inputs))
+        if cache:
+            if not (scales := encoding.cache_scales(self.match, ranges.cache)):
+                raise ModelError(f"{type(self.match.model).__name__} has no KV cache to calibrate; leave that out")
+            self.shards.add(scales)
+
+    def _solve(self, problem: Problem) -> None:
+        first = problem.group[0]
+        _check_finite(first.name, problem.weights)
+        matrices = gptq.rounded(problem.weights, problem.hessians, problem.tokens, self.scheme)
+        if first.attribute == "weight":
+            self.shards.add(encoding.linear_tensors(self.match, problem.group, matrices[0]))
         else:
-            module, _, attribute = name.rpartition(".")
-            transposed = getattr(match.model.get_submodule(module), "is_transposed", False)
-            whole = match.read(name, torch.device("cpu"), transposed).weight
-            if sources[0].expert is None or engines.transformers_merges_dense_experts(scheme.format):
-                yield len(done), {source.name: match.files.read(source.name) for source in sources}
+            names = encoding.expert_names(self.match, first)
+            for index in range(matrices.shape[0]):
+                parts = encoding.projections(first, names, problem.first + index, matrices[index])
+                self.shards.add(encoding.encoded(parts))
+        self._done |= {slot.name for slot in problem.group}
+
+    def write_the_rest(self) -> None:
+        """Weights that are to be quantised, and that no calibration has reached, are rounded to nearest."""
+        group_of = {slot.name: group for group in self.groups for slot in group}
+        for done, name in enumerate(self.match.sources, 1):
+            if name in self._done:
+                continue
+            if name in group_of:
+                self._done |= {slot.name for slot in group_of[name]}
+                for matrices in self._matrices(group_of[name]):
+                    self.shards.add(self._rounded_to_nearest(matrices))
+            elif (experts := group_of.get(name.removesuffix("_bias"))) and experts[0].attribute != "weight":
+                names = encoding.expert_names(self.match, experts[0], "bias")
+                for expert, bias in enumerate(self.match.read(name, self.device).weight):
+                    self.shards.add(encoding.projections(experts[0], names, expert, bias))
             else:
-                yield len(done), {f"{_experts_prefix(match, name)}.{attribute}": whole}
+                self.shards.add(self._unchanged(name))
+            self.report("writing", done, len(self.match.sources))
+        self.shards.close()
+
+    def _read(self, slot: Slot) -> torch.Tensor:
+        weight: torch.Tensor = self.match.read(slot.name, self.device, slot.transposed).weight
+        return weight.mT if slot.transposed else weight
+
+    def _matrices(self, group: Sequence[Slot]) -> Iterator[Tensors]:
+        """The projections of one input together, by their new names."""
+        if group[0].attribute == "weight":
+            yield {encoding.linear_name(self.match, slot.name): self._read(slot) for slot in group}
+            return
+        names = encoding.expert_names(self.match, group[0])
+        for expert, matrix in enumerate(self._read(group[0])):
+            yield encoding.projections(group[0], names, expert, matrix)
+
+    def _rounded_to_nearest(self, matrices: Tensors) -> Tensors:
+        for name, matrix in matrices.items():
+            _check_finite(name, matrix)
+        return encoding.encoded(dict(zip(matrices, self.scheme.quantize_siblings(list(matrices.values())))))
+
+    def _unchanged(self, name: str) -> Tensors:
+        match, (module, _, attribute) = self.match, name.rpartition(".")
+        sources, transposed = match.sources[name], getattr(match.model.get_submodule(module), "is_transposed", False)
+        whole = match.read(name, torch.device("cpu"), transposed).weight
+        if sources[0].expert is None or engines.transformers_merges_dense_experts(self.scheme.format):
+            return {source.name: match.files.read(source.name) for source in sources}
+        return {f"{encoding.experts_prefix(match, name)}.{attribute}": whole}
+
+    def measure(self, documents: Sequence[str] | None) -> float | None:
+        """A model that cannot be run is no reason to throw its checkpoint away."""
+        try:
+            if self.held_out is None:
+                self.held_out = self._procedure.text(documents, 0, lambda *_: None).held_out
+            return self._procedure.divergence(self.shards.folder, self.held_out)
+        except CannotRun as error:
+            warnings.warn(f"the KL divergence was not measured, since {error}", DespinaWarning, stacklevel=1)
+            return None
 
 
-def _linear_name(match: Match, name: str) -> str:
-    """The checkpoint's own name, unless transformers would not recognise it with a suffix."""
-    stored = match.sources[name][0].name
-    renamed = match.renamed(f"{stored}_scale")
-    return stored if f"{name}_scale".endswith(renamed) else name
-
-
-def _experts_prefix(match: Match, name: str) -> str:
-    """What the checkpoint calls the module that holds this stacked parameter."""
-    source = match.sources[name][0]
-    return name.rpartition(".")[0] if source.expert is None else source.name.rsplit(".", 3)[0]
-
-
-def _expert_names(match: Match, slot: slots.Slot, kind: str = "weight") -> dict[tuple[int, str], str]:
-    """For each expert and projection, the name in the checkpoint, or else one that transformers stacks from."""
-    if stored := {(each.expert, each.role): each.name for each in match.sources[slot.name] if each.expert is not None}:
-        return {key: name.removesuffix("weight") + kind for key, name in stored.items()}
-    names = {}
-    for role in ("gate_proj", "up_proj") if slot.attribute == "gate_up_proj" else (slot.attribute,):
-        merges = match.merges(f"{slot.module_name}.0.{_SHORT_ROLES[role]}.weight", slot.name)
-        for expert in range(slot.get().shape[0]):
-            names[expert, role] = f"{slot.module_name}.{expert}.{_SHORT_ROLES[role] if merges else role}.{kind}"
-    return names
-
-
-def _each_expert(match: Match, slot: slots.Slot, name: str, device: torch.device) -> Iterator[Tensors]:
-    """Stacked experts become a `Linear` for each projection of each, which is all that the format describes."""
-    kind = "weight" if name == slot.name else "bias"
-    transposed = slot.transposed and kind == "weight"
-    whole: torch.Tensor = match.read(name, device, transposed).weight
-    names = _expert_names(match, slot, kind)
-    for expert, matrix in enumerate(whole.mT if transposed else whole):
-        if slot.attribute != "gate_up_proj":
-            parts = {slot.attribute: matrix}
-        elif slot.module.is_concatenated:
-            parts = dict(zip(("gate_proj", "up_proj"), matrix.chunk(2)))
-        else:
-            parts = {"gate_proj": matrix[0::2], "up_proj": matrix[1::2]}
-        yield {names[expert, role]: part for role, part in parts.items()}
-
-
-def _encoded_siblings(weights: Tensors, scheme: Scheme) -> Tensors:
-    for name, weight in weights.items():
-        if not weight.isfinite().all():
-            raise CheckpointError(f"{name} holds NaN or infinity, which no scale can cover; mend it, or `keep` it")
-    quantized = scheme.quantize_siblings(list(weights.values()))
-    return {name + suffix: each for name, q in zip(weights, quantized) for suffix, each in _encoded(q).items()}
-
-
-def _encoded(weight: QuantizedTensor) -> Tensors:
-    """The tensors of a weight, by their suffixes."""
-    scale: torch.Tensor = weight.scale
-    match weight.format:
-        case "fp8":
-            return {"": weight.data, "_scale": scale.reshape(-1, 1)}
-        case "fp8_block" | "mxfp8":
-            return {"": weight.data, "_scale": weight.block_scales}
-        case "mxfp4":
-            return {"_packed": weight.data, "_scale": weight.block_scales}
-        case "nvfp4":
-            inverse = scale.reciprocal().reshape(1)
-            return {"_packed": weight.data, "_scale": weight.block_scales, "_global_scale": inverse}
-    words = weight.data.contiguous().view(torch.int32)
-    return {"_packed": words, "_scale": weight.block_scales, "_shape": torch.tensor(weight.shape)}
+def _check_finite(name: str, weight: torch.Tensor) -> None:
+    if not weight.isfinite().all():
+        raise CheckpointError(f"{name} holds NaN or infinity, which no scale can cover; mend it, or `keep` it")
 
 
 class _Shards:
@@ -273,32 +314,6 @@ def _copy_companions(source: Path, folder: Path) -> None:
         for path in source.glob(pattern):
             if path.is_file() and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, folder / path.name)
-
-
-def _quantization_config(match: Match, groups: Sequence[Sequence[slots.Slot]], scheme: Scheme) -> dict[str, Any]:
-    quantized, ignore = {slot.name for group in groups for slot in group}, set()
-    for name, parameter in match.model.named_parameters(remove_duplicate=False):
-        module = name.removesuffix(".weight")
-        if name in quantized or parameter.ndim < 2:
-            continue
-        if module != name and isinstance(match.model.get_submodule(module), nn.Embedding):
-            continue
-        # Other programs go by the checkpoint's names, and to some a router is a `Linear`.
-        ignore |= {each.removesuffix(".weight") for each in (name, *(s.name for s in match.sources.get(name, ())))}
-        if parameter.ndim == 3 and name.endswith(".down_proj") and name in match.sources:
-            # vLLM asks about experts one projection at a time, under names of its own.
-            holders = name.rpartition(".")[0], _experts_prefix(match, name)
-            ignore |= {f"re:{re.escape(holder)}\\." for holder in holders}
-    layout = _DESCRIPTIONS[scheme.format][0]
-    group = {"targets": ["Linear"], "weights": _description(scheme), "input_activations": None, "format": layout}
-    return {
-        "quant_method": "compressed-tensors",
-        "version": VERSION,
-        "format": layout,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": sorted(ignore),
-    }
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
