@@ -130,9 +130,7 @@ def test_calibration_beats_rounding_and_reports_the_divergence(small, tmp_path, 
             folder, tmp_path / rounding, format, rounding=rounding, tokens=2048, device=device
         )
         found[rounding] = written.divergence
-    assert found["gptq"] < 0.7 * found["nearest"] and written.opens_in_transformers == (
-        family not in ("gpt2", "gpt_oss")
-    )
+    assert found["gptq"] < 0.7 * found["nearest"] and written.opens_in_transformers == (family in ("llama", "mixtral"))
     ours, theirs = (load_file(tmp_path / rounding / "model.safetensors") for rounding in found)
     assert {name: (each.shape, each.dtype) for name, each in ours.items()} == {
         name: (each.shape, each.dtype) for name, each in theirs.items()
@@ -140,10 +138,8 @@ def test_calibration_beats_rounding_and_reports_the_divergence(small, tmp_path, 
     held_out = Procedure(Match(folder), [], torch.device(device)).text(None, 0, lambda *_: None).held_out
     loaded = models.load(tmp_path / "gptq", device="cpu")
     assert divergence(loaded, original, held_out) == pytest.approx(found["gptq"], rel=0.02)
-    if family == "falcon":
-        assert divergence(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "gptq"), loaded, held_out) < 1e-4
-    elif family == "gpt2":
-        with pytest.raises(ValueError, match="would load these Conv1D layers wrongly"):
+    if not written.opens_in_transformers:
+        with pytest.raises(ValueError, match="would load these .* wrongly"):
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "gptq")
 
 

@@ -52,12 +52,13 @@ def transformers_reads(match: Match, groups: Sequence[Sequence[Slot]], format: s
     """Whether it builds the right model from a checkpoint in which these are quantised."""
     experts = [slot for group in groups for slot in group if slot.attribute != "weight"]
     reads_experts = all(_reads_experts(match, slot, format) for slot in experts)
-    return reads_experts and not _rebuilds_experts(match) and not _has_conv1d(groups)
+    return reads_experts and not _rebuilds_experts(match) and not _unreadable_class(groups, format)
 
 
-def _has_conv1d(groups: Sequence[Sequence[Slot]]) -> bool:
-    """GPT-2's layers hold their weights transposed, and compressed-tensors does not know their class."""
-    return any(slot.transposed and slot.attribute == "weight" for group in groups for slot in group)
+def _unreadable_class(groups: Sequence[Sequence[Slot]], format: str) -> str | None:
+    """compressed-tensors does not know GPT-2's layers, and Falcon looks for a `weight` that a packed layer lacks."""
+    unreadable = {"Conv1D"} if format in _FP8_FORMATS else {"Conv1D", "FalconLinear"}
+    return min({type(slot.module).__name__ for group in groups for slot in group} & unreadable, default=None)
 
 
 def _reads_experts(match: Match, slot: Slot, format: str) -> bool:
@@ -78,11 +79,11 @@ def transformers_merges_dense_experts(format: str) -> bool:
     return format in _FP8_FORMATS
 
 
-def refusal_for_transformers(groups: Sequence[Sequence[Slot]]) -> dict[str, Any]:
+def refusal_for_transformers(groups: Sequence[Sequence[Slot]], format: str) -> dict[str, Any]:
     """Settings that transformers fails on with this message, and that vLLM and compressed-tensors pass over.
 
     transformers alone takes a `quantization_config` inside the `quantization_config` for the real one.
     """
-    kind = "Conv1D layers" if _has_conv1d(groups) else "experts"
+    kind = f"{name} layers" if (name := _unreadable_class(groups, format)) else "experts"
     message = f"transformers would load these {kind} wrongly; open this checkpoint with despina.models.load"
     return {"quantization_config": {"config_groups": {message: None}}}

@@ -94,7 +94,7 @@ def quantize_checkpoint(
         raise ModelError(f"{type(match.model).__name__} has no layer that compressed-tensors can hold in {weights}")
     readable = engines.transformers_reads(match, groups, weights)
     quantization = encoding.quantization_config(match, groups, scheme, fp8_activations, fp8_kv_cache)
-    quantization |= {} if readable else engines.refusal_for_transformers(groups)
+    quantization |= {} if readable else engines.refusal_for_transformers(groups, weights)
 
     try:
         with staging.staged(destination) as folder:
