@@ -2,7 +2,7 @@
 
 python benchmarks/models/qlora.py [--batch 4] [--length 1024] [--profile] [WEIGHTS ...]
 
-WEIGHTS are Despina's formats, "nf4" for bitsandbytes, and "bf16" for transformers alone. All get the same recipe: PEFT's
+WEIGHTS are Despina's formats, "nf4" for bitsandbytes, and "bf16" for transformers alone. All get one recipe: PEFT's
 FP32 adapters of rank 16 on every linear layer, BF16 autocast, gradient checkpointing, transformers' loss and fused
 AdamW. The weights are random. Memory is the most that PyTorch allocated in a step, with the model's own tensors.
 """

@@ -139,7 +139,7 @@ def test_calibration_beats_rounding_and_reports_the_divergence(small, tmp_path, 
     loaded = models.load(tmp_path / "gptq", device="cpu")
     assert divergence(loaded, original, held_out) == pytest.approx(found["gptq"], rel=0.02)
     if not written.opens_in_transformers:
-        with pytest.raises(ValueError, match="would load these .* wrongly"):
+        with pytest.raises(ValueError, match=r"would load these .* wrongly"):
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "gptq")
 
 
