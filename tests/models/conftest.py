@@ -34,6 +34,7 @@ FAMILIES = {
     "granitemoe": EXPERTS | GRANITE | {"tie_word_embeddings": True},
     "gpt_oss": EXPERTS | {"sliding_window": 8, "max_position_embeddings": 131072},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0},
+    "lfm2": {"full_attn_idxs": [0]},
     "deepseek_v3": {
         "num_key_value_heads": 4,
         "n_routed_experts": 4,

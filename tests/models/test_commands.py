@@ -42,7 +42,7 @@ def test_a_quantised_checkpoint_answers_sensibly(smollm, tmp_path):
     assert "7 tokens at" in answered.stderr and "tokens/s" in answered.stderr and "linear, nvfp4" in answered.stderr
 
 
-@pytest.mark.parametrize(("family", "method"), [("llama", "on the CPU"), ("gpt2", "on transformers' loop, since")])
+@pytest.mark.parametrize(("family", "method"), [("llama", "on the CPU"), ("lfm2", "on transformers' loop, since")])
 def test_sampling_repeats_under_a_seed_and_ends_with_the_context(small, smollm, tmp_path, family, method):
     small(family, vocab_size=49152, max_position_embeddings=9).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(smollm).save_pretrained(tmp_path)

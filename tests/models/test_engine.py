@@ -222,11 +222,13 @@ def test_other_threads_submit_cancel_and_close(model):
 
 
 def test_ten_thousand_mixed_requests_leave_every_page_free_and_memory_flat(model):
-    engine = as_on_a_gpu(Engine(model, max_requests=128, cache_tokens=2048))
+    engine = as_on_a_gpu(Engine(model, max_requests=128, cache_tokens=1536))
     # This is a test of all that is around the model, so a table of logits stands in for it.
     table = torch.randn(VOCABULARY, VOCABULARY, generator=torch.Generator().manual_seed(0))
     engine.runner.network = lambda tokens, batch, caches: table[tokens[batch.rows]]
     source, given, live, objects = random.Random(0), prompts(300), set(), []
+    # These fill a page, so their first token needs another.
+    given += [source.choices(range(VOCABULARY), k=16) for _ in range(600)]
     kinds = [{}, {}, {"sampling": Sampling(1.0)}, {"logprobs": 1}, {"frequency_penalty": 1.0}, {"stop": range(30)}]
     for _ in range(4):
         to_submit = 2500
@@ -272,7 +274,7 @@ def test_misuse_is_named(small, model):
     ):
         with pytest.raises(models.ModelError, match=complaint):
             Engine(model, **options)
-    for unfit, complaint in ((small(), "not optimised"), (optimized(small("lfm2", full_attn_idxs=[0])), "state")):
+    for unfit, complaint in ((small(), "not optimised"), (optimized(small("lfm2")), "state")):
         with pytest.raises(Unsupported, match=complaint):
             Engine(unfit)
 
