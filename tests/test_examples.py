@@ -11,8 +11,8 @@ EXPECTED = {
     "softmax.py": "matches NumPy",
     "triton_matmul.py": "matches PyTorch",
 }
-# tools/ecosystem runs these.
-NEED_OTHER_PROJECTS = {"megatron_gpt.py"}
+# tools/ecosystem runs the first, and tests/models the second.
+NEED_OTHER_PROJECTS = {"megatron_gpt.py", "qlora.py"}
 
 
 @pytest.mark.parametrize("name", sorted({path.name for path in EXAMPLES.glob("*.py")} - NEED_OTHER_PROJECTS))

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -203,3 +205,15 @@ def test_trainer_and_pipeline_take_a_quantised_model(small, smollm, tokens, asse
     (answer,) = generator("a b", max_new_tokens=3, do_sample=False, return_tensors=True)
     prompt = torch.tensor([answer["generated_token_ids"][:2]])
     assert answer["generated_token_ids"] == model.generate(prompt, max_new_tokens=3, do_sample=False)[0].tolist()
+
+
+def test_the_example_lowers_a_held_out_loss(small, smollm, tmp_path, capsys):
+    """With a small model and a small vocabulary in the place of SmolLM2."""
+    small(num_hidden_layers=1, vocab_size=512).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(smollm).save_pretrained(tmp_path)
+    example = (Path(__file__).parents[2] / "examples/qlora.py").read_text(encoding="utf-8")
+    example = example.replace(".view(pieces, 128)", ".view(pieces, 128) % 512")
+    exec(re.sub(r'NAME = ".*"', "", example), {"NAME": tmp_path})
+    losses = re.findall(r"^(?:4 bits|Original).*: (.*)", capsys.readouterr().out, re.MULTILINE)
+    before, after, original, merged = map(float, losses)
+    assert after < before and merged < original
