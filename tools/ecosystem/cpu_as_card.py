@@ -61,6 +61,8 @@ def redirect_cuda():
     torch.cuda.Stream = torch.cuda.current_stream = _Stream
     torch.cuda.stream = contextlib.nullcontext
     torch.cuda.is_current_stream_capturing = lambda: False
+    # Gloo joins the tensors of coalesced collectives, and corrupts them if their dtypes differ.
+    dist._coalescing_manager = lambda *args, **options: contextlib.nullcontext()
     start, new_group = dist.init_process_group, dist.new_group
     dist.init_process_group = lambda backend=None, **options: start("gloo", **options)
     dist.new_group = lambda *args, **options: new_group(*args, **options | {"backend": "gloo", "pg_options": None})

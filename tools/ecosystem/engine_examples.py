@@ -38,13 +38,14 @@ SCRIPTS = {
     "getting-started": "docs/getting_started/getting_started_pytorch.py",
     "primer": "docs/examples/fp8_primer.ipynb",
     "optimizations": "docs/examples/advanced_optimizations.ipynb",
+    "arbitrary-mask": "docs/examples/attention/arbitrary_mask_to_post_scale_bias.py",
     "mnist": "examples/pytorch/mnist/main.py --use-fp8 --save-model --epochs 1",
     "quantized-init": "examples/pytorch/quantized_model_init/main.py",
     "fsdp2": "examples/pytorch/quantized_model_init/fully_shard.py",
     "fsdp1": "examples/pytorch/fsdp/fsdp.py",
 }
 FOR_BLACKWELL = ("mxfp8", "nvfp4")
-NEED_A_CARD = ("offload-graphs", "getting-started", "optimizations", "mnist", "fsdp1", "fsdp2")
+NEED_A_CARD = ("offload-graphs", "getting-started", "optimizations", "arbitrary-mask", "mnist", "fsdp1", "fsdp2")
 
 
 @contextlib.contextmanager
@@ -68,6 +69,16 @@ def replace_mnist():
     stand_in("torchvision", datasets=SimpleNamespace(MNIST=noise), transforms=mock.Mock())
 
 
+def replace_test_helpers():
+    """The example takes a record of sizes from TransformerEngine's tests, which have since reordered its fields."""
+    fields = "batch_size num_heads num_gqa_groups head_dim_qk max_seqlen_q max_seqlen_kv dropout_p attn_mask_type"
+
+    def sizes(*values):
+        return SimpleNamespace(**dict(zip([*fields.split(), "attn_bias_type"], values)), head_dim_v=values[3])
+
+    stand_in("tests.pytorch.utils", ModelConfig=sizes)
+
+
 def script(name, repository):
     if DEVICE != "cuda" and name in NEED_A_CARD:
         raise NotApplicable("it needs a card")
@@ -84,6 +95,8 @@ def script(name, repository):
         else:
             if name == "mnist":
                 replace_mnist()
+            if name == "arbitrary-mask":
+                replace_test_helpers()
             runpy.run_path(str(path), run_name="__main__")
 
 

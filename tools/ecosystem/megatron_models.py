@@ -5,8 +5,6 @@ The reference is one process's. The model under test is split over the ranks, wr
 
 import functools
 import re
-import runpy
-from pathlib import Path
 
 import torch
 from checking import DEVICE, NotApplicable, assert_near
@@ -53,7 +51,7 @@ VARIANTS = {
 }
 
 
-def build(architecture, options, uses_engine):
+def build(architecture, options, uses_engine, **of_wrapper):
     from megatron.core import parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -89,16 +87,14 @@ def build(architecture, options, uses_engine):
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         position_embedding_type="rope" if architecture else "learned_absolute",
-    ).to(DEVICE)
+    ).to(DEVICE, config.params_dtype)
     if model.post_process:
-        # Megatron's own output layer would need Apex to fuse its accumulation.
         model.output_layer.gradient_accumulation_fusion = False
-    return DistributedDataParallel(config, DistributedDataParallelConfig(), model)
+    return DistributedDataParallel(config, DistributedDataParallelConfig(**of_wrapper), model)
 
 
-def step(model):
-    """The losses, which only the last stage has, and the norm by which the optimiser would clip the gradients."""
-    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+def forward_and_backward(model):
+    """The losses, which only the last stage has."""
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     def forward(batches, model):
@@ -108,17 +104,23 @@ def step(model):
 
     generator = torch.Generator().manual_seed(1)
     batches = torch.randint(VOCABULARY, (MICROBATCHES, BATCH, TOKENS + 1), generator=generator).to(DEVICE)
-    # The second pass uses delayed scales.
-    for _ in range(2):
-        model.zero_grad_buffer()
-        losses = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=iter(batches),
-            model=[model],
-            num_microbatches=MICROBATCHES,
-            seq_length=TOKENS,
-            micro_batch_size=BATCH,
-        )
+    model.zero_grad_buffer()
+    return get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=iter(batches),
+        model=[model],
+        num_microbatches=MICROBATCHES,
+        seq_length=TOKENS,
+        micro_batch_size=BATCH,
+    )
+
+
+def step(model):
+    """The losses of a second pass, which uses delayed scales, and the norm by which its gradients would be clipped."""
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    forward_and_backward(model)
+    losses = forward_and_backward(model)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.0), [model])
     optimizer.prepare_grads()
     return losses, torch.as_tensor(optimizer.get_grad_norm()).reshape(()).cpu()
@@ -143,61 +145,62 @@ def own_part(whole, name, parameter, model):
     return torch.cat([section.chunk(2, axis)[rank] for section in sections], axis)
 
 
-def compare_on_rank(rank, ranks, port, architecture, options):
-    redirect_cuda()
-    from megatron.core import parallel_state, tensor_parallel
+def compare(architecture, options):
+    from megatron.core import parallel_state
 
+    reference = build(architecture, {}, uses_engine=False)
+    with torch.no_grad():
+        for parameter in reference.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+    reference.broadcast_params()
+    expected_losses, expected_norm = step(reference)
+    wholes = dict(reference.named_parameters())
+    model = build(architecture, options, uses_engine=True)
+    first_layer = parallel_state.get_pipeline_model_parallel_rank()
+    pairs = {name: (own, wholes[reference_name(name, first_layer)]) for name, own in model.named_parameters()}
+    with torch.no_grad():
+        for name, (own, whole) in pairs.items():
+            own.copy_(own_part(whole, name, own, model))
+    losses, norm = step(model)
+    # A card multiplies FP32 as TF32.
+    tolerance = 0.3 if "fp8" in options else 1e-2 if DEVICE == "cuda" else 1e-4
+    if losses:
+        assert_near("losses", torch.stack(losses), torch.stack(expected_losses), tolerance / 10)
+    assert_near("norm of the gradients", norm, expected_norm, tolerance / 10)
+    errors = {}
+    for name, (own, whole) in pairs.items():
+        expected = own_part(whole.main_grad, name, own, model)
+        errors[name] = ((own.main_grad - expected).norm() / expected.norm()).item()
+    worst = max(errors, key=errors.get)
+    print(f"the worst gradient is {worst}'s: error {errors[worst]:.2e}")
+    assert all(error < tolerance for error in errors.values())
+    assert "fp8" not in options or errors[worst] > 1e-2, "nothing was quantised"
+
+
+def _on_rank(rank, ranks, port, function, arguments):
+    redirect_cuda()
+    from megatron.core import tensor_parallel
+
+    # Megatron's own output layer would need Apex to fuse its accumulation, so `build` turns that off.
     tensor_parallel.layers._grad_accum_fusion_available = True
     with as_rank(rank, ranks, port):
+        torch.cuda.set_device(rank)
         torch.distributed.init_process_group("nccl")
-        reference = build(architecture, {}, uses_engine=False)
-        with torch.no_grad():
-            for parameter in reference.parameters():
-                parameter += 0.02 * torch.randn_like(parameter)
-        reference.broadcast_params()
-        expected_losses, expected_norm = step(reference)
-        wholes = dict(reference.named_parameters())
-        model = build(architecture, options, uses_engine=True)
-        first_layer = parallel_state.get_pipeline_model_parallel_rank()
-        pairs = {name: (own, wholes[reference_name(name, first_layer)]) for name, own in model.named_parameters()}
-        with torch.no_grad():
-            for name, (own, whole) in pairs.items():
-                own.copy_(own_part(whole, name, own, model))
-        losses, norm = step(model)
-        # A card multiplies FP32 as TF32.
-        tolerance = 0.3 if "fp8" in options else 1e-2 if DEVICE == "cuda" else 1e-4
-        if losses:
-            assert_near("losses", torch.stack(losses), torch.stack(expected_losses), tolerance / 10)
-        assert_near("norm of the gradients", norm, expected_norm, tolerance / 10)
-        errors = {}
-        for name, (own, whole) in pairs.items():
-            expected = own_part(whole.main_grad, name, own, model)
-            errors[name] = ((own.main_grad - expected).norm() / expected.norm()).item()
-        worst = max(errors, key=errors.get)
-        print(f"the worst gradient is {worst}'s: error {errors[worst]:.2e}")
-        assert all(error < tolerance for error in errors.values())
-        assert "fp8" not in options or errors[worst] > 1e-2, "nothing was quantised"
-        parallel_state.destroy_model_parallel()
+        function(*arguments)
 
 
-def compare(architecture, options):
-    ranks = options.get("tensor_model_parallel_size", 1) * options.get("pipeline_model_parallel_size", 1)
+def on_ranks(ranks, function, *arguments):
     if DEVICE == "cuda" and ranks > torch.cuda.device_count():
         raise NotApplicable("it needs two cards, or none")
     if ranks == 1:
-        compare_on_rank(0, 1, None, architecture, options)
+        _on_rank(0, 1, None, function, arguments)
     else:
-        torch.multiprocessing.spawn(compare_on_rank, (ranks, free_port(), architecture, options), ranks)
+        torch.multiprocessing.spawn(_on_rank, (ranks, free_port(), function, arguments), ranks)
 
 
-def example():
-    redirect_cuda()
-    from megatron.core import parallel_state
-
-    parallel_state.destroy_model_parallel()
-    with as_rank():
-        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "megatron_gpt.py"), run_name="__main__")
+def case(architecture, options):
+    ranks = options.get("tensor_model_parallel_size", 1) * options.get("pipeline_model_parallel_size", 1)
+    on_ranks(ranks, compare, architecture, options)
 
 
-CASES = {f"megatron-{name}": functools.partial(compare, *variant) for name, variant in VARIANTS.items()}
-CASES["megatron-example"] = example
+CASES = {f"megatron-{name}": functools.partial(case, *variant) for name, variant in VARIANTS.items()}

@@ -22,12 +22,13 @@ import engine_examples
 import expert_matmuls
 import libraries
 import megatron_models
+import megatron_training
 import trainers
 import tutorials
 from checking import NotApplicable
 
 CASES = {**tutorials.CASES, **libraries.CASES, **expert_matmuls.CASES, **compiled_models.CASES}
-CASES |= trainers.CASES | megatron_models.CASES | engine_examples.CASES
+CASES |= trainers.CASES | megatron_models.CASES | megatron_training.CASES | engine_examples.CASES
 LOGGED_CHARACTERS = 12000
 SKIPPED_STATUS = 77
 

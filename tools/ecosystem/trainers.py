@@ -71,4 +71,14 @@ def with_lightning(in_fp8):
     return model, losses
 
 
+def lightning_keeps_chosen_layers():
+    """It converts no layer of a model that has some of TransformerEngine's already."""
+    import transformer_engine.pytorch as te
+    from lightning.fabric.plugins import TransformerEnginePrecision
+
+    model = torch.nn.Sequential(te.LayerNormMLP(16, 16), torch.nn.Linear(16, 16))
+    assert type(TransformerEnginePrecision(weights_dtype=torch.bfloat16).convert_module(model)[1]) is torch.nn.Linear
+
+
 CASES = {"accelerate-fp8": lambda: check(with_accelerate), "lightning-fp8": lambda: check(with_lightning)}
+CASES["lightning-chosen-layers"] = lightning_keeps_chosen_layers

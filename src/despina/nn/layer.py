@@ -56,6 +56,8 @@ class TensorParallelModule(torch.nn.Module):
     def __init__(self, tp_group: Any = None, tp_size: int = 1, sequence_parallel: bool | None = False) -> None:
         super().__init__()
         check_count("tp_size", tp_size)
+        # Lightning reads this from each instance. If it finds none, it replaces the model's other layers, tied or not.
+        self.__module__ = "transformer_engine.pytorch"
         self.tp_group, self.tp_size = tp_group, tp_size if tp_group is None else parallel.size_of(tp_group)
         self.sequence_parallel = bool(sequence_parallel) and self.tp_size > 1
 

@@ -135,6 +135,9 @@ class FusedAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        # Megatron's checkpoints pass their own flag along with the states.
+        if state_name == "padding":
+            return
         self.initialize_state(param)
         check_choice("state_name", state_name, self.state[param])
         state = self.state[param][state_name]
@@ -184,6 +187,11 @@ class FusedAdam(torch.optim.Optimizer):
         check_tensor("a gradient", gradient)
         if gradient.is_sparse or gradient.shape != parameter.shape or gradient.device != parameter.device:
             raise OperandError("FusedAdam needs a dense gradient, with its parameter's shape and device")
+        if isinstance(parameter, QuantizedWeight) and parameter.quantized is None:
+            raise Unsupported(
+                "FusedAdam cannot update a part of a quantised weight, whose scale the other parts share; "
+                "in Megatron, leave `use_precision_aware_optimizer` off with `fp8_param_gather`"
+            )
         self.initialize_state(parameter)
         state, own = self.state[parameter], _local(parameter)
         # Megatron makes the moments itself, with the parameter's strides.

@@ -16,7 +16,7 @@ import torch
 
 import despina
 from despina import nn
-from despina.compat.transformer_engine import helpers, operations, quantizers, unimplemented
+from despina.compat.transformer_engine import helpers, operations, quantizers, sharded_masters, unimplemented
 from despina.nn import layer, offload, permutation, quantized_weight, rotary
 
 # The release whose arguments the layers take. The alias's metadata repeats it.
@@ -101,6 +101,7 @@ _OF_PYTORCH: dict[str, dict[str, Any]] = {
     "tensor": _TENSORS,
     "tensor.quantized_tensor": _BASES,
     **{f"tensor.{path}": names for path, names in _FORMAT_MODULES.items()},
+    "tensor.utils": _of(sharded_masters, "cast_master_weights_to_fp8 replace_raw_data"),
     "transformer": _of(nn, "TransformerLayer"),
     "utils": _UTILITIES,
 }

@@ -19,9 +19,6 @@ _NAMES = {
         "pytorch.distributed": "get_all_rng_states is_fp8_activation_recompute_enabled",
         "pytorch.utils": "make_weak_ref",
     },
-    "a quantised weight keeps its own memory; in Megatron, leave `fp8_param_gather` off": {
-        "pytorch.tensor pytorch.tensor.utils": "cast_master_weights_to_fp8 replace_raw_data",
-    },
     "only the built-in recipes quantise a layer; `despina.ops.quantize` has every format": {
         "common.recipe": "CustomRecipe",
         "pytorch pytorch.quantization": "QuantizerRole QuantizerRequest DelayedScalingRequest",
