@@ -9,6 +9,7 @@ import time
 import pytest
 
 from despina.core.errors import OutOfResources
+from despina.doctor.logs import kinds
 from despina.doctor.logs.causes import RULES, causes, explain
 from despina.doctor.logs.text import Log
 
@@ -183,7 +184,13 @@ def threads(name):
     return [(log, code, words) for code, words, log in records]
 
 
-CASES += threads("studied") + threads("held_out")
+def one_liners():
+    """Each line is the expected code and words, and a message."""
+    text = (pathlib.Path(__file__).parent / "messages.txt").read_text(encoding="utf-8")
+    return [(log, code, words) for code, words, log in re.findall(r"([a-z-]+), (.+?) \| (.+)", text)]
+
+
+CASES += threads("studied") + threads("held_out") + one_liners()
 
 
 def prefixed(prefix):
@@ -238,7 +245,8 @@ def test_each_failure_has_its_one_cause_however_it_is_pasted(text, code, words):
 
 def test_every_rule_has_a_case():
     logs = [Log(text) for text, _, _ in CASES]
-    untried = [rule.patterns for rule in RULES if not any(any(map(log.search, rule.patterns)) for log in logs)]
+    rules = RULES + kinds.RULES
+    untried = [rule.patterns for rule in rules if not any(any(map(log.search, rule.patterns)) for log in logs)]
     assert untried == []
 
 
@@ -339,3 +347,10 @@ def test_noise_and_long_lines_take_linear_time():
         (finding,) = explain(noise + b" " + SHARED.encode() + b" " + noise, "log").findings
         assert finding.code == "shared-memory" and len(finding.evidence[0]) < 300
     assert time.process_time() - start < 10
+
+
+def test_only_a_librarys_error_is_judged_by_its_words():
+    refusal = "ValueError: width must be divisible by 8"
+    assert [each.code for each in explain(traceback(error=refusal).encode(), "log").findings] == ["unknown"]
+    (finding,) = explain(traceback(f"{SITE}/xformers/ops.py", error=refusal).encode(), "log").findings
+    assert (finding.code, finding.layer) == ("unsupported-shape", "xFormers") and "its words" in finding.explanation

@@ -145,4 +145,67 @@ def _build_killed(case: Case) -> Cause | None:
     return Cause("The compiler was killed, as happens when RAM runs out", [fix], why)
 
 
+@rule(
+    "build-tool-missing",
+    "C compiler",
+    r"(?P<tool>Ninja|CMake) (?:is required to load|must be installed|[\d.]+ or higher is required)",
+    r"(?P<tool>Microsoft Visual C\+\+) [\d.]+ or greater is required",
+    r"(?:No such file or directory: |command |Could not find )'?(?P<tool>ninja|cmake|CMake|g\+\+|git|which)\b",
+    r"(?:invalid command|cannot execute) .(?P<tool>bdist_wheel|cc1plus)",
+)
+def _tool_missing(case: Case) -> Cause:
+    fix = Fix("Install it, and put it on the PATH. pip has `ninja`, `cmake` and `wheel`")
+    return Cause(f"The build needs {case('tool')}, which is missing or too old", [fix])
+
+
+@rule(
+    "toolkit-mismatch",
+    "CUDA runtime",
+    r"(?:identifier|error:) \W(?P<name>(?:(?i:cudnn|cublas|cuda|nccl)|CU_|cu[A-Z]|CU[a-z]|__nv_)\w*)\W "
+    r"(?:is undefined|was not declared|does not name a type|has not been declared|undeclared)",
+)
+def _headers_too_old(case: Case) -> Cause:
+    library = next((each for each in ("cuDNN", "NCCL") if case("name").lower().startswith(each.lower())), "CUDA")
+    fix = Fix(f"Build with the release of {library} that the package asks for, and see that no other comes first")
+    return Cause(f"The headers of {library} are of another release than the source needs: no `{case('name')}`", [fix])
+
+
+@rule(
+    "toolkit-mismatch",
+    "CUDA runtime",
+    r"nvcc fatal ?: (?:Unknown option|Value '[^']{1,40}' is not defined for option)",
+    r"Unknown CUDA arch \(",
+)
+def _option_too_new(case: Case) -> Cause:
+    fix = Fix("Use a newer toolkit and PyTorch, or leave that architecture out of TORCH_CUDA_ARCH_LIST")
+    return Cause("nvcc or PyTorch is older than an option or an architecture that the build asks for", [fix])
+
+
+@rule(
+    "version-mismatch",
+    "PyTorch",
+    r"namespace \"(?:at|c10|torch)[\w:]*\" has no member|is not a member of \W(?:at|c10|torch)\b",
+    _header(r"(?:ATen|c10|torch|THC)/[\w/.]+"),
+)
+def _other_pytorch_headers(case: Case) -> Cause:
+    fix = Fix("Build the release of the extension that was made for your PyTorch, or change PyTorch")
+    return Cause("The extension's source was written for another release of PyTorch", [fix])
+
+
+@rule(
+    "compiler-version",
+    "C compiler",
+    r"parameter packs not expanded with|internal compiler error|C\+\+17 (?:or later|is required)",
+)
+def _compiler_fails(case: Case) -> Cause:
+    fix = Fix("Build with another release of GCC or of nvcc", [case.pip.export("CXX", "COMPILER")])
+    return Cause("This C++ compiler and this nvcc cannot build the source together", [fix])
+
+
+@rule("no-gpu", "GPU", r"arch_list\[-1\] \+= '\+PTX'.{0,80}?IndexError")
+def _no_architecture(case: Case) -> Cause:
+    fix = Fix("Name the architectures", [case.pip.export("TORCH_CUDA_ARCH_LIST", "8.0;9.0")])
+    return Cause("The build sees no GPU, as in `docker build`, so it cannot tell what to compile for", [fix])
+
+
 RULES = rules_in(globals())

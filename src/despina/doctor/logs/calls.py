@@ -128,4 +128,14 @@ def _cublas_refused(case: Case) -> Cause:
     return Cause("cuBLAS has no kernel for these types, sizes and layouts on this GPU", fixes, why)
 
 
+@rule(
+    "compile-refused",
+    "PyTorch",
+    r"torch\._dynamo\.exc\.(?:Unsupported|UserError)|Cannot access data pointer of Tensor",
+)
+def _not_traceable(case: Case) -> Cause:
+    fix = Fix("Upgrade the library, wrap the call with torch.library.custom_op, or leave it out of the compiled part")
+    return Cause("torch.compile cannot trace a call, such as one into an extension", [fix])
+
+
 RULES = rules_in(globals())

@@ -10,11 +10,14 @@ from despina.doctor.findings import Finding, Report, counted
 from despina.doctor.logs import (
     building,
     calls,
+    checkpoints,
     errors,
     installation,
     kernels,
+    kinds,
     language,
     nccl,
+    packages,
     serving,
     system,
     versions,
@@ -24,11 +27,12 @@ from despina.doctor.logs.text import Log, decode
 from despina.doctor.remedies import EXAMINE, Pip
 
 # Lower layers come first, because their faults cause those above.
-_SUBJECTS = (system, building, installation, versions, kernels, nccl, language, calls, serving)
+_SUBJECTS = (system, building, installation, versions, kernels, nccl, packages, language, calls, checkpoints, serving)
 RULES = tuple(rule for subject in _SUBJECTS for rule in subject.RULES)
 _MATCHES_TRIED = 20
 # The second half of a folded message can look like an exception, so a match may start this many characters earlier.
 _FOLDED_BEFORE = 400
+_BY_WORDS = "The doctor has no rule for this message, and goes by its words."
 
 
 def causes(log: Log, pip: Pip | None = None) -> list[Finding]:
@@ -71,6 +75,25 @@ def _unexplained(log: Log, has_causes: bool) -> list[errors.Error]:
     return [] if any(match.end() > start for match in matches) else exceptions[-1:]
 
 
+def _is_in_chain(log: Log, error: errors.Error, last: errors.Error) -> bool:
+    return error.match.start() >= errors.chain_start(log, last.match.start())
+
+
+def _by_its_words(log: Log, error: errors.Error) -> Finding | None:
+    """The kind of cause that an error's own message states. Its first line counts before those that may continue it."""
+    layer = errors.layer_of(log, error)
+    is_own_code = error.is_exception and not layer and errors.frames_above(log, error.match.start())
+    if error.is_consequence or is_own_code:
+        return None
+    for end, rule in itertools.product(errors.ends_of(log, error), kinds.RULES):
+        for pattern in rule.patterns:
+            match = re.compile(pattern).search(log.text, error.match.start(), end)
+            if match and (cause := rule.explain(Case(log, match, Pip(system=log.system), layer))):
+                evidence = [log.quote(error.match)]
+                return Finding(rule.code, "broken", layer or rule.layer, cause.title, evidence, cause.fixes, _BY_WORDS)
+    return None
+
+
 def _unknown(log: Log, unexplained: list[errors.Error]) -> Finding:
     last = unexplained[-1]
     layer = errors.layer_of(log, last)
@@ -85,5 +108,7 @@ def explain(data: bytes, name: str) -> Report:
     log = Log(decode(data))
     findings = causes(log)
     if unexplained := _unexplained(log, bool(findings)):
-        findings.append(_unknown(log, unexplained))
+        # An error that is raised while another is handled often only wraps it, so the first is asked first.
+        kinds_found = (_by_its_words(log, error) for error in unexplained if _is_in_chain(log, error, unexplained[-1]))
+        findings.append(next(filter(None, kinds_found), None) or _unknown(log, unexplained))
     return Report("log", f"{name}, {counted(log.numbers[-1] if log.numbers else 0, 'line')}", [], findings)

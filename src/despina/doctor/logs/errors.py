@@ -62,6 +62,10 @@ _SIGNATURES = {
     "CUDA runtime": r"CUDA error|cudaError",
 }
 _LONGEST_TRACEBACK = 50_000
+_LONGEST_MESSAGE = 1000
+# A line that is shorter than this may have been folded.
+_NARROW = 80
+_MOST_FOLDS = 4
 
 
 class Error(NamedTuple):
@@ -79,13 +83,23 @@ def errors_in(log: Log) -> list[Error]:
         if start := exception or _NATIVE.search(line):
             match = log.span(index, start.start())
             # With the next line, in case a terminal folded the message.
-            message = " ".join(log.lines[index : index + 2]) if len(line) < 80 and _is_folded(log, index) else line
+            message = " ".join(log.lines[index : index + 2]) if len(line) < _NARROW and _is_folded(log, index) else line
             found.append(Error(match, bool(exception), bool(_CONSEQUENCE.search(message))))
     return found
 
 
 def _is_folded(log: Log, index: int) -> bool:
     return not any(_EXCEPTION.search(line) or _NATIVE.search(line) for line in log.lines[index + 1 : index + 2])
+
+
+def ends_of(log: Log, error: Error) -> list[int]:
+    """Where the message may end in the log's text: with its line, or with the lines that a terminal folded it into."""
+    first = last = log.index_at(error.match.start())
+    while last + 1 < len(log.lines) and len(log.lines[last]) < _NARROW and last - first < _MOST_FOLDS:
+        if not _is_folded(log, last) or log.lines[last + 1].startswith((_TRACEBACK, "File ")):
+            break
+        last += 1
+    return [min(log.starts[index + 1] - 1, error.match.start() + _LONGEST_MESSAGE) for index in sorted({first, last})]
 
 
 def chain_start(log: Log, place: int) -> int:

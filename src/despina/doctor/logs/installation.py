@@ -97,7 +97,7 @@ def _library_mismatch(case: Case) -> Cause:
 @rule(
     "cuda-library-missing",
     "CUDA runtime",
-    r"(?P<file>lib(?:cudart|cublas(?:Lt)?|cudnn|nccl|nvrtc|cusparse(?:Lt)?|cupti)\.so(?:\.\d+)*): cannot open shared",
+    r"(?P<file>lib(?:cu(?!da\.)\w+|nccl|nv(?:rtc|JitLink|shmem|ToolsExt)[\w-]*)\.so(?:\.\d+)*): cannot open shared",
     r"(?P<file>cudnn|nvrtc|curand|cublas|cudart) shared object not found",
 )
 def _library_missing(case: Case) -> Cause:
@@ -203,12 +203,14 @@ def _shadowed(case: Case) -> Cause:
     "extension-missing",
     "Python",
     rf"No module named ['\"](?P<module>{_EXTENSION})['\"]",
+    r"'_OpNamespace' '(?P<ops>_\w*C\w*|xformers)' object has no attribute|No such operator (?P<own>xformers)::",
     r"Could not find shared object file for Transformer Engine",
     r"transformer_engine.pytorch.__init__\.py\", line \d+, in _load_library .{0,120}StopIteration",
-    unless=("extension-mismatch", "system-too-old", "shadowed", "cuda-library-"),
+    unless=("extension-mismatch", "system-too-old", "shadowed", "cuda-library-", "xformers-mismatch"),
 )
 def _extension_missing(case: Case) -> Cause:
-    name = _distribution_of(case("module") or "transformer_engine")
+    operators = case("ops") or case("own")
+    name = _distribution_of(case("module") or ("vllm" if "C" in operators else operators) or "transformer_engine")
     why = "A checkout of its source is imported, or it was installed without CUDA or for another Python."
     fixes = [Fix("Leave the checkout's folder, or install it again", remedies.fresh_install(case.pip, name))]
     return Cause(f"{name} is there without its compiled extension", fixes, why, layer=LAYERS[name.replace("-", "_")])

@@ -272,6 +272,7 @@ def _capability_gate(case: Case) -> Cause:
     r"CUDA out of memory",
     r"CUDA error: out of memory",
     r"No available memory for the cache blocks",
+    r"CUBLAS_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|Failed to CUDA (?:c|m)alloc",
     r"(?:Triton Error \[CUDA\]:|Cuda failure(?: \d+)?) '?out of memory",
 )
 def _out_of_memory(case: Case) -> Cause:
@@ -310,7 +311,7 @@ def _device_assert(case: Case) -> Cause:
 @rule(
     "compiler-crash",
     "Triton",
-    r"PassManager::run failed",
+    r"PassManager::run failed|LLVM ERROR: |Failed to translate TritonGPU|IndexError: map::at",
     r"(?:mlir|triton)::.{0,600}?Assertion [`'\"].{0,300}? failed",
     unless=("gpu-too-old", "triton-version", "unsupported-instruction"),
 )
@@ -319,6 +320,40 @@ def _pass_failed(case: Case) -> Cause:
     fixes = [Fix("Upgrade PyTorch, and Triton with it", [case.pip.install("--upgrade", "torch")]), WITHOUT_TRITON]
     evidence = case.log.quotes(r"\berror: (?!Failures have been)\S+", r"Assertion `")
     return Cause("A pass of Triton's compiler failed on a kernel", fixes, why, evidence)
+
+
+@rule(
+    "invalid-launch",
+    "GPU",
+    r"invalid configuration argument",
+    r"Triton Error \[CUDA\]: invalid argument",
+    r"too many resources requested for launch|out of resource: threads",
+)
+def _launch_refused(case: Case) -> Cause:
+    why = "A grid's second and third axes end at 65535, which a large batch times heads passes, and none may be 0."
+    fix = Fix("Split the batch, skip empty inputs, or lower the kernel's block sizes and warps")
+    return Cause("A kernel's grid, block or shared memory is beyond what the GPU launches", [fix], why)
+
+
+@rule(
+    "graph-capture",
+    "CUDA runtime",
+    r"operation not permitted when stream is capturing|operation failed due to a previous error during capture",
+    r"during CUDA graph capture|cudaErrorStreamCapture\w+",
+    unless=("out-of-memory",),
+)
+def _not_capturable(case: Case) -> Cause:
+    why = "A read on the host, such as `.item()`, a first compilation and autotuning all wait for the GPU."
+    fix = Fix("Run the step once before the capture, or turn graphs off, as vLLM's --enforce-eager does")
+    return Cause("Code that waits for the GPU ran while a CUDA graph was captured", [fix], why)
+
+
+@rule(
+    "wrong-device", "Triton", r"Triton Error \[CUDA\]: (?:invalid device context|context is destroyed|invalid resource)"
+)
+def _other_context(case: Case) -> Cause:
+    fix = Fix("Call torch.cuda.set_device for the tensors' GPU in the thread that launches")
+    return Cause("Triton launched on another GPU than its tensors', or in a thread with no current GPU", [fix])
 
 
 RULES = rules_in(globals())

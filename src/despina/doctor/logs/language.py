@@ -80,4 +80,49 @@ def _launch_differs(case: Case) -> Cause:
     return Cause("A launch's arguments are not the kernel's parameters", [fix])
 
 
+@rule(
+    "invalid-kernel",
+    "Triton",
+    r"Cannot make_shape_compatible|Cannot broadcast, (?:the expanded size|rank mismatch)|not compatible for matmul",
+    r"(?:Mask|Value) argument cannot be block type|Both inputs must be (?:either )?2D",
+)
+def _shapes_differ(case: Case) -> Cause:
+    fix = Fix("Give the pointers, the mask and the value one shape, adding axes with `[:, None]`")
+    return Cause("A kernel combines blocks whose shapes do not fit", [fix])
+
+
+@rule(
+    "invalid-kernel",
+    "Triton",
+    r"invalid operands of type|Both operands must be same dtype|must have the same dtype!|Unsupported ptr type",
+    r"Expected dtype \[.{1,100}?\] but got|[Mm]ismatched type for \w+ between then block|atomic_\w+ does not support",
+    r"cannot convert .{1,200}? to tensor|unexpected type \w+|input arg type does not match",
+)
+def _types_differ(case: Case) -> Cause:
+    fix = Fix("Convert it with `.to`, load what a pointer points to, and pass only tensors and Python's numbers")
+    return Cause("An operation in a kernel was given a value of a type that it does not take", [fix])
+
+
+@rule(
+    "invalid-kernel",
+    "Triton",
+    r"[Uu]nsupported (?:AST )?node|UnsupportedLanguageConstruct|unsupported tensor index",
+    r"Cannot have `return` statements inside|Only `range` and `static_range` iterators",
+)
+def _not_in_the_language(case: Case) -> Cause:
+    fix = Fix("Write it with masks, `tl.where` and `for` over a range. A block cannot be indexed or sliced")
+    return Cause("A kernel uses a part of Python that Triton's language lacks", [fix])
+
+
+@rule("invalid-kernel", "Triton", r"could not get source code|@jit functions should be defined in a Python file")
+def _no_source(case: Case) -> Cause:
+    fix = Fix("Define the kernel in a .py file, and ship that file with a frozen program")
+    return Cause("Triton compiles a kernel from its source, and this one has no file", [fix])
+
+
+@rule("invalid-kernel", "Triton", r"Conflicting meta-parameters")
+def _tuned_and_given(case: Case) -> Cause:
+    return Cause("A launch passes a value that the autotuner also sets", [Fix("Leave it out of the launch")])
+
+
 RULES = rules_in(globals())

@@ -32,7 +32,11 @@ def _nccl_interface(case: Case) -> Cause:
     return Cause("NCCL found no network interface; usually NCCL_SOCKET_IFNAME matches none", [fix, network])
 
 
-@rule("nccl-shared-memory", "NCCL", r"(?:creating shared memory segment|failed to extend) (?:/dev/shm/)?nccl")
+@rule(
+    "nccl-shared-memory",
+    "NCCL",
+    r"(?:shared memory segment|failed to extend) (?:/dev/shm/)?nccl|posix_fallocate failed",
+)
 def _nccl_shared_memory(case: Case) -> Cause:
     return Cause("/dev/shm is too small for NCCL", [Fix("Give the container more", ["docker run --shm-size=1g ..."])])
 
@@ -121,6 +125,62 @@ def _nccl_unreachable(case: Case) -> Cause:
     return Cause("A rank cannot connect to another", fixes, why)
 
 
+@rule(
+    "nccl-mismatch",
+    "NCCL",
+    r"[Mm]essage truncated ?: rece\w+ \d+ bytes instead of",
+    r"collective mismatch error|Detected mismatch between collectives",
+    r"Mismatched NCCL version|Mismatch in rank count|wrong magic",
+)
+def _nccl_mismatch(case: Case) -> Cause:
+    fix = Fix("Give every node the same NCCL and the same NCCL_ variables, and every rank the same calls and sizes")
+    return Cause("The ranks disagree: on NCCL's version, its settings, or a collective's size", [fix])
+
+
+@rule(
+    "nccl-peer-access",
+    "NCCL",
+    r"peer access is not supported between|peer mapping resources exhausted",
+    r"failed to (?:open CUDA IPC handle|peer with)",
+    r"p2p\.cc:\d+ (?:\(\w+\) )?NCCL WARN Cuda failure(?!(?: \d+)? 'out of memory)",
+)
+def _nccl_peer_access(case: Case) -> Cause:
+    why = "The GPUs have no working peer-to-peer path, or the ranks' containers do not share devices and IPC."
+    fix = Fix("Go through shared memory instead", [case.pip.export("NCCL_P2P_DISABLE", "1")])
+    return Cause("One GPU cannot map another's memory", [fix], why)
+
+
+@rule("nccl-invalid", "NCCL", r"[Ee]rror: network (?P<name>\w+(?: \w+)?) not found")
+def _nccl_network_absent(case: Case) -> Cause:
+    fix = Fix("Install that plugin and pass its devices to the container, or do without", [case.pip.unset("NCCL_NET")])
+    return Cause(f"NCCL_NET asks for {case('name')}, which did not load", [fix])
+
+
+@rule("nccl-topology", "NCCL", r"Could not find real path of /sys/|Could not find a path for pattern")
+def _nccl_no_sysfs(case: Case) -> Cause:
+    fix = Fix("Mount /sys in the container. In WSL or a virtual machine, upgrade NCCL")
+    return Cause("NCCL cannot read the machine's PCI topology", [fix])
+
+
+@rule("nccl-nvml", "NCCL", r"NCCL WARN (?:nvml\w+\(?\)? failed|Failed to open libnvidia-ml)", unless=("driver-",))
+def _nccl_nvml(case: Case) -> Cause:
+    fix = Fix("Mend the driver or the container until this works, for every GPU", ["nvidia-smi"])
+    return Cause("NCCL cannot ask the driver's NVML about the GPUs", [fix])
+
+
+@rule(
+    "nccl-unreachable",
+    "PyTorch",
+    r"client socket has (?:timed out|failed to connect)(?!.{0,200}errno: 97)",
+    r"Timed out after \d+ seconds waiting for clients",
+    r"Gloo connectFullMesh failed|Unable to find address for: ",
+    unless=("port-in-use",),
+)
+def _no_rendezvous(case: Case) -> Cause:
+    fix = Fix("Check MASTER_ADDR, its port, the number of ranks and the firewall, and set GLOO_SOCKET_IFNAME")
+    return Cause("The ranks cannot reach each other at the address where they meet", [fix])
+
+
 @rule("nccl-absent", "NCCL", r"Distributed package doesn't have NCCL built in")
 def _nccl_absent(case: Case) -> Cause:
     fix = Fix('Pass backend="gloo" to init_process_group, or use a CUDA build of PyTorch on Linux')
@@ -156,6 +216,17 @@ def _nccl_timeout(case: Case) -> Cause:
         ),
     ]
     return Cause("A collective waited for a rank until it timed out", fixes, why)
+
+
+@rule(
+    "nccl-peer-died",
+    "NCCL",
+    r"Connection closed by remote peer|remote process exit(?:ed|ing)|NCCL WARN .{0,60}?Connection reset by peer",
+    unless=("nccl-", "out-of-memory", "illegal-access", "device-assert", "gpu-fault"),
+)
+def _nccl_peer_died(case: Case) -> Cause:
+    fix = Fix("Read the log of the rank that ended first, and show the doctor that")
+    return Cause("Another rank ended, or its connection broke", [fix], "This rank only noticed.")
 
 
 @rule(

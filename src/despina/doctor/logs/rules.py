@@ -13,9 +13,12 @@ from despina.doctor.remedies import Pip
 
 
 class Case(NamedTuple):
+    """`layer` is the one that raised the error, where that is known already."""
+
     log: Log
     match: re.Match[str]
     pip: Pip
+    layer: str = ""
 
     def __call__(self, group: str) -> str:
         """A named group of the match. It is empty if the pattern that matched has none."""
@@ -24,7 +27,7 @@ class Case(NamedTuple):
     @property
     def raiser(self) -> str:
         """The layer in which the traceback above the match ends, if there is one."""
-        return layer_of_traceback(self.log, self.match.start())
+        return self.layer or layer_of_traceback(self.log, self.match.start())
 
 
 class Cause(NamedTuple):

@@ -99,4 +99,43 @@ def _started_twice(case: Case) -> Cause:
     return Cause(title, [fix], layer="PyTorch" if case("torch") else case.raiser)
 
 
+@rule(
+    "context-too-long",
+    "vLLM",
+    r"maximum context length is (?P<most>\d+) tokens",
+    r"(?:is longer than the maximum model length|is too long and exceeds limit) of (?P<most>\d+)",
+)
+def _request_too_long(case: Case) -> Cause:
+    fix = Fix("Shorten the prompt or lower max_tokens, or serve with a larger --max-model-len")
+    return Cause(f"A prompt with its answer is longer than the {case('most')} tokens served", [fix])
+
+
+@rule(
+    "chat-template",
+    "vLLM",
+    r"default chat template is no longer allowed|tokenizer\.chat_template is not set",
+    r"(?P<roles>Conversation roles must alternate|System role not supported)",
+)
+def _chat_template(case: Case) -> Cause:
+    if case("roles"):
+        fix = Fix("Send user and assistant in turn, with the system's text in the first message")
+        return Cause("The model's chat template refuses these roles", [fix])
+    fix = Fix("Serve the model's instruction-tuned form, give --chat-template, or use /v1/completions")
+    return Cause("The model has no chat template", [fix])
+
+
+@rule("gpu-busy", "vLLM", r"Error in memory profiling")
+def _memory_changed(case: Case) -> Cause:
+    fix = Fix("Start servers that share a GPU one after another, or give each its own")
+    return Cause("Another process changed the GPU's free memory while vLLM measured it", [fix])
+
+
+@rule(
+    "unknown-option", "vLLM", r"error: unrecognized arguments: (?P<option>\S+)|error: argument (?P<chosen>\S+): invalid"
+)
+def _unknown_option(case: Case) -> Cause:
+    fix = Fix("Compare it with this release's --help. A container's entry point may already give the command")
+    return Cause(f"This release does not take `{case('option') or case('chosen')}` as it was given", [fix])
+
+
 RULES = rules_in(globals())

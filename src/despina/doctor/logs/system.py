@@ -103,6 +103,7 @@ def _no_gpu(case: Case) -> Cause:
     "GPU",
     r"invalid device ordinal",
     r"number of required \w+s exceeds the total number of available",
+    r"is larger than the number of available GPUs|device >= 0 && device < num_gpus",
     unless=("no-gpu",),
 )
 def _too_few_gpus(case: Case) -> Cause:
@@ -128,7 +129,7 @@ def _no_c_compiler(case: Case) -> Cause:
     "C compiler",
     r"Python\.h: No such file",
     r"'Python\.h'(?: file)? not found",
-    r"include file: 'Python\.h'",
+    r"include file: 'Python\.h'|cannot open file 'python3\d*\.lib'",
 )
 def _no_python_headers(case: Case) -> Cause:
     fix = remedies.python_headers(case.log.value(r"/python(3\.\d+)"))
@@ -148,7 +149,7 @@ def _libcuda_not_linked(case: Case) -> Cause:
 @rule(
     "launcher-not-built",
     "C compiler",
-    r"Command '\['[^']{0,200}(?:gcc|cc|clang)', '[^']{0,200}(?:main|cuda_utils|__triton_launcher)\.c'",
+    r"Command '\['[^']{0,200}(?:gcc|cc|clang|cl)(?i:\.exe)?', '[^']{0,200}(?:main|cuda_utils|__triton_launcher)\.c'",
     unless=("no-c-compiler", "no-python-headers", "libcuda-not-linked"),
 )
 def _launcher_not_built(case: Case) -> Cause:
