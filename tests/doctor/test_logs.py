@@ -335,7 +335,7 @@ def test_a_known_warning_does_not_hide_an_unknown_error_below_it():
 
 def test_the_manual_gives_the_recorded_first_score():
     root = pathlib.Path(__file__).parent
-    scores = re.findall(r"first score: (\w+)", (root / "threads/held_out.txt").read_text())
+    scores = re.findall(r"first score: (\w+)", (root / "threads/fresh.txt").read_text(encoding="utf-8"))
     assert (len(threads("studied")), len(threads("held_out")), len(scores)) == (40, 20, 20)
     assert f"named the cause of {scores.count('named')} of the 20" in (root.parents[1] / "docs/doctor.md").read_text()
 
