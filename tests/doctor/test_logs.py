@@ -190,7 +190,7 @@ def one_liners():
     return [(log, code, words) for code, words, log in re.findall(r"([a-z-]+), (.+?) \| (.+)", text)]
 
 
-CASES += threads("studied") + threads("held_out") + one_liners()
+CASES += threads("studied") + threads("held_out") + threads("fresh")
 
 
 def prefixed(prefix):
@@ -243,8 +243,15 @@ def test_each_failure_has_its_one_cause_however_it_is_pasted(text, code, words):
         )
 
 
+def test_each_message_has_its_one_cause():
+    for text, code, words in one_liners():
+        for pasted in text.encode(), SHAPES["vllm"](text):
+            (finding,) = explain(pasted, "log").findings
+            assert finding.code == code and words in repr(finding), text
+
+
 def test_every_rule_has_a_case():
-    logs = [Log(text) for text, _, _ in CASES]
+    logs = [Log(text) for text, _, _ in CASES + one_liners()]
     rules = RULES + kinds.RULES
     untried = [rule.patterns for rule in rules if not any(any(map(log.search, rule.patterns)) for log in logs)]
     assert untried == []
@@ -336,7 +343,7 @@ def test_a_known_warning_does_not_hide_an_unknown_error_below_it():
 def test_the_manual_gives_the_recorded_first_score():
     root = pathlib.Path(__file__).parent
     scores = re.findall(r"first score: (\w+)", (root / "threads/fresh.txt").read_text(encoding="utf-8"))
-    assert (len(threads("studied")), len(threads("held_out")), len(scores)) == (40, 20, 20)
+    assert [*(len(threads(name)) for name in ("studied", "held_out", "fresh")), len(scores)] == [40, 20, 20, 20]
     assert f"named the cause of {scores.count('named')} of the 20" in (root.parents[1] / "docs/doctor.md").read_text()
 
 

@@ -202,6 +202,11 @@ def _compiler_fails(case: Case) -> Cause:
     return Cause("This C++ compiler and this nvcc cannot build the source together", [fix])
 
 
+@rule("toolkit-mismatch", "CUDA runtime", r"pybind11/cast\.h:\d+:\d+: error: expected template-name")
+def _pybind11_refused(case: Case) -> Cause:
+    return Cause("The nvcc of CUDA 12.0 and 12.1 cannot compile this pybind11", [_toolkit_first(case, "12.2 or newer")])
+
+
 @rule("no-gpu", "GPU", r"arch_list\[-1\] \+= '\+PTX'.{0,80}?IndexError")
 def _no_architecture(case: Case) -> Cause:
     fix = Fix("Name the architectures", [case.pip.export("TORCH_CUDA_ARCH_LIST", "8.0;9.0")])

@@ -60,6 +60,7 @@ def _mixed_dtypes(case: Case) -> Cause:
     "TransformerEngine",
     r"FP8 execution requires .{0,120}?divisible by",
     r"(?:MXFP8|NVFP4) requires tensor dims that are divisible by",
+    r"% (?:MXFP8|NVFP4)_BLOCK_\w+ == 0",
     r"requirement on [\w ]{1,40} GEMM\. Caller must pad",
     r"(?P<torch>Expected trailing dimension of mat1 to be|mat2 shape \(\w+\)? must be) divisible by 16",
 )
@@ -101,6 +102,12 @@ def _no_attention_kernel(case: Case) -> Cause:
         ]
     title = f"None of {layer}'s attention kernels takes this type, head size, layout and mask on this GPU"
     return Cause(title, fixes, "", reasons, layer=layer)
+
+
+@rule("no-attention-kernel", "xFormers", r"Operator `?(?P<name>[\w@.-]+)`? does not support (?:this input|inputs)")
+def _forced_kernel_refuses(case: Case) -> Cause:
+    title = f"The attention kernel that was asked for, {case('name')}, does not take this head size, type or mask"
+    return Cause(title, [Fix("Leave out `op`, so that xFormers chooses one that does")])
 
 
 @rule("no-attention-kernel", "cuDNN", r"fused_attn\S{0,100} in function .{0,80}?No (?:valid )?execution plans built")

@@ -29,7 +29,7 @@ _EXCEPTION = re.compile(
 # What compilers, C++ libraries and shells print.
 _NATIVE = re.compile(
     r"NCCL WARN|NCCL failure|\b(?:fatal error|error|fatal) ?: \S|CUDA error|LLVM ERROR|CMake Error"
-    r"|^(?:ERROR:|Error) |double free or corruption|(?:free|malloc)\(\): |^StopIteration$"
+    r"|^(?:ERROR:|Error|E:|Failed to) |double free or corruption|(?:free|malloc)\(\): |^StopIteration$"
     r"|Assertion .{1,300} failed|what\(\): |Segmentation fault|Bus error|Illegal instruction|Aborted \(core|\bKilled$"
 )
 # These only report that something else failed: a child, a compiler or another rank.

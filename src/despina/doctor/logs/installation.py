@@ -147,6 +147,32 @@ def _extension_mismatch(case: Case) -> Cause:
     return Cause(title, [remedies.matching_build(case.pip, name, "", None)])
 
 
+@rule("extension-mismatch", "TransformerEngine", r"undefined symbol: nvte_\w+")
+def _core_not_loaded(case: Case) -> Cause:
+    fixes = [
+        Fix("Import transformer_engine first, which loads that library"),
+        Fix("If it is of another release, install both again", remedies.fresh_install(case.pip, "transformer-engine")),
+    ]
+    return Cause("TransformerEngine's extension was loaded without its own release of the core library", fixes)
+
+
+@rule(
+    "extension-missing",
+    "FlashAttention",
+    r"import flash_attn (?:rotary|rms_norm) fail",
+    r"No module named '(?:rotary_emb|dropout_layer_norm|fused_dense_lib|xentropy_cuda_lib)'",
+)
+def _optional_extension(case: Case) -> Cause:
+    fix = Fix("Run `pip install --no-build-isolation .` in that folder of csrc, in the source of your release")
+    return Cause("FlashAttention's wheel lacks its rotary, norm and dense extensions, which are built apart", [fix])
+
+
+@rule("cuda-library-missing", "NCCL", r"Cannot find libnccl\.so|Failed to load NCCL library|name 'nccl\w+' is not def")
+def _nccl_not_found(case: Case) -> Cause:
+    fix = Fix("Name the one in site-packages/nvidia/nccl/lib", [case.pip.export("VLLM_NCCL_SO_PATH", "FILE")])
+    return Cause("vLLM does not find NCCL's library where it looks, which may be another user's home", [fix])
+
+
 @rule(
     "extension-mismatch",
     "Python",
@@ -364,7 +390,9 @@ def _triton_absent(case: Case) -> Cause:
     if case.pip.system != "Linux":
         return _unsupported_platform(case)
     fix = Fix("Install the release that your PyTorch pins", [case.pip.install("triton", "torch")])
-    return Cause("Triton is not installed", [fix, WITHOUT_TRITON], "", case.log.quotes(_NO_MATCH))
+    # PyTorch says the same of a Triton that lacks a name which it imports.
+    title = "Triton is not installed" + (", or does not fit this PyTorch" if "working" in case.match[0] else "")
+    return Cause(title, [fix, WITHOUT_TRITON], "", case.log.quotes(_NO_MATCH))
 
 
 def _unsupported_platform(case: Case) -> Cause:

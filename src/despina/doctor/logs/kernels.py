@@ -178,7 +178,8 @@ def _illegal_instruction(case: Case) -> Cause:
     unless=("xformers-mismatch",),
 )
 def _gpu_too_old(case: Case) -> Cause:
-    return Cause("The GPU is older than SM80 (Ampere), which this code needs", [_NEWER_CARD])
+    needed = "SM75 (Turing)" if "is_sm75" in case.match[0] else "SM80 (Ampere)"
+    return Cause(f"The GPU is older than {needed}, which this code needs", [_NEWER_CARD])
 
 
 @rule(
@@ -312,6 +313,7 @@ def _device_assert(case: Case) -> Cause:
     "compiler-crash",
     "Triton",
     r"PassManager::run failed|LLVM ERROR: |Failed to translate TritonGPU|IndexError: map::at",
+    r"Pipeline failed while executing",
     r"(?:mlir|triton)::.{0,600}?Assertion [`'\"].{0,300}? failed",
     unless=("gpu-too-old", "triton-version", "unsupported-instruction"),
 )

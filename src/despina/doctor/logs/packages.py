@@ -82,6 +82,12 @@ def _download_failed(case: Case) -> Cause:
     return Cause("A download failed", [fix], why)
 
 
+@rule("no-wheel", "Python", r"E: Version '(?P<version>[^']{1,60})' for '(?P<name>[\w.+-]+)' was not found")
+def _no_such_deb(case: Case) -> Cause:
+    fix = Fix("Pin one of those that it has, with its `+cuda` ending", [f"apt-cache madison {case('name')}"])
+    return Cause(f"apt has no version {case('version')} of {case('name')}", [fix])
+
+
 @rule("cross-device-link", "Python", r"Invalid cross-device link")
 def _cross_device(case: Case) -> Cause:
     fix = Fix("Put TMPDIR on the file system of pip's cache, or pass --no-cache-dir")
