@@ -12,7 +12,7 @@ import torch
 
 from despina.bench.operators.case import Case, Contender, time_in_turns
 
-_FAMILIES = ("four_bit", "experts", "llama", "attention", "quantization", "rowwise", "layers", "decoding")
+_FAMILIES = ("four_bit", "experts", "llama", "attention", "quantization", "rowwise", "eager", "layers", "decoding")
 # A peer may round its operands further than Despina does. One that is this far off solves another problem.
 _PEER_TOLERANCE = 0.15
 
