@@ -20,7 +20,8 @@ def cast(source, wanted, device, given_scale=None, **options):
         torch.zeros((), device=device),
         None if given_scale is None else torch.tensor(given_scale, device=device),
     )
-    *copies, sums = PerTensor(given_scale=scale, running_amax=running_amax, **options)(moved, *wanted)
+    sums_dtype = torch.float32 if wanted[2] else None
+    *copies, sums = PerTensor(given_scale=scale, running_amax=running_amax, **options)(moved, *wanted[:2], sums_dtype)
     found = {"sums": sums, "running_amax": running_amax}
     for name, given in zip(("rows", "columns"), copies):
         found |= {name: given and given.data.cpu().float(), f"scale of {name}": given and given.scale}

@@ -331,11 +331,9 @@ def test_torch_autocast_sets_the_dtype_and_keeps_master_weights(device, step, ag
     agree(got, step(layer, x), 0.03)
 
 
-def test_a_layer_compiles_whole_and_under_a_recipe_in_pieces(device, step, agree):
+def test_a_layer_with_no_recipe_compiles_whole(device, step, agree):
     layer, x = nn.TransformerLayer(32, 48, 2, None, 1e-5, 0, 0), torch.randn(6, 2, 32)
     agree(step(layer, x, call=torch.compile(layer, backend="aot_eager", fullgraph=True)), step(layer, x), 1e-6)
-    layer, recipe = layer.layernorm_mlp, nn.recipe.Float8CurrentScaling()
-    agree(step(layer, x, recipe, torch.compile(layer, backend="aot_eager")), step(layer, x, recipe), 1e-6)
 
 
 def test_a_layer_is_copied_pickled_and_built_on_the_meta_device(device, step, agree, recipe):

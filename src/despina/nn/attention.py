@@ -211,8 +211,9 @@ class DotProductAttention(Layer):
             return new_step(region, self.scale_state, self.training and is_differentiated, q.device)
 
         step = self._steps.begin(start)
-        for column, tensor in enumerate((q, k, v)):
-            step.observe(column, Source(tensor))
+        if step.region.calibrating:
+            for column, tensor in enumerate((q, k, v)):
+                step.forward_quantizers().observe(column, Source(tensor))
         if step.region.recipe is None:
             return ops.attention(q, k, v, **options)
         return _InFp8.apply(step, options, q, k, v, options["bias"], options["sinks"])
@@ -244,7 +245,7 @@ class _InFp8(torch.autograd.Function):
         """`tensors` are q, k and v, and then the bias and the sinks again, for autograd to see."""
         rounded = []
         for column, tensor in enumerate(tensors[:3]):
-            quantizer = step.for_input(column, tensor.dtype)
+            quantizer = step.forward_quantizers().of("input", column, tensor.dtype)
             rows = quantizer(Source(tensor.flatten(-2).flatten(0, -2)), rowwise=True, columnwise=False).rowwise
             rounded.append(as_fp8(rows.data.view(tensor.shape), rows.scale, tensor.dtype))
         out, lse = ops.attention(*rounded, return_lse=True, **options)

@@ -43,6 +43,9 @@ class Tape:
     def record(self, layer: Hashable, step: Any) -> None:
         self._steps[layer].append(step)
 
+    def steps_of(self, layer: Hashable) -> list[Any]:
+        return self._steps.get(layer, [])
+
     def rewind(self) -> None:
         self._replayed.clear()
 
@@ -130,8 +133,8 @@ def checkpoint(
     options = {name: kwargs.pop(name) for name in ("context_fn", "determinism_check", "debug") if name in kwargs}
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    if torch.compiler.is_compiling() and ambient.region.recipe is None and get_rng_state_tracker is None:
-        # There is nothing to restore, and the compiler can trace PyTorch's checkpoint but not a tape.
+    if torch.compiler.is_compiling() and get_rng_state_tracker is None:
+        # The compiler can trace PyTorch's checkpoint. Its graph runs as an autograd function, which gets the tape.
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options, **kwargs)
     tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
     first_states = None if tracker is None else _copied(tracker.get_states())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from despina.nn import recipe as recipes
 from despina.nn.delayed import Pending
-from despina.nn.recipe import DelayedScaling, Recipe
+from despina.nn.recipe import DelayedScaling, Format, MMParams, Recipe
 from despina.ops import OperandError
 
 
@@ -28,6 +31,8 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.region = Region()
         self.pending: Pending | None = None
+        # While `torch.compile` traces the inside of an `autocast`, that region as text.
+        self.traced_region = ""
 
 
 ambient = _ThisThread()
@@ -52,6 +57,17 @@ def autocast(
     """
     if recipe is not None and not isinstance(recipe, Recipe):
         raise OperandError(f"`recipe` is {recipe!r}, and must be a recipe such as `recipe.DelayedScaling()`")
+    if torch.compiler.is_compiling():
+        # The graph will not run this function, so each layer's operator is told the region, and enters it itself.
+        outer = ambient.region, ambient.traced_region
+        recipe = recipe or get_default_recipe()
+        ambient.traced_region = _as_text(enabled, calibrating, recipe, amax_reduction_group)
+        ambient.region = Region(recipe if enabled else None, calibrating)
+        try:
+            yield
+        finally:
+            ambient.region, ambient.traced_region = outer
+        return
     chosen = copy.copy(recipe or get_default_recipe())
     chosen.check()
     group = amax_reduction_group
@@ -70,6 +86,41 @@ def autocast(
     # Not after an error, when the other ranks may never join the all-reduce.
     if outer_pending is None:
         pending.finish()
+
+
+def _as_text(enabled: bool, calibrating: bool, recipe: Recipe, group: Any) -> str:
+    """A Python literal. A format is spelled as its name, and `MMParams` as its one field."""
+    if group is not None or type(recipe).__module__ != recipes.__name__:
+        _only_eagerly()
+    fields = ""
+    for name in recipe.__dataclass_fields__:  # type: ignore[attr-defined]
+        value = getattr(recipe, name)
+        if name.endswith("_format"):
+            fields += f"{name!r}: {value.name!r}, "
+        elif name.startswith("fp8_gemm_"):
+            fields += f"{name!r}: {value.use_split_accumulator}, "
+        elif callable(value):
+            _only_eagerly()
+        else:
+            fields += f"{name!r}: {value!r}, "
+    return f"{bool(enabled)}, {bool(calibrating)}, {type(recipe).__name__!r}, {{{fields}}}"
+
+
+@torch.compiler.disable
+def _only_eagerly() -> None:
+    """An `autocast` with a process group or a function cannot be traced. Enter it outside the compiled function."""
+
+
+@functools.lru_cache(maxsize=64)
+def from_text(traced_region: str) -> tuple[bool, bool, Recipe]:
+    """The arguments of `autocast`."""
+    enabled, calibrating, kind, fields = ast.literal_eval(traced_region)
+    for name, value in fields.items():
+        if name.endswith("_format"):
+            fields[name] = Format[value]
+        elif name.startswith("fp8_gemm_"):
+            fields[name] = MMParams(value)
+    return enabled, calibrating, getattr(recipes, kind)(**fields)
 
 
 def fp8_autocast(

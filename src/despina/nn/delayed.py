@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from despina.nn.kernels.history import HistoryArgs, advance_kernel
 from despina.nn.recipe import DelayedScaling
 from despina.nn.scales import History
+from despina.ops.device import device_info, launching_on
+from despina.ops.replay import replayed
+
+_HISTORIES_IN_A_LAUNCH = 16
+_STEPS_AT_ONCE = 1024
 
 
 class _Batch(NamedTuple):
@@ -64,12 +70,39 @@ def pending_in_backward_pass(pass_id: int | None) -> Pending:
     return pending
 
 
-@torch.no_grad()
 def _advance(histories: list[History], recipe: DelayedScaling, fp8_max: float, group: Any) -> None:
+    if group is not None:
+        newest = [history.amaxes[0] for history in histories]
+        together = torch.cat(newest)
+        dist.all_reduce(together, dist.ReduceOp.MAX, group)
+        torch._foreach_copy_(newest, together.split([len(row) for row in newest]))
+    has_functions = callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None
+    if has_functions or device_info(histories[0].scales.device) is None:
+        _advance_in_pytorch(histories, recipe, fp8_max)
+    else:
+        arrays = [(history.amaxes, history.scales) for history in histories]
+        _launch(arrays, 2.0**recipe.margin / fp8_max, recipe.amax_compute_algo == "most_recent")
+    for history in histories:
+        history.is_new = False
+
+
+@replayed
+def _launch(histories: list[tuple[torch.Tensor, torch.Tensor]], factor: float, most_recent: bool) -> None:
+    """The last launch is filled up with histories that no program takes, so that one kernel serves any model."""
+    each = [HistoryArgs(amaxes, scales, len(scales)) for amaxes, scales in histories]
+    with launching_on(each[0].scales.device):
+        for first in range(0, len(each), _HISTORIES_IN_A_LAUNCH):
+            taken = each[first : first + _HISTORIES_IN_A_LAUNCH]
+            filled = *taken, *[taken[0]] * (_HISTORIES_IN_A_LAUNCH - len(taken))
+            grid = max(history.columns for history in taken), len(taken)
+            advance_kernel[grid](filled, len(taken[0].amaxes), factor, most_recent, _STEPS_AT_ONCE)
+
+
+@torch.no_grad()
+def _advance_in_pytorch(histories: list[History], recipe: DelayedScaling, fp8_max: float) -> None:
+    """For the CPU, and for a recipe whose functions take the whole history."""
     amaxes = torch.cat([history.amaxes for history in histories], 1)
     old = torch.cat([history.scales for history in histories])
-    if group is not None:
-        dist.all_reduce(amaxes[0], dist.ReduceOp.MAX, group)
     algorithm = recipe.amax_compute_algo
     if callable(algorithm):
         amax = algorithm(amaxes)
@@ -88,5 +121,3 @@ def _advance(histories: list[History], recipe: DelayedScaling, fp8_max: float, g
     torch._foreach_copy_([history.scales for history in histories], new.split(widths))
     # A list is copied in one launch only if every part is contiguous, as those of the transpose are.
     torch._foreach_copy_([history.amaxes.T for history in histories], amaxes.T.contiguous().split(widths))
-    for history in histories:
-        history.is_new = False

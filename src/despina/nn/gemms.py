@@ -1,6 +1,6 @@
-"""Quantised linear maps and their gradients.
+"""A norm and matmuls whose operands are quantised, forward and backward.
 
-A training step has three GEMMs, and each sums over another axis:
+Training makes three products of each matmul, and each sums over another axis:
 
     fprop    y  = x @ w.T      rowwise x,      rowwise w
     dgrad    dx = dy @ w       rowwise dy,     columnwise w
@@ -8,197 +8,298 @@ A training step has three GEMMs, and each sums over another axis:
 
 Tensor cores want that axis contiguous and scales in blocks along it, so x, w and dy are each quantised twice. Only x's
 columnwise copy waits for the backward pass. The weight's is made there, so that none outlives FSDP's gathered weight.
+
+Each pass is a function of its arguments alone, and so is replayed whole. `chain.py` has what a layer keeps around them.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch import Tensor
 
 from despina import ops
-from despina.nn.operands import Operand, Source
-from despina.nn.quantized_weight import dense, stored_operand
-from despina.nn.step import Step
-from despina.nn.weights import CachedWeight, WeightCache
+from despina.nn import ragged
+from despina.nn.operands import Operand, Quantized, Quantizer, Source
+from despina.nn.per_tensor import PerTensor
+from despina.nn.quantizers import Quantizers
 from despina.ops.quantization.tensor import flatten_operand, unflatten_operand
+from despina.ops.replay import Constant, replayed
+
+# A chain's tensors are x, the offsets of its groups, the norm's weight and its bias, of which the last three may be
+# None. Then come the weights and the biases of each GEMM.
+FIRST_PARAMETER = 4
+# A forward pass keeps each row's mean and rstd, the groups' starts, and then a `_Kept` for each GEMM.
+_FIRST_KEPT, _KEPT_OF_A_GEMM = 3, 10
 
 
-class Gemm(NamedTuple):
-    """GEMM `number` of a layer. Its weight is the rows of `weights`, one after another."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form(Constant):
+    """A chain without its tensors. There is a norm in front if there is an `eps`, and the `activation` comes between.
+
+    `parts` counts the weights of the first GEMM, its biases, the weights of the next, and so on. Several weights are
+    the rows of one, one after another, and with groups those are a matrix for each.
+    """
+
+    parts: tuple[int, ...]
+    activation: ops.Activation | None
+    eps: float | None
+    zero_centered: bool
+
+    @functools.cached_property
+    def places(self) -> list[tuple[slice, slice]]:
+        """Of each GEMM's weights and of its biases, among the tensors."""
+        ends = itertools.accumulate(self.parts, initial=FIRST_PARAMETER)
+        runs = [slice(*pair) for pair in itertools.pairwise(ends)]
+        return list(zip(runs[::2], runs[1::2]))
+
+
+form_of = functools.lru_cache(maxsize=1024)(Form)
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted of one GEMM."""
+
+    dgrad: bool
+    wgrad: bool
+    bgrad: bool
+
+
+def needs_of(form: Form, needed: Sequence[bool]) -> list[Needs]:
+    """`needed` says of each tensor whether it wants a gradient."""
+    return [
+        Needs(any(needed[: weights.start]), any(needed[weights]), any(needed[biases]))
+        for weights, biases in form.places
+    ]
+
+
+class _Kept(NamedTuple):
+    """Of one GEMM. The weight is kept only where the backward pass dequantises it."""
+
+    before_activation: Any
+    weight_scale: Any
+    input_parts: Sequence[Any]
+    weight_parts: Sequence[Any]
+    descriptors: tuple[str, str]
+
+    def tensors(self) -> list[Tensor | None]:
+        return [self.before_activation, self.weight_scale, *self.input_parts, *self.weight_parts]
+
+    @classmethod
+    def of_gemm(cls, kept: Sequence[Tensor | None], number: int, descriptors: tuple[str, str]) -> _Kept:
+        own = kept[_FIRST_KEPT + _KEPT_OF_A_GEMM * number :]
+        return cls(own[0], own[1], own[2:6], own[6:10], descriptors)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+def _shaped(matrix: Tensor, leading: Sequence[int]) -> Tensor:
+    """Autograd would forbid changing in place a view that its function made."""
+    return matrix.view(*leading, matrix.shape[1]).detach()
+
+
+def _joined(parts: Sequence[Tensor], groups: ragged.Groups | None, axes: int) -> Tensor:
+    """A weight, which has 2 `axes`, or a bias. With groups it is a stack of them."""
+    if groups is not None and parts[0].ndim == axes:
+        return torch.stack(list(parts))
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _split(gradient: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The inverse of `_joined`."""
+    if gradient.ndim > parts[0].ndim:
+        return gradient.unbind()
+    return [gradient] if len(parts) == 1 else gradient.split([len(part) for part in parts])
+
+
+@replayed
+def rowwise_weight(
+    quantizers: Quantizers, number: int, weights: Sequence[Tensor], dtype: torch.dtype, groups: ragged.Groups | None
+) -> Operand:
+    quantizer = quantizers.of("weight", 2 * number + 1, dtype, groups)
+    return quantizer(Source(_joined(weights, groups, 2)), rowwise=True, columnwise=False).rowwise
+
+
+@replayed
+def columnwise_weight(
+    quantizers: Quantizers, weights: Sequence[Tensor], scale: Any, dtype: torch.dtype, groups: ragged.Groups | None
+) -> Operand:
+    """`scale` is that of the rowwise copy."""
+    return Quantizers(quantizers.casts).of("weight", 0, dtype, groups).columnwise_of(_joined(weights, groups, 2), scale)
+
+
+def weight_scale(kept: Sequence[Tensor | None], number: int) -> Tensor | None:
+    return _Kept.of_gemm(kept, number, ("", "")).weight_scale
+
+
+class _Stage(NamedTuple):
+    """GEMM `number` of a chain, in one pass. `ready` is the weight that this pass reads, if it is quantised already."""
 
     number: int
-    weights: tuple[torch.Tensor, ...]
-    bias: torch.Tensor | None
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor]
+    needs: Needs
+    ready: Operand | None
+    quantizers: Quantizers
+    groups: ragged.Groups | None
+    dtype: torch.dtype
 
+    def _times_weight(self, name: str, rows: Operand, weight: Operand, bias: Tensor | None = None) -> Tensor:
+        offsets, is_fast = self.groups and self.groups.offsets, name in self.quantizers.casts.fast
+        return ops.matmul(rows, weight.mT, bias, ragged_m=offsets, out_dtype=self.dtype, fast_accumulation=is_fast)
 
-class Call(NamedTuple):
-    """`into_main_grad` is the layer's `fuse_wgrad_accumulation`, and `saves_input` its `save_original_input`."""
-
-    step: Step
-    cache: WeightCache
-    into_main_grad: bool
-    saves_input: bool = False
-
-
-def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return dense(parts[0]) if len(parts) == 1 else torch.cat(list(parts))
-
-
-def chain(call: Call, x: torch.Tensor, gemms: Sequence[Gemm], activation: ops.Activation | None = None) -> torch.Tensor:
-    """The GEMMs in turn, with the activation between them. It is fused into the casts on either side."""
-    parameters = [tensor for gemm in gemms for tensor in (gemm.bias, *gemm.weights)]
-    matrix = x.flatten(0, -2) if x.ndim > 1 else x[None]
-    out = _Chain.apply(call, gemms, activation, torch.is_grad_enabled(), matrix, *parameters)
-    return out.view(*x.shape[:-1], out.shape[1])
-
-
-def restart_main_grad(weight: torch.Tensor) -> None:
-    """The next gradient replaces `main_grad`. It need not be the first microbatch's: backward passes come in any order.
-
-    The mark is on the weight, which several layers may share.
-    """
-    weight.main_grad_is_stale = True
-
-
-def _accumulate_in_main_grad(weight: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor | None:
-    """Megatron's wrapper, which sets `grad_added_to_main_grad`, needs some gradient for its hooks to fire."""
-    if not weight.requires_grad:
-        return None
-    if vars(weight).pop("main_grad_is_stale", False):
-        weight.main_grad.copy_(gradient)
-    else:
-        weight.main_grad.add_(gradient)
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    weight.grad_added_to_main_grad = True
-    return weight.new_zeros(()).expand_as(weight)
-
-
-class _Stage:
-    """One GEMM of one call. It holds no activation: those go through autograd, where checkpointing can drop them."""
-
-    def __init__(self, call: Call, gemm: Gemm, dtype: torch.dtype, needs_dgrad: bool, differentiates: bool) -> None:
-        self.call, self.gemm, self.dtype = call, gemm, dtype
-        self.needs_dgrad = needs_dgrad
-        self.needs_wgrad = differentiates and any(weight.requires_grad for weight in gemm.weights)
-        self.needs_bgrad = differentiates and gemm.bias is not None and gemm.bias.requires_grad
-        self.recipe = call.step.region.recipe
-        self.override = None if self.recipe is None else self.recipe.backward_override
-        self.saves_input = call.saves_input and self.needs_wgrad and not self.override
-        self.input_quantizer = call.step.for_input(2 * gemm.number, dtype)
-        self.weight_quantizer = call.step.for_weight(2 * gemm.number + 1, dtype)
-        self.cached: CachedWeight | None = None
-        self.input_descriptor = self.weight_descriptor = ""
-
-    def _matmul(
-        self, name: str, a: Operand, b: Operand, dtype: torch.dtype, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        is_fast = self.recipe is not None and not getattr(self.recipe, f"fp8_gemm_{name}").use_split_accumulator
-        return ops.matmul(a, b.mT, bias, out_dtype=dtype, fast_accumulation=is_fast)
-
-    def forward(self, source: Source) -> tuple[torch.Tensor, list[Any]]:
-        """Returns the result, and what `backward` needs."""
-        step, (number, weights, bias) = self.call.step, self.gemm
-        step.observe(2 * number, source)
-        if self.override == "high_precision" or self.saves_input:
+    def forward(self, source: Source, quantizer: Quantizer, saves_input: bool) -> tuple[Tensor, _Kept]:
+        needs, override = self.needs, self.quantizers.casts.override
+        before_activation = source.matrix if source.activation and needs.dgrad else None
+        self.quantizers.observe(2 * self.number, source, self.groups)
+        is_cast_later = saves_input and needs.wgrad and not override
+        if source.activation and (override == "high_precision" or is_cast_later):
             source = Source(source.values())
-        is_cast_now = self.needs_wgrad and not self.override and not self.saves_input
-        x, x_columnwise, _ = self.input_quantizer(source, rowwise=True, columnwise=is_cast_now)
-        if self.needs_wgrad and self.override:
-            x_columnwise = source.matrix.mT if self.override == "high_precision" else x.mT
-        if step.cached_weights is not None and self.recipe is not None:
-            self.cached = self.call.cache.entry(step.cached_weights, number, weights, self.recipe, self._rowwise_weight)
-        weight = self._rowwise_weight() if self.cached is None else self.cached.rowwise
-        out = self._matmul("fprop", x, weight, self.dtype, None if bias is None else bias.to(self.dtype))
+        is_cast_now = needs.wgrad and not override and not is_cast_later
+        x, x_columnwise, _ = quantizer(source, rowwise=True, columnwise=is_cast_now)
+        if needs.wgrad and override:
+            x_columnwise = source.matrix.mT if override == "high_precision" else x.mT
 
-        input_parts, self.input_descriptor = flatten_operand(x_columnwise)
-        if self.saves_input:
+        weight = self.ready
+        if weight is None:
+            weight = rowwise_weight(self.quantizers, self.number, self.weights, self.dtype, self.groups)
+        bias = _joined(self.biases, self.groups, 1).to(self.dtype) if self.biases else None
+        out = self._times_weight("fprop", x, weight, bias)
+
+        input_parts, input_descriptor = flatten_operand(x_columnwise)
+        if is_cast_later:
             # With one scale for the tensor, both copies hold the same codes.
-            input_parts = [source.matrix, None, x.scale if getattr(x, "format", None) == "fp8" else None, None]
-        dgrad_reads_it = self.needs_dgrad and self.override == "dequantized"
-        weight_parts, self.weight_descriptor = flatten_operand(weight if dgrad_reads_it else None)
-        return out, [*input_parts, *weight_parts, getattr(weight, "scale", None), *weights]
+            input_parts = [source.matrix, None, x.scale if isinstance(quantizer, PerTensor) else None, None]
+        weight_parts, descriptor = flatten_operand(weight if needs.dgrad and override == "dequantized" else None)
+        scale = getattr(weight, "scale", None)
+        return out, _Kept(before_activation, scale, input_parts, weight_parts, (input_descriptor, descriptor))
 
-    def backward(self, source: Source, saved: Sequence[Any]) -> tuple[torch.Tensor | None, list[Any]]:
-        """Returns the input's gradient, and those of the bias and the weights."""
-        input_parts, weight_parts, weight_scale, weights = saved[:4], saved[4:8], saved[8], saved[9:]
-        quantizer = self.call.step.for_gradient(self.gemm.number, self.dtype, source.matrix.device)
-        gradient = quantizer(source, self.needs_dgrad, self.needs_wgrad, self.needs_bgrad)
-        dgrad, wgrads = None, [None] * len(weights)
-        if self.needs_dgrad:
-            if self.override == "dequantized":
-                weight = unflatten_operand(weight_parts, self.weight_descriptor).dequantize(self.dtype).mT
-            else:
-                weight = self._columnwise_weight(weights, weight_scale)
-            dgrad = self._matmul("dgrad", gradient.rowwise, weight, self.dtype)
-        if self.needs_wgrad:
-            x = unflatten_operand(input_parts, self.input_descriptor)
-            if self.override == "dequantized":
-                x = x.dequantize(self.dtype)
-            elif self.saves_input:
-                x = self.input_quantizer.columnwise_of(input_parts[0], input_parts[2])
-            dtype = torch.float32 if self.call.into_main_grad else weights[0].dtype
-            wgrads = self._matmul("wgrad", gradient.columnwise, x, dtype).split([len(weight) for weight in weights])
-            if self.call.into_main_grad:
-                wgrads = [_accumulate_in_main_grad(*pair) for pair in zip(self.gemm.weights, wgrads)]
-        return dgrad, [gradient.column_sums, *wgrads]
+    def quantized_gradient(self, source: Source) -> Quantized:
+        sums = self.biases[0].dtype if self.needs.bgrad else None
+        if self.groups is not None and self.quantizers.casts.gradient is None:
+            return Quantized(source.matrix, source.matrix.mT, sums and self.groups.sums(source.matrix, sums))
+        quantizer = self.quantizers.of("gradient", self.number, self.dtype, self.groups)
+        return quantizer(source, self.needs.dgrad, self.needs.wgrad, sums)
 
-    def _rowwise_weight(self) -> Operand:
-        if (stored := stored_operand(self.gemm.weights, self.recipe)) is not None:
-            return stored
-        return self.weight_quantizer(Source(joined(self.gemm.weights)), rowwise=True, columnwise=False).rowwise
+    def dgrad(self, gradient: Operand, kept: _Kept) -> Tensor:
+        weight, override = self.ready, self.quantizers.casts.override
+        if override == "dequantized":
+            weight = unflatten_operand(kept.weight_parts, kept.descriptors[1]).dequantize(self.dtype).mT
+        elif override:
+            weight = _joined(self.weights, self.groups, 2).to(self.dtype).mT
+        elif weight is None:
+            weight = columnwise_weight(self.quantizers, self.weights, kept.weight_scale, self.dtype, self.groups)
+        return self._times_weight("dgrad", gradient, weight)
 
-    def _columnwise_weight(self, weights: Sequence[torch.Tensor], scale: torch.Tensor | None) -> Operand:
-        if self.override:
-            return joined(weights).to(self.dtype).mT
-        if self.cached is None:
-            return self.weight_quantizer.columnwise_of(joined(weights), scale)
-        if self.cached.columnwise is None:
-            self.cached.columnwise = self.weight_quantizer.columnwise_of(joined(weights), scale)
-        return self.cached.columnwise
+    def wgrad(self, gradient: Operand, kept: _Kept, of_forward: Quantizers | None, dtype: torch.dtype) -> Tensor:
+        x, casts = unflatten_operand(kept.input_parts, kept.descriptors[0]), self.quantizers.casts
+        if casts.override == "dequantized":
+            x = x.dequantize(self.dtype)
+        elif of_forward is not None and not casts.override:
+            quantizer = of_forward.of("input", 2 * self.number, self.dtype, self.groups)
+            x = quantizer.columnwise_of(x, kept.input_parts[2])
+        is_fast = "wgrad" in casts.fast
+        if self.groups is None:
+            return ops.matmul(gradient, x.mT, out_dtype=dtype, fast_accumulation=is_fast)
+        starts = self.groups.offsets if casts.override else self.groups.starts
+        return ragged.weight_gradients(gradient, x, starts, dtype, is_fast)
 
 
-class _Chain(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        call: Call,
-        gemms: Sequence[Gemm],
-        activation: ops.Activation | None,
-        differentiates: bool,
-        x: torch.Tensor,
-        *parameters: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """`parameters` repeats those of the GEMMs, for autograd to see."""
-        ctx.stages, ctx.activation = [], activation
-        saved: list[Any] = []
-        source, needs_dgrad = Source(x), differentiates and x.requires_grad
-        for gemm in gemms:
-            stage = _Stage(call, gemm, x.dtype, needs_dgrad, differentiates)
-            out, kept = stage.forward(source)
-            before_activation = source.matrix if source.activation and needs_dgrad else None
-            start = len(saved)
-            saved += [before_activation, *kept]
-            ctx.stages.append((stage, slice(start, len(saved))))
-            source = Source(out, activation)
-            needs_dgrad = needs_dgrad or stage.needs_wgrad or stage.needs_bgrad
-        if differentiates:
-            ctx.save_for_backward(*saved)
-        return out
+def _stages(
+    form: Form, tensors: Sequence[Any], needed: Sequence[bool], ready: Sequence[Operand | None], *shared: Any
+) -> list[_Stage]:
+    return [
+        _Stage(number, tensors[weights], tensors[biases], needs, ready[number], *shared)
+        for number, ((weights, biases), needs) in enumerate(zip(form.places, needs_of(form, needed)))
+    ]
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        saved, source, dgrad = ctx.saved_tensors, Source(gradient), gradient
-        of_parameters: list[Any] = []
-        for stage, place in reversed(ctx.stages):
-            of_stage: list[Any] = [None] * (1 + len(stage.gemm.weights))
-            if dgrad is not None:
-                before_activation, *kept = saved[place]
-                dgrad, of_stage = stage.backward(source, kept)
-                source = Source(before_activation, ctx.activation, dgrad)
-            of_parameters = of_stage + of_parameters
-        return None, None, None, None, dgrad, *of_parameters
+
+@replayed
+def forward(
+    form: Form,
+    tensors: Sequence[Any],
+    needed: tuple[bool, ...],
+    quantizers: Quantizers,
+    ready: Sequence[Operand | None],
+    saves_input: bool,
+) -> tuple[Tensor, list[Tensor | None], tuple[tuple[str, str], ...]]:
+    """The result, what `backward` needs beside the tensors, and the descriptors of the operands among that.
+
+    `ready` has each GEMM's rowwise weight, if it is quantised already.
+    """
+    x, offsets, norm_weight, norm_bias = tensors[:FIRST_PARAMETER]
+    groups = None if offsets is None else ragged.Groups.of(offsets, quantizers.casts.input)
+    if groups is None:
+        quantizers = quantizers.with_workspace(2 * len(form.places), "input", x.device)
+    source, descriptors = Source(_rows(x)), []
+    kept: list[Tensor | None] = [None, None, groups and groups.starts]
+    for stage in _stages(form, tensors, needed, ready, quantizers, groups, x.dtype):
+        quantizer = quantizers.of("input", 2 * stage.number, x.dtype, groups)
+        if stage.number == 0 and form.eps is not None:
+            # The norm finds the amax as it writes, which spares the cast a pass.
+            amax = quantizer.amax if isinstance(quantizer, PerTensor) else None
+            options = {"subtract_mean": norm_bias is not None, "zero_centered": form.zero_centered, "amax": amax}
+            out, _, kept[0], kept[1] = ops.norm_forward(source.matrix, norm_weight, norm_bias, form.eps, **options)
+            source = Source(out, is_measured=amax is not None)
+        out, own = stage.forward(source, quantizer, saves_input)
+        kept += own.tensors()
+        descriptors.append(own.descriptors)
+        source = Source(out, form.activation)
+    return _shaped(out, x.shape[:-1]), kept, tuple(descriptors)
+
+
+class Forwarded(NamedTuple):
+    """What the backward pass reads of the forward one. `tensors` lacks x, unless there is a norm.
+
+    `quantizers` are the forward pass's, and are given only if it kept its input unquantised.
+    """
+
+    tensors: Sequence[Any]
+    kept: Sequence[Any]
+    descriptors: tuple[tuple[str, str], ...]
+    quantizers: Quantizers | None
+
+
+@replayed
+def backward(
+    form: Form,
+    gradient: Tensor,
+    forwarded: Forwarded,
+    needed: tuple[bool, ...],
+    quantizers: Quantizers,
+    ready: Sequence[Operand | None],
+    wgrad_dtype: torch.dtype | None,
+) -> list[Tensor | None]:
+    """The gradient of each tensor that needs one. `ready` has each GEMM's columnwise weight, if there is one yet."""
+    tensors, kept, descriptors, of_forward = forwarded
+    x, offsets, norm_weight, norm_bias = tensors[:FIRST_PARAMETER]
+    mean, rstd, starts = kept[:_FIRST_KEPT]
+    groups = None if offsets is None else ragged.Groups(offsets, starts, ragged.band_of(quantizers.casts.input))
+    if groups is None:
+        quantizers = quantizers.with_workspace(len(form.places), "gradient", gradient.device)
+    source, dgrad = Source(_rows(gradient)), None
+    found: list[Any] = [None] * len(tensors)
+    for stage in reversed(_stages(form, tensors, needed, ready, quantizers, groups, gradient.dtype)):
+        if not any(stage.needs):
+            break
+        own, (weights, biases) = _Kept.of_gemm(kept, stage.number, descriptors[stage.number]), form.places[stage.number]
+        rowwise, columnwise, sums = stage.quantized_gradient(source)
+        dgrad = stage.dgrad(rowwise, own) if stage.needs.dgrad else None
+        if stage.needs.wgrad:
+            wgrad = stage.wgrad(columnwise, own, of_forward, wgrad_dtype or stage.weights[0].dtype)
+            found[weights] = _split(wgrad, stage.weights)
+        if sums is not None:
+            found[biases] = _split(sums, stage.biases)
+        source = Source(own.before_activation, form.activation, dgrad)
+    if dgrad is not None and form.eps is not None:
+        options = {"zero_centered": form.zero_centered, "bias_dtype": norm_bias.dtype if needed[3] else None}
+        dgrad, found[2], found[3] = ops.norm_backward(dgrad, _rows(x), norm_weight, mean, rstd, **options)
+    found[0] = None if dgrad is None else _shaped(dgrad, gradient.shape[:-1])
+    return [result if is_needed else None for result, is_needed in zip(found, needed)]

@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from despina import ops
 from despina.nn import parallel
 from despina.nn.arguments import OVERLAPS, check_count, refuse, refuse_others, share_of
-from despina.nn.gemms import Gemm
-from despina.nn.layer import Device, Initializer, Layer, default_init, run_gemms
+from despina.nn.chain import Chain, Gemm
+from despina.nn.layer import Device, Initializer, Layer, default_init
 from despina.nn.linear import results
 from despina.nn.mlp import activation_named
 from despina.nn.quantized_weight import dense
@@ -101,9 +101,8 @@ class GroupedLinear(Layer):
             return dense(getattr(self, kind)).unbind()
         return [getattr(self, f"{kind}{group}") for group in range(self.num_gemms)]
 
-    def _stacked(self, kind: str, dtype: torch.dtype) -> torch.Tensor:
-        is_single = getattr(self, f"single_grouped_{kind}")
-        return (dense(getattr(self, kind)) if is_single else torch.stack(list(self._each(kind)))).to(dtype)
+    def _parts(self, kind: str) -> Sequence[torch.Tensor]:
+        return [getattr(self, kind)] if getattr(self, f"single_grouped_{kind}") else self._each(kind)
 
     def forward(
         self,
@@ -113,21 +112,13 @@ class GroupedLinear(Layer):
         out: None = None,
         dgrad_out: None = None,
     ) -> Any:
-        """With no recipe this is one ragged matmul, and `m_splits` on the GPU is checked there, and not read back."""
+        """This is one ragged matmul, and `m_splits` on the GPU is checked there, and not read back."""
         refuse("GroupedLinear", out=out, dgrad_out=dgrad_out)
         weight = self.weight if self.single_grouped_weight else self.weight0
         x = self._input(inp, self.in_features, weight)
         x = x.flatten(0, -2) if x.ndim > 1 else x[None]
-        adds_bias = self.use_bias and not self.return_bias
-        call = self._call(weight, is_first_microbatch)
-        if call is None:
-            bias = self._stacked("bias", x.dtype) if adds_bias else None
-            result = ops.matmul(x, self._stacked("weight", x.dtype).mT, bias, ragged_m=self._offsets(m_splits, x))
-        else:
-            biases = self._each("bias") if adds_bias else [None] * self.num_gemms
-            gemms = [Gemm(i, (own,), bias) for i, (own, bias) in enumerate(zip(self._each("weight"), biases))]
-            inputs = x.split(self._counts(m_splits, x))
-            result = torch.cat([run_gemms(call, rows, [gemm]) for rows, gemm in zip(inputs, gemms)])
+        gemm = Gemm(self._parts("weight"), self._parts("bias") if self.use_bias and not self.return_bias else [])
+        result = self._run(Chain([gemm], offsets=self._offsets(m_splits, x)), x, is_first_microbatch)
         returned: Any = [bias.to(x) for bias in self._each("bias")] if self.return_bias else None
         return results(result.view(*inp.shape[:-1], self.out_features), returned)
 

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import torch.distributed as dist
 
-from despina import ops
 from despina.core.errors import DespinaWarning
-from despina.nn import gemms, parallel
+from despina.nn import parallel, traced
 from despina.nn.arguments import check_count
+from despina.nn.chain import Call, Chain, restart_main_grad
 from despina.nn.context import ambient, is_training_pass
-from despina.nn.gemms import Call, Gemm
 from despina.nn.quantized_weight import QuantizedWeight, dense, initializing
 from despina.nn.scales import ScaleState
 from despina.nn.step import Step, Steps, new_step
@@ -40,7 +39,8 @@ def default_device() -> torch.device:
 def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:
     """That of `torch.autocast` where it is on, and else the input's own."""
     x = dense(x)
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+    kind = "cuda" if x.is_cuda else x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 class Shard(NamedTuple):
@@ -105,6 +105,11 @@ class Layer(TensorParallelModule):
         self._declared: dict[str, tuple[Initializer, Shard | None]] = {}
         self._weight_format = initializing.weight_format
         self._matmul_weights: set[str] = set()
+        self._handle = traced.new_handle(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = traced.new_handle(self)
 
     def _declare(self, name: str, shape: Sequence[int], init: Initializer, shard: Shard | None = None) -> None:
         empty = torch.empty(tuple(shape), dtype=self.params_dtype, device=self._first_device)
@@ -215,20 +220,29 @@ class Layer(TensorParallelModule):
 
     def _is_traced_whole(self, has_recipe: bool) -> bool:
         """Whether `torch.compile` is tracing a call that needs no step, since nothing in it is quantised."""
-        may_be_replay = self._steps.may_replay_recipe and torch.is_grad_enabled()
-        return torch.compiler.is_compiling() and not (has_recipe or ambient.region.calibrating or may_be_replay)
+        if not torch.compiler.is_compiling() or has_recipe or ambient.region.calibrating:
+            return False
+        return not (torch.is_grad_enabled() and self._steps.may_replay_recipe)
 
-    def _call(self, weight: torch.Tensor, is_first_microbatch: bool | None) -> Call | None:
-        """None for plain operators under their own autograd."""
+    def _run(self, chain: Chain, x: torch.Tensor, is_first_microbatch: bool | None) -> torch.Tensor:
+        if not torch.compiler.is_compiling():
+            call = self._begin(x.device, is_first_microbatch)
+            return chain.unquantized(x) if call.step.is_plain and not call.into_main_grad else call(chain, x)
         if self._is_traced_whole(ambient.region.recipe is not None) and not self.fuse_wgrad_accumulation:
-            return None
-        return self._begin(weight.device, is_first_microbatch)
+            return chain.unquantized(x)
+        # An operator sees neither a weight's `main_grad` nor its codes.
+        if self.fuse_wgrad_accumulation or self.primary_weights_in_fp8:
+            return self._run_eagerly(chain, x, is_first_microbatch)
+        return traced.run(self._handle, chain, x, is_first_microbatch)
 
     @torch.compiler.disable
-    def _begin(self, device: torch.device, is_first_microbatch: bool | None) -> Call | None:
+    def _run_eagerly(self, chain: Chain, x: torch.Tensor, is_first_microbatch: bool | None) -> torch.Tensor:
+        return self._run(chain, x, is_first_microbatch)
+
+    def _begin(self, device: torch.device, is_first_microbatch: bool | None) -> Call:
         def start(is_differentiated: bool) -> Step:
             # FSDP holds a whole weight only for a moment, and a copy of it would undo that saving.
-            is_sharded = getattr(self, "_is_fsdp_managed_module", False)
+            is_sharded = "_is_fsdp_managed_module" in vars(self)
             cached_weights = self._weight_cache.for_call(None if is_sharded else is_first_microbatch)
             return new_step(
                 ambient.region, self.scale_state, self.training and is_differentiated, device, cached_weights
@@ -238,8 +252,6 @@ class Layer(TensorParallelModule):
         into_main_grad = self.fuse_wgrad_accumulation and is_training_pass()
         if into_main_grad:
             self._prepare_main_grads(restarts=bool(is_first_microbatch) and not step.is_replay)
-        if step.is_plain and not into_main_grad:
-            return None
         return Call(step, self._weight_cache, into_main_grad, self.save_original_input)
 
     def _prepare_main_grads(self, restarts: bool) -> None:
@@ -251,23 +263,7 @@ class Layer(TensorParallelModule):
                     "`fuse_wgrad_accumulation` adds to each weight's `main_grad`; set that to an FP32 tensor"
                 )
             if restarts:
-                gemms.restart_main_grad(parameter)
-
-
-def run_gemms(
-    call: Call | None, x: torch.Tensor, chain: Sequence[Gemm], activation: ops.Activation | None = None
-) -> torch.Tensor:
-    """The GEMMs in turn, with the activation between them."""
-    if call is not None:
-        return _quantized_chain(call, x, chain, activation)
-    for position, (_, weights, bias) in enumerate(chain):
-        if position > 0 and activation is not None:
-            x = ops.activate(x, activation)
-        x = ops.linear(x, gemms.joined(weights).to(x.dtype), None if bias is None else bias.to(x.dtype))
-    return x
-
-
-_quantized_chain = torch.compiler.disable(gemms.chain)
+                restart_main_grad(parameter)
 
 
 def forget_quantized_weights(module: torch.nn.Module) -> None:

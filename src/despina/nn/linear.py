@@ -9,9 +9,9 @@ import torch
 
 from despina.nn import parallel
 from despina.nn.arguments import OVERLAPS, check_count, refuse, refuse_others, share_of
-from despina.nn.gemms import Gemm, joined
-from despina.nn.layer import Device, Initializer, Layer, Shard, default_init, run_gemms
-from despina.nn.norms import declare_norm, normalized
+from despina.nn.chain import Chain, Gemm, Norm, joined
+from despina.nn.layer import Device, Initializer, Layer, Shard, default_init
+from despina.nn.norms import declare_norm
 from despina.ops import OperandError
 from despina.ops.checks import check_choice
 
@@ -64,20 +64,21 @@ class _Projection(Layer):
         refuse(type(self).__name__, fp8_output=fp8_output, fp8_grad=fp8_grad)
         return self._input(inp, self.in_features, getattr(self, self.weight_names[0]))
 
-    def _project(self, x: torch.Tensor, is_first_microbatch: bool | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _project(
+        self, x: torch.Tensor, is_first_microbatch: bool | None, norm: Norm | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The output, and the bias if that is to be returned instead of added."""
-        weights = tuple([getattr(self, name) for name in self.weight_names])
-        bias = joined([getattr(self, name) for name in self.bias_names]) if self.use_bias or self.return_bias else None
-        added = bias if self.use_bias and not self.return_bias else None
+        weights = [getattr(self, name) for name in self.weight_names]
+        biases = [getattr(self, name) for name in self.bias_names] if self.use_bias or self.return_bias else []
+        added = [] if self.return_bias else biases
         group = self._group() if self.parallel_mode else None
         is_partial = self.parallel_mode == "row" and group is not None
         if self.parallel_mode == "column":
             x = parallel.enter_columns(x, group, self.sequence_parallel)
-        call = self._call(weights[0], is_first_microbatch)
-        out = run_gemms(call, x, [Gemm(0, weights, None if is_partial else added)])
+        out = self._run(Chain([Gemm(weights, [] if is_partial else added)], norm=norm), x, is_first_microbatch)
         if is_partial:
-            out = summed_with_bias(out, added, group, self.sequence_parallel)
-        return out, bias.to(out) if bias is not None and self.return_bias else None
+            out = summed_with_bias(out, joined(added) if added else None, group, self.sequence_parallel)
+        return out, joined(biases).to(out) if self.return_bias else None
 
     def extra_repr(self) -> str:
         mode = f", parallel_mode={self.parallel_mode!r}" if self.parallel_mode else ""
@@ -189,14 +190,18 @@ class LayerNormLinear(_Projection):
         fp8_output: bool = False,
         fp8_grad: bool = False,
     ) -> Any:
-        x, returned = leading_norm(self, self._checked(inp, fp8_output, fp8_grad))
-        return results(*self._project(x, is_first_microbatch), returned)
+        x, norm, returned = leading_norm(self, self._checked(inp, fp8_output, fp8_grad))
+        return results(*self._project(x, is_first_microbatch, norm), returned)
 
 
-def leading_norm(layer: Layer, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The output of a layer's `layer_norm_*`, and the form of it that the layer returns."""
-    x = normalized(x, layer.layer_norm_weight, layer.layer_norm_bias, layer.eps, layer.zero_centered_gamma)
+def leading_norm(layer: Layer, x: torch.Tensor) -> tuple[torch.Tensor, Norm | None, torch.Tensor | None]:
+    """The input of a layer's chain, the norm that is left to that chain, and the norm's output if the layer returns it.
+
+    The norm runs here if anything but the first matmul reads its output.
+    """
+    norm = Norm(layer.layer_norm_weight, layer.layer_norm_bias, layer.eps, layer.zero_centered_gamma)
     if not layer.return_layernorm_output:
-        return x, None
+        return (x, norm, None) if layer.tp_size == 1 else (norm(x), None, None)
+    x = norm(x)
     is_gathered = layer.return_layernorm_output_gathered and layer.sequence_parallel
-    return x, parallel.gathered(x, layer._group()) if is_gathered else x
+    return x, None, parallel.gathered(x, layer._group()) if is_gathered else x

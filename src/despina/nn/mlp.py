@@ -10,8 +10,8 @@ import torch
 from despina import ops
 from despina.nn import checkpointing, parallel
 from despina.nn.arguments import OVERLAPS, check_count, refuse_others, share_of
-from despina.nn.gemms import Gemm
-from despina.nn.layer import Device, Initializer, Layer, Shard, default_init, run_gemms
+from despina.nn.chain import Chain, Gemm
+from despina.nn.layer import Device, Initializer, Layer, Shard, default_init
 from despina.nn.linear import leading_norm, results, summed_with_bias
 from despina.nn.norms import declare_norm
 from despina.ops.checks import check_choice
@@ -94,15 +94,15 @@ class LayerNormMLP(Layer):
         return self._compute(x, is_first_microbatch)
 
     def _compute(self, x: torch.Tensor, is_first_microbatch: bool | None) -> Any:
-        x, returned = leading_norm(self, x)
+        x, norm, returned = leading_norm(self, x)
         group = self._group() if self.set_parallel_mode else None
         added = self.fc2_bias if self.use_bias and not self.return_bias else None
-        chain = [
-            Gemm(0, (self.fc1_weight,), self.fc1_bias if self.use_bias else None),
-            Gemm(1, (self.fc2_weight,), added if group is None else None),
+        gemms = [
+            Gemm([self.fc1_weight], [self.fc1_bias] if self.use_bias else []),
+            Gemm([self.fc2_weight], [added] if added is not None and group is None else []),
         ]
         x = parallel.enter_columns(x, group, self.sequence_parallel)
-        out = run_gemms(self._call(self.fc1_weight, is_first_microbatch), x, chain, self._activation)
+        out = self._run(Chain(gemms, self._activation, norm), x, is_first_microbatch)
         if group is not None:
             out = summed_with_bias(out, added, group, self.sequence_parallel)
         return results(out, self.fc2_bias.to(out) if self.return_bias else None, returned)

@@ -11,6 +11,7 @@ import torch
 from despina import ops
 from despina.nn import parallel
 from despina.nn.arguments import check_count, refuse
+from despina.nn.chain import Norm
 from despina.nn.layer import Device, Layer, in_compute_dtype
 from despina.ops import OperandError
 from despina.ops.checks import check_choice, check_tensor
@@ -25,15 +26,6 @@ def declare_norm(layer: Layer, prefix: str, shape: tuple[int, ...], normalizatio
         layer._declare(f"{prefix}bias", shape, torch.nn.init.zeros_)
     else:
         layer.register_parameter(f"{prefix}bias", None)
-
-
-def normalized(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, zero_centered: bool
-) -> torch.Tensor:
-    """RMSNorm is the one with no bias."""
-    if bias is None:
-        return ops.rms_norm(x, weight, eps, zero_centered=zero_centered)
-    return ops.layer_norm(x, weight, bias, eps, zero_centered=zero_centered)
 
 
 class _Norm(Layer):
@@ -75,7 +67,7 @@ class _Norm(Layer):
             )
         x = in_compute_dtype(inp).reshape(*inp.shape[:-axes], math.prod(self.normalized_shape))
         weight, bias = self._whole(self.weight), None if self.bias is None else self._whole(self.bias)
-        return normalized(x, weight, bias, self.eps, self.zero_centered_gamma).view(inp.shape)
+        return Norm(weight, bias, self.eps, self.zero_centered_gamma)(x).view(inp.shape)
 
     def _whole(self, parameter: torch.Tensor) -> torch.Tensor:
         """A norm of heads has a group. Each rank applies it to other heads, so its gradient is a sum over the ranks."""

@@ -14,12 +14,14 @@ Operand: TypeAlias = torch.Tensor | ops.QuantizedTensor
 class Source(NamedTuple):
     """`matrix`, or its `activation`, or with the `gradient` of that activation, the gradient of `matrix`.
 
-    A quantiser may compute these values in passing, and never store them.
+    A quantiser may compute these values in passing, and never store them. They count as `is_measured` if whatever
+    made them has left their amax where the quantiser looks for it.
     """
 
     matrix: torch.Tensor
     activation: ops.Activation | None = None
     gradient: torch.Tensor | None = None
+    is_measured: bool = False
 
     def values(self) -> torch.Tensor:
         if self.activation is None:
@@ -30,7 +32,7 @@ class Source(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """The matrix and its transpose, each quantised along its own last axis, and the FP32 sum of the matrix's rows."""
+    """The matrix and its transpose, each quantised along its own last axis, and the sum of the matrix's rows."""
 
     rowwise: Any
     columnwise: Any
@@ -38,15 +40,15 @@ class Quantized(NamedTuple):
 
 
 class Quantizer(Protocol):
-    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
-        """What is not asked for is None."""
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None = None) -> Quantized:
+        """What is not asked for is None. The column sums are found in FP32, and given in the dtype `sums`."""
 
     def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         """The columnwise copy, of a matrix whose rowwise copy had that `scale`."""
 
 
-def _sums(matrix: torch.Tensor, wanted: bool) -> torch.Tensor | None:
-    return matrix.sum(0, dtype=torch.float32) if wanted else None
+def _sums(matrix: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:
+    return None if dtype is None else matrix.sum(0, dtype=torch.float32).to(dtype)
 
 
 class Unquantized(NamedTuple):
@@ -54,9 +56,9 @@ class Unquantized(NamedTuple):
 
     dtype: torch.dtype
 
-    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None = None) -> Quantized:
         matrix = source.values().to(self.dtype)
-        return Quantized(matrix if rowwise else None, matrix.mT if columnwise else None, _sums(matrix, column_sums))
+        return Quantized(matrix if rowwise else None, matrix.mT if columnwise else None, _sums(matrix, sums))
 
     def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         return matrix.to(self.dtype).mT
@@ -69,14 +71,14 @@ class BlockScaled(NamedTuple):
     options: dict[str, Any]
     hadamard: bool = False
 
-    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None = None) -> Quantized:
         matrix = source.values()
         if rowwise and columnwise:
-            return Quantized(
-                *ops.quantize_both(matrix, self.format, hadamard=self.hadamard, column_sums=column_sums, **self.options)
-            )
+            options = {"hadamard": self.hadamard, "column_sums": sums is not None, **self.options}
+            rows, columns, *summed = ops.quantize_both(matrix, self.format, **options)
+            return Quantized(rows, columns, sums and summed[0].to(sums))
         rows = ops.quantize(matrix, self.format, layout="plain", **self.options) if rowwise else None
-        return Quantized(rows, self.columnwise_of(matrix, None) if columnwise else None, _sums(matrix, column_sums))
+        return Quantized(rows, self.columnwise_of(matrix, None) if columnwise else None, _sums(matrix, sums))
 
     def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         return ops.quantize(matrix.mT, self.format, scale=scale, hadamard=self.hadamard, layout="plain", **self.options)

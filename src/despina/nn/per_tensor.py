@@ -28,7 +28,8 @@ class PerTensor(NamedTuple):
 
     With one, the first pass casts as it measures, and the second does nothing unless that cast clipped. The device
     decides, so the host never waits. `saturates` keeps the given scale whatever happens. `running_amax` is raised to
-    the amax, which is that of all the ranks in `group`.
+    the amax, which is that of all the ranks in `group`. The amax is found in `amax`, which must hold zero unless the
+    source `is_measured`; then one pass casts.
     """
 
     element: str
@@ -37,13 +38,14 @@ class PerTensor(NamedTuple):
     saturates: bool = False
     running_amax: torch.Tensor | None = None
     group: dist.ProcessGroup | None = None
+    amax: torch.Tensor | None = None
 
-    def __call__(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool = False) -> Quantized:
+    def __call__(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None = None) -> Quantized:
         gpu = device_info(source.matrix.device)
         if gpu is None or not source.matrix.numel():
-            return self._reference(source, rowwise, columnwise, column_sums)
+            return self._reference(source, rowwise, columnwise, sums)
         with launching_on(source.matrix.device):
-            return self._launch(source, rowwise, columnwise, column_sums, gpu)
+            return self._launch(source, rowwise, columnwise, sums, gpu)
 
     def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         quantizer = PerTensor(self.element, given_scale=scale, saturates=True)
@@ -53,8 +55,10 @@ class PerTensor(NamedTuple):
         if self.group is not None:
             dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
 
-    def _launch(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool, gpu: DeviceInfo) -> Quantized:
-        x, activation, gradient = source
+    def _launch(
+        self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None, gpu: DeviceInfo
+    ) -> Quantized:
+        x, activation, gradient, _ = source
         rows = len(x)
         section = x.shape[1] // 2 if activation is not None and activation.is_gated else x.shape[1]
         columns = section if gradient is None else x.shape[1]
@@ -67,7 +71,7 @@ class PerTensor(NamedTuple):
         out = Outputs(
             x.new_empty(rows, columns, dtype=FP8_DTYPES[self.element]) if rowwise else None,
             x.new_empty(columns, rows, dtype=FP8_DTYPES[self.element]) if columnwise else None,
-            x.new_empty(cdiv(rows, tiling.tile[0]), columns, dtype=torch.float32) if column_sums else None,
+            x.new_empty(cdiv(rows, tiling.tile[0]), columns, dtype=torch.float32) if sums else None,
             columns,
         )
 
@@ -75,50 +79,55 @@ class PerTensor(NamedTuple):
         if self.saturates:
             kernels.cast_kernel[(tile_count,)](*inputs, out, Scales(scale), None, **options)
         else:
-            amax, scale = x.new_zeros((), dtype=torch.float32), x.new_empty((), dtype=torch.float32)
-            if self.given_scale is None:
+            amax = x.new_zeros((), dtype=torch.float32) if self.amax is None else self.amax
+            scale = x.new_empty((), dtype=torch.float32)
+            programs, left_to_store, tiles_cast = tile_count, out, None
+            if not source.is_measured and self.given_scale is None:
                 amax_tiling, amax_options = _plan(*variant, transposes=False)
                 grid = (amax_tiling.programs(1, rows, section),)
                 kernels.cast_kernel[grid](*inputs, Outputs(None, None, None, columns), Scales(), amax, **amax_options)
-                programs, left_to_store = tile_count, out
-            else:
+            elif not source.is_measured:
                 kernels.cast_kernel[(tile_count,)](*inputs, out, Scales(self.given_scale), amax, **options)
-                programs, left_to_store = min(tile_count, _PROGRAMS_PER_SM * gpu.sms), out._replace(partial_sums=None)
+                programs, tiles_cast = min(tile_count, _PROGRAMS_PER_SM * gpu.sms), tile_count
+                left_to_store = out._replace(partial_sums=None)
             self._reduce_over_ranks(amax)
             scales = Scales(self.given_scale, amax, used=(scale,))
             kernels.cast_by_amax_kernel[(programs,)](
-                *inputs, left_to_store, scales, self.running_amax, tile_count, **options
+                *inputs, left_to_store, scales, self.running_amax, tiles_cast, **options
             )
 
-        sums = None
+        summed = None
         if out.partial_sums is not None:
-            sums = out.partial_sums.new_empty(columns)
-            launch.add_rows(out.partial_sums, sums)
-        return Quantized(as_fp8(out.rowwise, scale, x.dtype), as_fp8(out.columnwise, scale, x.dtype), sums)
+            summed = out.partial_sums.new_empty(columns, dtype=sums)
+            launch.add_rows(out.partial_sums, summed)
+        return Quantized(as_fp8(out.rowwise, scale, x.dtype), as_fp8(out.columnwise, scale, x.dtype), summed)
 
-    def _reference(self, source: Source, rowwise: bool, columnwise: bool, column_sums: bool) -> Quantized:
-        x, activation, gradient = source
+    def scale_for(self, amax: torch.Tensor) -> torch.Tensor:
+        """The twin of what `cast_by_amax_kernel` decides, for one amax or for a vector of them."""
+        self._reduce_over_ranks(amax)
+        if self.running_amax is not None:
+            self.running_amax.copy_(self.running_amax.maximum(amax))
+        options = {"element": self.element, "power_of_two": self.power_of_two, "per": "row", "layout": "plain"}
+        scale = ops.quantize(amax.view(-1, 1), "fp8", **options).scale.view(amax.shape)
+        if self.given_scale is None:
+            return scale
+        fits = (self.given_scale >= MIN_NORMAL) & (amax <= self.given_scale * max_unclipped(self.element))
+        return torch.where(fits, self.given_scale, scale)
+
+    def _reference(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None) -> Quantized:
+        x, activation, gradient, _ = source
         values = x.float()
         if activation is not None and gradient is not None:
             values = activation_gradient(gradient.float(), values, activation)
         elif activation is not None:
             values = activated(values, activation)
-        scale = self.given_scale
-        if not self.saturates:
-            amax = ops.amax(values)
-            self._reduce_over_ranks(amax)
-            if self.running_amax is not None:
-                self.running_amax.copy_(self.running_amax.maximum(amax))
-            scale = ops.quantize(amax[None], "fp8", element=self.element, power_of_two=self.power_of_two).scale
-            if self.given_scale is not None:
-                fits = (self.given_scale >= MIN_NORMAL) & (amax <= self.given_scale * max_unclipped(self.element))
-                scale = torch.where(fits, self.given_scale, scale)
+        scale = self.given_scale if self.saturates else self.scale_for(ops.amax(values))
         data = ops.quantize(values, "fp8", element=self.element, scale=scale, layout="plain").data
         transposed = data.view(torch.uint8).mT.contiguous().view(data.dtype) if columnwise else None
         return Quantized(
             as_fp8(data if rowwise else None, scale, x.dtype),
             as_fp8(transposed, scale, x.dtype),
-            values.sum(0) if column_sums else None,
+            sums and values.sum(0).to(sums),
         )
 
 

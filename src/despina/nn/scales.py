@@ -28,13 +28,14 @@ class History:
 
     def fit(self, length: int, device: torch.device) -> None:
         """A shorter history keeps the newest steps."""
-        if length != len(self.amaxes):
+        if length != self.amaxes.shape[0]:
             kept = min(length, len(self.amaxes)) - 1
             resized = self.amaxes.new_zeros(length, self.amaxes.shape[1])
             resized[0], resized[length - kept :] = self.amaxes[0], self.amaxes[len(self.amaxes) - kept :]
             self.amaxes = resized
-        if self.scales.device != device or self.amaxes.device != device or not self.amaxes.T.is_contiguous():
-            self.amaxes, self.scales = self.amaxes.to(device).T.contiguous().T, self.scales.to(device)
+        if self.scales.device != device or self.amaxes.device != device or self.amaxes.stride() != (1, length):
+            columns = torch.empty_strided(self.amaxes.shape, (1, length), dtype=torch.float32, device=device)
+            self.amaxes, self.scales = columns.copy_(self.amaxes), self.scales.to(device)
 
 
 class ScaleState:
@@ -45,7 +46,7 @@ class ScaleState:
 
     # Whether the layer has been called for training since a backward pass last reached it.
     awaits_backward = False
-    _has_range: list[bool] | None = None
+    _has_range: tuple[bool, ...] | None = None
 
     def __init__(self, forward_tensors: int, backward_tensors: int) -> None:
         self.widths = {"forward": forward_tensors, "backward": backward_tensors}
@@ -64,29 +65,25 @@ class ScaleState:
         return self.histories[direction]
 
     @torch.inference_mode(False)
-    def calibrate(self, column: int, tensor: torch.Tensor) -> None:
-        """Widens a forward tensor's range to hold the finite values of `tensor`."""
+    def begin_calibration(self, device: torch.device) -> None:
+        """The call that follows widens the `calibrated` ranges."""
         if self.calibrated is None:
-            self.calibrated = torch.zeros(self.widths["forward"], dtype=torch.float32)
-        self.calibrated = self.calibrated.to(tensor.device)
-        self._has_range = None
-        if tensor.numel():
-            amax = tensor.detach().abs().nan_to_num(0, 0).amax()
-            self.calibrated[column] = torch.maximum(self.calibrated[column], amax)
+            self.calibrated = torch.zeros(self.widths["forward"], dtype=torch.float32, device=device)
+        self.calibrated, self._has_range = self.calibrated.to(device), None
 
-    def has_range(self, column: int) -> bool:
+    def has_range(self) -> tuple[bool, ...]:
         """Calibration may never reach a tensor, such as the input of a rare expert. This is read back only once."""
         if self._has_range is None:
             assert self.calibrated is not None
-            self._has_range = (self.calibrated > 0).tolist()
-        return self._has_range[column]
+            self._has_range = tuple((self.calibrated > 0).tolist())
+        return tuple(self._has_range)
 
-    def next_seed(self, device: torch.device) -> torch.Tensor:
-        """A counter, which lives on the device so that each replay of a CUDA graph rounds anew."""
+    def counter(self, device: torch.device) -> torch.Tensor:
+        """The seed, which each use raises. It lives on the device, so that each replay of a CUDA graph rounds anew."""
         if self.seed is None:
             self.seed = torch.tensor([self._first_seed], device="cpu")
         self.seed = self.seed.to(device)
-        return self.seed.add_(1).clone()
+        return self.seed
 
     def rewind_to(self, earlier: ScaleState) -> None:
         """Takes the values of a copy, in its own memory. A newer history is zeroed, which means no scale yet."""

@@ -1,4 +1,4 @@
-"""One call of a layer: the recipe and scales that it uses, and from them a quantiser for each tensor."""
+"""One call of a layer: the recipe and scales that it uses."""
 
 from __future__ import annotations
 
@@ -10,17 +10,8 @@ import torch
 from despina.nn import delayed
 from despina.nn.checkpointing import enclosing_tapes
 from despina.nn.context import Region, ambient, backward_pass_id
-from despina.nn.operands import BlockScaled, Quantizer, Source, Unquantized
-from despina.nn.per_tensor import PerTensor
-from despina.nn.recipe import (
-    DelayedScaling,
-    Float8BlockScaling,
-    Format,
-    MXFP8BlockScaling,
-    NVFP4BlockScaling,
-    Recipe,
-    StaticScaling,
-)
+from despina.nn.quantizers import Casts, Quantizers, casts_of
+from despina.nn.recipe import DelayedScaling, NVFP4BlockScaling, StaticScaling
 from despina.nn.scales import ScaleState
 from despina.nn.weights import CachedWeights
 from despina.ops import OperandError
@@ -37,6 +28,7 @@ class Step(NamedTuple):
     """
 
     region: Region
+    casts: Casts
     state: ScaleState
     is_training: bool
     scales: torch.Tensor | None = None
@@ -48,42 +40,39 @@ class Step(NamedTuple):
     def is_plain(self) -> bool:
         return self.region.recipe is None and not self.region.calibrating
 
-    def observe(self, column: int, source: Source) -> None:
-        if self.region.calibrating and not self.is_replay:
-            self.state.calibrate(column, source.values())
+    def forward_quantizers(self) -> Quantizers:
+        recipe, state = self.region.recipe, self.state
+        calibrated = state.calibrated if self.region.calibrating and not self.is_replay else None
+        is_static = isinstance(recipe, StaticScaling) and self.scales is not None
+        history = state.histories["forward"].amaxes if self._is_delayed and not self.is_replay else None
+        has_range = state.has_range() if is_static else None
+        return Quantizers(self.casts, self.scales, has_range, history, self._group(self.scales), calibrated)
 
-    def for_input(self, column: int, dtype: torch.dtype) -> Quantizer:
-        recipe = self.region.recipe
-        if isinstance(recipe, StaticScaling) and self.scales is not None and self.state.has_range(column):
-            return PerTensor(_element(recipe, "input"), given_scale=self.scales[column], saturates=True)
-        return self._forward("input", column, dtype)
-
-    def for_weight(self, column: int, dtype: torch.dtype) -> Quantizer:
-        return self._forward("weight", column, dtype)
-
-    def _forward(self, role: str, column: int, dtype: torch.dtype) -> Quantizer:
-        recipe = self.region.recipe
-        if recipe is None:
-            return Unquantized(dtype)
-        if not (isinstance(recipe, DelayedScaling) and self.is_training):
-            return self._stateless(recipe, role, None)
-        running_amax = None if self.is_replay else self.state.histories["forward"].amaxes[0, column]
-        return self._delayed(recipe, role, None if self.scales is None else self.scales[column], running_amax)
-
-    def for_gradient(self, column: int, dtype: torch.dtype, device: torch.device) -> Quantizer:
+    def backward_quantizers(self, device: torch.device) -> Quantizers:
         """Call it during the backward pass."""
         self.state.awaits_backward = False
         recipe = self.region.recipe
-        if recipe is None or recipe.backward_override:
-            return Unquantized(dtype)
-        if not (isinstance(recipe, DelayedScaling) and self.is_training):
+        if self.casts.gradient is None:
+            return Quantizers(self.casts)
+        if not self._is_delayed:
             is_random = isinstance(recipe, NVFP4BlockScaling) and not recipe.disable_stochastic_rounding
-            return self._stateless(recipe, "gradient", self.state.next_seed(device) if is_random else None)
+            return Quantizers(
+                self.casts, group=self._group(None), seed=self.state.counter(device) if is_random else None
+            )
+        assert isinstance(recipe, DelayedScaling)
         history = self.state.history("backward", recipe.amax_history_len, device)
         pending = self.backward_pass or delayed.pending_in_backward_pass(backward_pass_id())
         pending.add(history, recipe, self.region.group)
-        given_scale = None if history.is_new else history.scales[column]
-        return self._delayed(recipe, "gradient", given_scale, history.amaxes[0, column])
+        scales = None if history.is_new else history.scales
+        return Quantizers(self.casts, scales, None, history.amaxes, self._group(scales))
+
+    @property
+    def _is_delayed(self) -> bool:
+        return self.is_training and isinstance(self.region.recipe, DelayedScaling)
+
+    def _group(self, scales: torch.Tensor | None) -> Any:
+        """The ranks that share each current amax. Delayed scaling has those only until it has `scales`."""
+        return self.region.group if self.is_training and not (self._is_delayed and scales is not None) else None
 
     def replay(self) -> Step:
         pending, pass_id = self.backward_pass, backward_pass_id()
@@ -97,39 +86,6 @@ class Step(NamedTuple):
         may_have_moved = isinstance(recipe, DelayedScaling) and (self.is_training or other.is_training)
         return recipe == other.region.recipe and not may_have_moved
 
-    def _delayed(
-        self, recipe: Recipe, role: str, given_scale: torch.Tensor | None, running_amax: torch.Tensor | None
-    ) -> Quantizer:
-        """The first step has no history, and is one of current scaling."""
-        group = self.region.group if given_scale is None else None
-        return PerTensor(_element(recipe, role), given_scale=given_scale, running_amax=running_amax, group=group)
-
-    def _stateless(self, recipe: Recipe, role: str, seed: torch.Tensor | None) -> Quantizer:
-        element = _element(recipe, role)
-        options: dict[str, Any]
-        if isinstance(recipe, Float8BlockScaling):
-            dimension = {
-                "input": recipe.x_block_scaling_dim,
-                "weight": recipe.w_block_scaling_dim,
-                "gradient": recipe.grad_block_scaling_dim,
-            }[role]
-            options = {"block": (128 if dimension == 2 else 1, 128), "power_of_two": not recipe.use_f32_scales}
-            return BlockScaled("fp8_block", {"element": element, **options})
-        if isinstance(recipe, MXFP8BlockScaling):
-            is_square = role == "weight" and recipe.enable_2d_quantization
-            return BlockScaled("mxfp8", {"element": element, "block": (32 if is_square else 1, 32)})
-        if isinstance(recipe, NVFP4BlockScaling):
-            is_square = role == "weight" and not recipe.disable_2d_quantization
-            options = {"block": (16 if is_square else 1, 16), "stochastic_seed": seed}
-            return BlockScaled("nvfp4", options, hadamard=role != "weight" and not recipe.disable_rht)
-        group = self.region.group if self.is_training else None
-        return PerTensor(element, getattr(recipe, "use_power_2_scales", False), group=group)
-
-
-def _element(recipe: Recipe, role: str) -> str:
-    wide = recipe.fp8_format is Format.E5M2 or (recipe.fp8_format is Format.HYBRID and role == "gradient")
-    return "e5m2" if wide else "e4m3"
-
 
 class Steps:
     """Starts a layer's steps, and finds them again when activation checkpointing repeats a call."""
@@ -140,6 +96,8 @@ class Steps:
         # For a kind of checkpoint that leaves no tape: the latest step, and whether it is the only one to repeat.
         self._latest: Step | None = None
         self._is_ambiguous = False
+        # Whether it matters, in the recomputation under way, that the layer's calls come in their first order.
+        self.repeats_unlike_calls = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Steps, ()
@@ -148,6 +106,9 @@ class Steps:
         """The step that this call repeats, or else a new one from `start(is_differentiated)`."""
         replaying, recording, is_differentiated = enclosing_tapes()
         repeated = None if replaying is None else replaying.replay(self)
+        if replaying is not None:
+            steps = replaying.steps_of(self)
+            self.repeats_unlike_calls = not all(step.computes_like(steps[0]) for step in steps[1:])
         if repeated is None and self._latest is not None and backward_pass_id() is not None:
             if self._is_ambiguous:
                 raise OperandError(
@@ -197,4 +158,6 @@ def new_step(
         state.calibrated = state.calibrated.to(device)
         scales = state.calibrated * (2.0**recipe.margin / recipe.fp8_format.value.max_fwd)
         scales = scales.clamp(min=MIN_NORMAL)
-    return Step(region, state, is_training, scales, cached_weights)
+    if region.calibrating:
+        state.begin_calibration(device)
+    return Step(region, casts_of(recipe), state, is_training, scales, cached_weights)

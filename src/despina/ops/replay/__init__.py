@@ -11,5 +11,6 @@ call's *signature*, so a repeated call is recorded, and later ones replay the re
 
 from despina.ops.replay.calls import refusals, replayed
 from despina.ops.replay.recorder import called_each_time, is_recording
+from despina.ops.replay.signature import Constant
 
-__all__ = ["called_each_time", "is_recording", "refusals", "replayed"]
+__all__ = ["Constant", "called_each_time", "is_recording", "refusals", "replayed"]

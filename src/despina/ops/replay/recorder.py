@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from despina.ops.replay.script import Script
-from despina.ops.replay.signature import CONSTANTS, is_record
+from despina.ops.replay.signature import CONSTANTS, Constant, is_record
 from despina.runtime.arguments.parameters import Grid
 from despina.runtime.gpu import cuda
 from despina.runtime.gpu.bound_launch import BoundLaunch, bind_launch
@@ -32,7 +32,7 @@ _ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_
 # A result that depends on the values, or a view that is not where its base and its strides say.
 _REFUSED_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 _REFUSED_OPERATORS = {"as_strided"}
-_VALUES = (*CONSTANTS, bool, float, torch.layout, torch.memory_format, enum.Enum, type)
+_VALUES = (*CONSTANTS, Constant, bool, float, torch.layout, torch.memory_format, enum.Enum, type)
 # No count or stride of a kernel's is mistaken for an address below this.
 _LEAST_ADDRESS = 1 << 32
 

@@ -19,8 +19,15 @@ from despina.runtime.arguments.binding import DIVISOR
 
 _MISALIGNMENT = DIVISOR - 1
 # None of these equals a value of another class, as 1 equals True and 1.0.
-CONSTANTS = frozenset({type(None), int, str, torch.dtype, torch.device, torch.Size})
+CONSTANTS: set[type] = {type(None), int, str, torch.dtype, torch.device, torch.Size}
 _BOOLEANS = object(), object()
+
+
+class Constant:
+    """The base of a class whose objects never change and hold no tensor. A signature takes one unread, as one item."""
+
+    def __init_subclass__(cls) -> None:
+        CONSTANTS.add(cls)
 
 
 class NoSignature(Exception):

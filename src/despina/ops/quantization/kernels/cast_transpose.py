@@ -7,6 +7,8 @@ copy is the same bytes transposed. It has two entry points, by where the scale c
     current scaling     a pass that finds the amax, then cast_by_amax_kernel
     delayed scaling     cast_kernel, which also finds the amax, then cast_by_amax_kernel, which repeats a clipped cast
 
+Where the kernel that made the tensor has found its amax, `cast_by_amax_kernel` alone serves both kinds of scaling.
+
 A `PROLOGUE` fuses an elementwise function, such as an activation, in front of the cast. It is a device function
 `(source, corner, shape, TILE, PROLOGUE_ARGS)` that returns a tuple of zero-padded FP32 tiles, one for each section of
 the result. The sections lie side by side, and each is as large as `shape`.
@@ -127,6 +129,11 @@ def _store_scale(scales: Scales, scale: tl.tensor, index: tl.tensor, is_first: t
 
 
 @despina.jit
+def _fits(amax: tl.tensor, scale: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    return (scale >= _MIN_NORMAL) & (amax <= scale * _max_unclipped(CONFIG.scheme.element))
+
+
+@despina.jit
 def cast_kernel(
     source: Source,
     shape: Shape,
@@ -167,21 +174,23 @@ def cast_by_amax_kernel(
 ) -> None:
     """Casts with the scale that `scales.amax` calls for. Without that, a tile is all that shares its scale.
 
-    A given scale is one that `cast_kernel` has already cast the whole tensor with, and it stays unless it clipped. It
-    seldom has, so the grid is then smaller than `tile_count`, which makes finding nothing to do quick.
+    A given scale stays unless it would clip. With a `tile_count`, `cast_kernel` has already cast the whole tensor with
+    it. That has seldom clipped, so the grid is then smaller than `tile_count`, which makes finding nothing to do quick.
     """
     matrix, corner, tile_row = tiles.locate(tl.program_id(0), shape, CONFIG.tile, CONFIG.index)
     index, is_first = _scale_index(matrix, corner, CONFIG)
-    if scales.given is None:
+    if tile_count is None:
         sections = _load(source, matrix, corner, shape, CONFIG, PROLOGUE)
         amax = _amax_of(sections) if scales.amax is None else tl.load(scales.amax + index)
         scale = codecs.scale_for(amax, CONFIG.scheme)
+        if scales.given is not None:
+            given = tl.load(scales.given + index)
+            scale = tl.where(_fits(amax, given, CONFIG), given, scale)
         _cast_and_store(out, sections, scale, matrix, corner, tile_row, shape, CONFIG)
     else:
         tl.static_assert(CONFIG.scheme.per == "tensor", "only a tensor with one scale can be cast again")
         amax, scale = tl.load(scales.amax), tl.load(scales.given)
-        has_fitted = (scale >= _MIN_NORMAL) & (amax <= scale * _max_unclipped(CONFIG.scheme.element))
-        if not has_fitted:
+        if not _fits(amax, scale, CONFIG):
             scale = codecs.scale_for(amax, CONFIG.scheme)
             for tile in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), num_stages=1, independent=True):
                 _cast_again(tile, source, shape, out, scale, CONFIG, PROLOGUE)

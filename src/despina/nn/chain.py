@@ -1,0 +1,209 @@
+"""A layer's norm and matmuls as one node of autograd, with what the layer keeps from call to call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from despina import ops
+from despina.nn import gemms, ragged
+from despina.nn.gemms import FIRST_PARAMETER, Form, Forwarded
+from despina.nn.operands import Operand
+from despina.nn.quantized_weight import QuantizedWeight, dense, stored_operand
+from despina.nn.step import Step
+from despina.nn.weights import CachedWeight, WeightCache
+
+
+class Norm(NamedTuple):
+    """RMSNorm is the one with no bias."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    zero_centered: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return ops.rms_norm(x, self.weight, self.eps, zero_centered=self.zero_centered)
+        return ops.layer_norm(x, self.weight, self.bias, self.eps, zero_centered=self.zero_centered)
+
+
+class Gemm(NamedTuple):
+    """Its weight is the rows of `weights`, one after another, and so is its bias."""
+
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor]
+
+
+class Chain(NamedTuple):
+    """The `norm`, and then the `gemms` in turn, with the `activation` between them.
+
+    With `offsets` there is one GEMM, whose rows come in groups. It has a weight for each, or one stack of them.
+    """
+
+    gemms: Sequence[Gemm]
+    activation: ops.Activation | None = None
+    norm: Norm | None = None
+    offsets: Tensor | None = None
+
+    def tensors(self, x: Tensor) -> list[Any]:
+        """In the order that `gemms.py` takes them."""
+        tensors = [x, self.offsets, *((None, None) if self.norm is None else (self.norm.weight, self.norm.bias))]
+        for gemm in self.gemms:
+            tensors += [*gemm.weights, *gemm.biases]
+        return tensors
+
+    def settings(self) -> tuple[Any, ...]:
+        """The fields of its `Form`."""
+        parts = tuple([len(part) for gemm in self.gemms for part in gemm])
+        eps, zero_centered = (None, False) if self.norm is None else (self.norm.eps, self.norm.zero_centered)
+        return parts, self.activation, eps, zero_centered
+
+    def unquantized(self, x: Tensor) -> Tensor:
+        """By the plain operators, under their own autograd."""
+        x = x if self.norm is None else self.norm(x)
+        for position, (weights, biases) in enumerate(self.gemms):
+            if position > 0 and self.activation is not None:
+                x = ops.activate(x, self.activation)
+            weight, bias = self._joined(weights, 2, x.dtype), self._joined(biases, 1, x.dtype) if biases else None
+            x = ops.linear(x, weight, bias, ragged_m=self.offsets)
+        return x
+
+    def _joined(self, parts: Sequence[Tensor], axes: int, dtype: torch.dtype) -> Tensor:
+        is_stacked = self.offsets is not None and parts[0].ndim == axes
+        whole = torch.stack(list(parts)) if is_stacked else joined(parts)
+        return whole if whole.dtype == dtype else whole.to(dtype)
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return dense(parts[0]) if len(parts) == 1 else torch.cat(list(parts))
+
+
+class Call:
+    """One call of a chain. It holds no activation: those go through autograd, where checkpointing can drop them.
+
+    `into_main_grad` is the layer's `fuse_wgrad_accumulation`, and `saves_input` its `save_original_input`.
+    """
+
+    def __init__(self, step: Step, cache: WeightCache, into_main_grad: bool, saves_input: bool) -> None:
+        self.step, self._cache, self.into_main_grad, self._saves_input = step, cache, into_main_grad, saves_input
+
+    def __call__(self, chain: Chain, x: Tensor) -> Tensor:
+        form, tensors = gemms.form_of(*chain.settings()), chain.tensors(x)
+        needed = needed_of(tensors)
+        if any(needed):
+            return _Node.apply(self, form, needed, *tensors)
+        return self.forward(form, needed, tensors)[0]
+
+    def forward(self, form: Form, needed: tuple[bool, ...], tensors: Sequence[Any]) -> tuple[Tensor, list[Any]]:
+        """The result, and what `backward` needs beside the tensors."""
+        self._form, self._needed, self._quantizers = form, needed, self.step.forward_quantizers()
+        self._cached: list[CachedWeight | None] = [None] * len(form.places)
+        self._parameters = tensors[FIRST_PARAMETER:] if self.into_main_grad else ()
+        self._is_stored = any([isinstance(tensor, QuantizedWeight) for tensor in tensors])
+        ready: list[Operand | None] = [None] * len(form.places)
+        if self._is_stored or self.step.cached_weights is not None:
+            tensors = list(tensors)
+            for number, (weights, _) in enumerate(form.places):
+                ready[number] = self._ready_weight(number, tensors[weights], tensors[0].dtype, tensors[1])
+                is_read = ready[number] is None
+                tensors[weights] = [dense(weight) if is_read else None for weight in tensors[weights]]
+        out, kept, self._descriptors = gemms.forward(form, tensors, needed, self._quantizers, ready, self._saves_input)
+        return out, kept
+
+    def _ready_weight(self, number: int, weights: list[Tensor], dtype: torch.dtype, offsets: Any) -> Operand | None:
+        """The rowwise weight, if the layer stores it quantised or is to keep it so."""
+        recipe, cached_weights = self.step.region.recipe, self.step.cached_weights
+        if offsets is not None and weights[0].ndim == 2:
+            each = [stored_operand((weight,), recipe) for weight in weights]
+            stored = None if None in each else ops.stack_quantized(each)  # type: ignore[arg-type]
+        else:
+            stored = stored_operand(tuple(weights), recipe)
+        if cached_weights is None or recipe is None:
+            return stored
+
+        def quantize() -> Operand:
+            if stored is not None:
+                return stored
+            return gemms.rowwise_weight(self._quantizers, number, list(map(dense, weights)), dtype, _groups(offsets))
+
+        cached = self._cached[number] = self._cache.entry(cached_weights, number, weights, recipe, quantize)
+        return cached.rowwise
+
+    def backward(self, gradient: Tensor, tensors: Sequence[Any], kept: Sequence[Any]) -> list[Tensor | None]:
+        """The gradient of each of the tensors. Without a norm, x may be None among them."""
+        form, quantizers = self._form, self.step.backward_quantizers(gradient.device)
+        if self._is_stored:
+            tensors = [tensor if tensor is None else dense(tensor) for tensor in tensors]
+        ready: list[Operand | None] = [None] * len(form.places)
+        if any(self._cached) and not quantizers.casts.override:
+            for number, (cached, needs) in enumerate(zip(self._cached, gemms.needs_of(form, self._needed))):
+                if cached is not None and cached.columnwise is None and needs.dgrad:
+                    weights, scale = tensors[form.places[number][0]], gemms.weight_scale(kept, number)
+                    groups = _groups(tensors[1])
+                    cached.columnwise = gemms.columnwise_weight(quantizers, weights, scale, gradient.dtype, groups)
+                ready[number] = cached and cached.columnwise
+        forwarded = Forwarded(tensors, kept, self._descriptors, self._quantizers if self._saves_input else None)
+        wgrad_dtype = torch.float32 if self.into_main_grad else None
+        found = gemms.backward(form, gradient, forwarded, self._needed, quantizers, ready, wgrad_dtype)
+        for weights, _ in form.places if self.into_main_grad else ():
+            for place in range(weights.start, weights.stop):
+                found[place] = _accumulate_in_main_grad(self._parameters[place - FIRST_PARAMETER], found[place])
+        return found
+
+
+def needed_of(tensors: Sequence[Tensor | None]) -> tuple[bool, ...]:
+    is_on = torch.is_grad_enabled()
+    return tuple([is_on and tensor is not None and tensor.requires_grad for tensor in tensors])
+
+
+def _groups(offsets: Tensor | None) -> ragged.Groups | None:
+    """For a weight, whose quantiser reads nothing of the groups."""
+    return None if offsets is None else ragged.Groups.of(offsets, None)
+
+
+def restart_main_grad(weight: Tensor) -> None:
+    """The next gradient replaces `main_grad`. It need not be the first microbatch's: backward passes come in any order.
+
+    The mark is on the weight, which several layers may share.
+    """
+    weight.main_grad_is_stale = True
+
+
+def _accumulate_in_main_grad(weight: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """Megatron's wrapper, which sets `grad_added_to_main_grad`, needs some gradient for its hooks to fire."""
+    if gradient is None:
+        return None
+    if vars(weight).pop("main_grad_is_stale", False):
+        weight.main_grad.copy_(gradient)
+    else:
+        weight.main_grad.add_(gradient)
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    weight.grad_added_to_main_grad = True
+    return weight.new_zeros(()).expand_as(weight)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, form: Form, needed: tuple[bool, ...], *tensors: Any) -> Tensor:
+        out, kept = call.forward(form, needed, tensors)
+        saved = [None if form.eps is None else tensors[0], *tensors[1:]]
+        # Only the shapes and dtypes of the biases are read, so they may change before the backward pass.
+        ctx.call, ctx.count, ctx.biases = call, len(saved), [(biases, tensors[biases]) for _, biases in form.places]
+        for place, biases in ctx.biases:
+            saved[place] = [None] * len(biases)
+        ctx.save_for_backward(*saved, *kept)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        saved = list(ctx.saved_tensors)
+        for place, biases in ctx.biases:
+            saved[place] = biases
+        return None, None, None, *ctx.call.backward(gradient, saved[: ctx.count], saved[ctx.count :])
