@@ -223,7 +223,7 @@ def _library_summary(sections: Sections) -> str:
             _ranges("Attention, forward", rows, "attention forward", "cuDNN"),
             _ranges("Attention, backward", rows, "attention backward", "cuDNN", "FlashAttention-2"),
             _ranges(
-                "An MLP's training step, FP8 by tensor", rows, "layers .*(delayed|current) scaling", "PyTorch BF16"
+                "An MLP's training step, FP8 by tensor", rows, "layers .*MLP.*(delayed|current) scaling", "PyTorch BF16"
             ),
             _ranges("The same, FP8 by block", rows, "layers .*block scaling", "PyTorch BF16"),
             _ranges("Decoding Llama-3.1-8B's shape in 4 bits", rows, "decoding ", *_peers_of(rows, "decoding ")),

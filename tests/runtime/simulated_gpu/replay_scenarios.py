@@ -1,6 +1,8 @@
 """A repeated call of an operator is replayed, and nothing that differs between calls goes unnoticed."""
 
+import copy
 import threading
+import weakref
 
 import pytest
 import torch
@@ -9,9 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import despina
 import despina.language as tl
-from despina import ops
+from despina import nn, ops
+from despina.ops.gemm import tuning
 from despina.ops.replay import called_each_time, refusals, replayed
 from despina.runtime.hooks import hooks
+from despina.runtime.variant import Variant
 
 pytestmark = pytest.mark.usefixtures("cpu_as_gpu")
 # The first call is only noted, and the second is recorded.
@@ -53,6 +57,15 @@ def test_a_repeated_call_runs_none_of_the_functions_python(driver, framework):
         assert torch.equal(shift.call(x, 1.0), x + 1)
         assert driver.launches[-1].stream == stream
     assert shift.runs == 2
+
+
+def test_a_script_keeps_no_tensor_alive():
+    shift = Shift()
+    for _ in range(CALLS):
+        x = torch.randn(64)
+        references = weakref.ref(x), weakref.ref(shift.call(x, 1.0))
+        del x
+        assert [reference() for reference in references] == [None, None]
 
 
 def test_whatever_a_kernel_is_specialised_on_is_in_the_signature():
@@ -200,4 +213,30 @@ def test_quantised_tensors_go_in_and_come_out():
         values = quantized.data.float() * quantized.scale
         torch.testing.assert_close(values, weight.float(), rtol=0.07, atol=0.01)
         torch.testing.assert_close(ops.linear(x, quantized).float(), x.float() @ values.T, rtol=0.01, atol=0.1)
+    assert not refusals
+
+
+def test_a_token_count_in_a_known_range_is_neither_ranked_nor_compiled(driver, monkeypatch):
+    driver.executes, weight = False, new(64, 256)
+    ops.linear(new(97, 256), weight)
+    monkeypatch.setattr(tuning, "ranked", None)
+    monkeypatch.setattr(Variant, "build_ir", None)
+    for tokens in range(98, 112):
+        assert ops.linear(new(tokens, 256), weight).shape == (tokens, 64)
+
+
+def test_replayed_training_steps_equal_those_that_take_the_long_way(driver):
+    layer, recipe = nn.LayerNormLinear(32, 32, params_dtype=torch.bfloat16, device="cpu"), nn.recipe.DelayedScaling()
+    other, inputs = copy.deepcopy(layer), [new(16, 32).requires_grad_() for _ in range(4)]
+
+    def step(module, x):
+        with nn.autocast(recipe=recipe):
+            out = module(x)
+        return out, torch.autograd.grad(out, (x, *module.parameters()), x.detach()), module.get_extra_state()
+
+    replayed_steps = [step(layer, x) for x in inputs]
+    for x, found in zip(inputs, replayed_steps):
+        # This retires every script.
+        with despina.configure(strict=False):
+            torch.testing.assert_close(found, step(other, x), rtol=0, atol=0)
     assert not refusals

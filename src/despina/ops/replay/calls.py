@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active as _has_transforms
 from torch._C import _is_any_autocast_enabled as _has_autocast
 from torch._C import _is_torch_function_mode_enabled as _has_function_modes
@@ -47,8 +47,9 @@ class _Entry:
 def replayed(function: Function) -> Function:
     """For a function whose course follows from its signature, Despina's settings, autocast and the grad mode.
 
-    It may allocate, launch kernels and call PyTorch's operators, and has no other effect. State that it needs comes in
-    as an argument, or from a function that is `called_each_time`.
+    It may allocate, launch kernels as `kernel[grid](...)` and call PyTorch's operators, and has no other effect. It
+    names the dtype and the device of what it makes. State that it needs comes in as an argument, or from a function
+    that is `called_each_time`.
     """
     table: dict[tuple[Any, ...], _Entry] = {}
 
@@ -58,7 +59,7 @@ def replayed(function: Function) -> Function:
             return function(*args, **kwargs)
         if _has_function_modes():
             return _under_function_modes(call, function, args, kwargs)
-        signature: list[Any] = [settings.generation, torch.is_grad_enabled(), _has_autocast() and _autocast_state()]
+        signature: list[Any] = [settings.generation, is_grad_enabled(), _has_autocast() and _autocast_state()]
         tensors: list[Tensor] = []
         try:
             describe(args, signature, tensors)

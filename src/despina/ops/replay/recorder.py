@@ -73,7 +73,7 @@ class Recorder:
     def __init__(self, inputs: Sequence[Tensor], device: int) -> None:
         self.refusal = ""
         self._device, self._stream = device, cuda.current_stream(device)
-        self._grad_enabled = torch.is_grad_enabled()
+        self._thread, self._grad_enabled = threading.get_ident(), torch.is_grad_enabled()
         self._has_gradients = any(tensor.requires_grad for tensor in inputs)
         self._script = Script(len(inputs))
         self._traced: dict[int, _Traced] = {}
@@ -96,13 +96,13 @@ class Recorder:
         return result, None
 
     def _start(self) -> None:
-        launch_listeners[threading.get_ident()] = self
+        launch_listeners[self._thread] = self
         # `TorchDispatchMode` would import TorchDynamo, and set flags that all threads share.
         torch._C._push_on_torch_dispatch_stack(self)
 
     def _stop(self) -> None:
         torch._C._pop_torch_dispatch_stack(None)
-        del launch_listeners[threading.get_ident()]
+        del launch_listeners[self._thread]
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -139,6 +139,8 @@ class Recorder:
         results = result if isinstance(result, (tuple, list)) else [result]
         if namespace != "aten" or name in _REFUSED_OPERATORS or _REFUSED_TAGS.intersection(operator.tags):
             raise Refusal(f"it calls {operator}")
+        if threading.get_ident() != self._thread:
+            raise Refusal("it runs a backward pass, whose launches are another thread's")
         if not all(item is None or isinstance(item, Tensor) for item in results):
             raise Refusal(f"it reads the result of {operator} on the host")
         if name in _ALLOCATIONS and not kwargs.get("pin_memory") and "out" not in kwargs:
@@ -241,7 +243,7 @@ class Recorder:
             return f"[{', '.join(map(self._spelled, value))}]"
         if kind is dict:
             return f"{{{', '.join([f'{constant(key)}: {self._spelled(item)}' for key, item in value.items()])}}}"
-        if isinstance(value, tuple):
+        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
             items = f"({''.join([f'{self._spelled(item)}, ' for item in value])})"
             return items if kind is tuple else f"{constant(tuple.__new__)}({constant(kind)}, {items})"
         if is_record(kind):
