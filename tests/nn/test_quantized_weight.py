@@ -60,6 +60,8 @@ def test_it_is_saved_copied_and_converted_without_another_rounding(device, recip
         assert isinstance(other.weight, torch.nn.Parameter) and other.primary_weights_in_fp8
         assert other.weight.requires_grad and other.weight.dequantize().equal(values)
     assert not layer.weight.any()
+    layer.to("meta").to_empty(device=device).load_state_dict(copied.state_dict())
+    assert layer.primary_weights_in_fp8 and layer.weight.tolist() == values.tolist()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

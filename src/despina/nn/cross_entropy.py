@@ -73,7 +73,8 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, weights: torch.Tensor) -> tuple[Any, ...]:
-        return _gradient(*ctx.saved_tensors, weights.contiguous(), *ctx.labels), None, None, None
+        logits, log_sum_exps, columns = ctx.saved_tensors
+        return _gradient(logits, log_sum_exps, columns, weights.contiguous(), *ctx.labels), None, None, None
 
 
 def _chunk(logits: torch.Tensor) -> int:

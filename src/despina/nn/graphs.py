@@ -53,7 +53,7 @@ def make_graphed_callables(
     step of delayed scaling. Arguments that are not tensors are fixed, but for `is_first_microbatch`. Weights are
     quantised at each call and gradients are copied out, whatever the two options for those say.
     """
-    region = {"enabled": enabled, "calibrating": calibrating, "recipe": recipe}
+    region: dict[str, Any] = {"enabled": enabled, "calibrating": calibrating, "recipe": recipe}
     region |= {"amax_reduction_group": amax_reduction_group, "cache_quantized_params": cache_quantized_params}
     for earlier, name in _EARLIER_NAMES.items():
         if (value := others.pop(earlier, None)) is not None:

@@ -170,6 +170,8 @@ class FusedAdam(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        if not self.capturable and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise OperandError("a CUDA graph would repeat this step's rates for ever; pass `capturable=True`")
         for group in self.param_groups:
             group.setdefault("step", 0)
             group["step"] += 1

@@ -102,10 +102,21 @@ class QuantizedWeight(torch.Tensor):
     def dequantize(self, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         return _Dequantize.apply(self, dtype or self.dtype)
 
+    def float(self) -> torch.Tensor:
+        return self.dequantize(dtype=torch.float32)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
     def converted(self, like: torch.Tensor) -> QuantizedWeight:
-        """The same codes, with the device and the dtype of `like`."""
+        """The same codes, with the device and the dtype of `like`. A weight that leaves the meta device is zero."""
         if (like.device, like.dtype) == (self.device, self.dtype):
             return self
+        if self.is_meta and not like.is_meta:
+            return QuantizedWeight.encoded(like.new_zeros(self.shape), self.encoding)
         moved = dataclasses.replace(self._shared.quantized.to(like.device), dtype=like.dtype)
         return QuantizedWeight(_Storage(self.encoding, moved), self._geometry())
 

@@ -54,6 +54,7 @@ def cast_master_weights_to_fp8(
     dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
     for weight, master, start, amax in zip(model_weights, master_weights, start_offsets, amaxes, strict=True):
         codes, scale = _codes_of(weight), weight.encoding.encode(amax[None]).scale
+        assert codes.scale is not None
         codes.scale.copy_(scale)
         if master is not None and start is not None:
             element = weight.encoding.options["element"]
