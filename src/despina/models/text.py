@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers.decoders import DecodeStream
 from torch import nn
 
 from despina.models.checkpoints.files import read_json
+from despina.models.detokenizing import Detokenizer, Spelling
 from despina.models.engine import Engine, Request
 from despina.models.engine.generic import Unsupported
 from despina.models.errors import CheckpointError, ModelError
@@ -81,12 +81,12 @@ def answer(
     request.check(model.get_input_embeddings().weight.shape[0], context)
     stop = stop_tokens(model.generation_config, tokenizer)
     request = dataclasses.replace(request, max_tokens=context - len(request.prompt), stop=stop)
-    result, pieces = Answer("the CPU"), DecodeStream([], skip_special_tokens=True)
+    result, pieces = Answer("the CPU"), Detokenizer(Spelling(tokenizer))
 
     def receive(token: int) -> None:
         result.tokens.append(token)
         result.times.append(time.perf_counter())
-        if token not in stop and (piece := pieces.step(tokenizer.backend_tokenizer, token)):
+        if token not in stop and (piece := pieces.add(token)):
             write(piece)
 
     try:

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import pathlib
 import signal
 import socket
 import subprocess
@@ -18,6 +19,9 @@ import despina
 from benchmarks.models import soak
 from despina import models
 from despina.models.serving import server as serving
+from despina.models.serving.link import Capacity
+from despina.models.serving.prompts import Planner
+from despina.models.serving.requests import Completion
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -133,6 +137,7 @@ def test_a_bad_request_is_refused_by_name_and_harms_no_other(server, ask, greedy
         {"response_format": {"type": "json_schema", "json_schema": unenforceable}},
         {"ignore_eos": True, "response_format": {"type": "json_object"}},
         {"stop": [""]},
+        {"stop": ["a"] * 17},
         {"modalities": ["audio"]},
         {"web_search_options": {}},
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
@@ -194,6 +199,8 @@ def test_an_answer_ends_at_its_limit_the_context_an_end_token_or_a_stop_string(a
     assert (text_of(chunks), chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("", "stop", 3)
     assert server.settled()["generated_tokens_total"] - before < 200
     assert text_of(ask("Hi", stop="xxy", stream=True, **letters)) == "x" * 8
+    special = {"logit_bias": {tokenizer("<|turn|>").input_ids[0]: 100}}
+    assert ask("Hi", stop="<|turn|>", **special).usage.completion_tokens == 1
 
 
 def test_log_probabilities_are_transformers_own(ask, complete, reference, tokenizer):
@@ -269,12 +276,20 @@ def test_a_body_a_prompt_or_a_queue_past_its_limit_is_refused(server):
     assert server.ask("/v1/completions", iter([b" " * 4096] * 300))[0] == 413
     status, text = server.ask("/v1/completions", {"prompt": "w" * 900_000})
     assert status == 400 and "900000 characters" in text and "context_length_exceeded" in text
+    assert "at most 10000" in server.ask("/v1/chat/completions", {"messages": chat("") * 10_001})[1]
     assert server.ask("/v1/completions", {"prompt": "Hi", "n": PLACES + 1})[0] == 400
     with contextlib.closing(server.send("/v1/completions", ENDLESS | {"n": PLACES})) as connection:
         connection.getresponse().read(1)
         assert server.ask("/v1/completions", {"prompt": "Hi"})[0] == 429
     server.settled()
     assert server.ask("/v1/completions", {"prompt": "Hi", "n": PLACES, "max_tokens": 1})[0] == 200
+
+
+def test_a_long_prompt_is_tokenised_only_until_it_has_passed_the_context(folder):
+    planner, capacity = Planner(pathlib.Path(folder)), Capacity(context=70_000, vocabulary=264, statistics=None)
+    assert planner.plan(Completion(prompt="w" * 69_999), capacity).prompt_tokens == 69_999
+    with pytest.raises(models.ModelError, match=r"has over \d{5} tokens"):
+        planner.plan(Completion(prompt="w" * 2_000_000), capacity)
 
 
 def test_mixed_requests_with_disconnects_leave_every_page_and_place_free(server):

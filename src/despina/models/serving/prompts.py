@@ -109,6 +109,8 @@ class Planner:
         context = capacity.context
         if len(prompt) + (limit != 0) > context:
             raise _too_long(f"{len(prompt)} tokens", context, param)
+        # A special token adds no text, so a stop string that names one would never be seen.
+        named = self.spelling.special.intersection(map(self._markers.get, request.stops))
         job = engine.Request(
             prompt,
             context if limit is None else min(limit, context),
@@ -118,7 +120,7 @@ class Planner:
             frequency_penalty=request.frequency_penalty or 0.0,
             repetition_penalty=request.repetition_penalty or 1.0,
             logit_bias={int(token): bias for token, bias in (request.logit_bias or {}).items()},
-            stop=[token for token in set(request.stop_token_ids or ()) if token < capacity.vocabulary],
+            stop=[token for token in named.union(request.stop_token_ids or ()) if token < capacity.vocabulary],
             ignore_eos=bool(request.ignore_eos),
             logprobs=request.top_count,
         )

@@ -15,7 +15,8 @@ MAX_CHOICES = 128
 _Item = TypeVar("_Item")
 # Without `fail_fast`, a list of a million wrong items makes a million errors.
 _Some = Annotated[list[_Item], Field(min_length=1, fail_fast=True)]
-_Any = Annotated[list[_Item], Field(fail_fast=True)]
+# Objects are checked on the event loop, and the largest body could hold seconds' worth of them.
+_Any = Annotated[list[_Item], Field(max_length=10_000, fail_fast=True)]
 _Token = Annotated[int, Field(ge=0)]
 _Count = Annotated[int, Field(ge=1)]
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -190,7 +191,7 @@ def _checked_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 class _AllowedTools(_Strict):
     mode: Literal["auto", "required"]
-    tools: _Some[_Tool]
+    tools: Annotated[_Any[_Tool], Field(min_length=1)]
 
 
 class _ChoiceOfSeveral(_Strict):
@@ -199,7 +200,7 @@ class _ChoiceOfSeveral(_Strict):
 
 
 class Chat(Request):
-    messages: _Some[_Message]
+    messages: Annotated[_Any[_Message], Field(min_length=1)]
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     logprobs: bool | None = None
