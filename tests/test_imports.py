@@ -26,6 +26,7 @@ MAY_IMPORT = {
     "nn": {"core", "language", "runtime", "ops"},
     "compat": COMPILER | {"runtime", "testing", "ops", "nn", "despina"},
     "models": {"core", "language", "runtime", "ops"},
+    "vllm": {"core", "ops", "models"},
     "estimate": {"core", "runtime"},
     "doctor": {"core", "language", "runtime", "ops", "compat", "despina"},
     "bench": {"core", "native", "runtime", "testing", "ops", "nn", "models", "compat", "despina"},

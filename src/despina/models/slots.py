@@ -16,7 +16,7 @@ from despina.models.weights import Scheme, Weight
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 # A router's rounding changes which experts run, and it is tiny.
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 class Slot(NamedTuple):
@@ -93,7 +93,7 @@ def to_quantize(model: nn.Module, keep: Collection[str], head: bool) -> list[lis
     needs_tensor, heads = held_back(model), set() if head else _heads(model)
     groups: dict[object, list[Slot]] = {}
     for slot in slots:
-        kept = any(_matches(slot.module_name, pattern) for pattern in (*patterns, *_ROUTERS))
+        kept = any(_matches(slot.module_name, pattern) for pattern in (*patterns, *ROUTERS))
         if not kept and slot.name not in needs_tensor and slot.module not in heads:
             parent, _, own = slot.module_name.rpartition(".")
             siblings = next((names for names in _SIBLINGS if own in names), None)

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from despina import ops
+from despina.core.integers import cdiv
 from despina.models.errors import ModelError
 from despina.ops import FORMATS, QuantizedTensor
+from despina.ops.quantization.formats import FOUR_BIT
 
 Weight: TypeAlias = torch.Tensor | QuantizedTensor
 
@@ -82,6 +84,39 @@ def stacked(parts: Sequence[Weight]) -> Weight | None:
     if not _alike(parts) or len({part.shape for part in parts}) > 1:
         return None
     return torch.stack(list(parts)) if isinstance(parts[0], torch.Tensor) else ops.stack_quantized(parts)
+
+
+def rows_of(weight: Weight, rows: torch.Tensor) -> Weight:
+    """The rows of a matrix that a vector of indices names, in any order."""
+    if isinstance(weight, torch.Tensor):
+        return weight[rows.to(weight.device)]
+    start, stop = int(rows[0]), int(rows[0]) + len(rows)
+    if start % weight.block[0] == 0 and rows.equal(torch.arange(start, stop, device=rows.device)):
+        return weight[start:stop]
+    return _with_scales_for_each_row(weight.in_layout("plain"))[rows.to(weight.device)]
+
+
+def column_step(weight: Weight) -> int:
+    """What `columns_of` must start at a multiple of."""
+    return 1 if isinstance(weight, torch.Tensor) else weight.block[1]
+
+
+def columns_of(weight: Weight, start: int, stop: int) -> Weight:
+    """The inputs from `start`, where a block must begin, to `stop`, where one must end."""
+    if isinstance(weight, torch.Tensor):
+        return weight[..., start:stop].contiguous()
+    plain = weight.in_layout("plain")
+
+    def cut(array: torch.Tensor | None, columns_each: int) -> Any:
+        return None if array is None else array[..., start // columns_each : cdiv(stop, columns_each)].contiguous()
+
+    return dataclasses.replace(
+        plain,
+        stored_shape=(*plain.shape[:-1], stop - start),
+        data=cut(plain.data, 2 if plain.format in FOUR_BIT else 1),
+        block_scales=cut(plain.block_scales, plain.block[1]),
+        zero_points=cut(plain.zero_points, plain.block[1]),
+    )
 
 
 def _alike(parts: Sequence[Weight]) -> bool:

@@ -24,8 +24,11 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
 
 
-def folder_of(name_or_path: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """A folder as it is, or a model of the Hugging Face Hub, which is downloaded if it is not in the cache."""
+def folder_of(name_or_path: str | os.PathLike[str], revision: str | None = None, weights: bool = True) -> Path:
+    """A folder as it is, or a model of the Hugging Face Hub, which is downloaded if it is not in the cache.
+
+    Without `weights`, only its JSON files are.
+    """
     from huggingface_hub import snapshot_download
 
     if (path := Path(name_or_path)).is_dir():
@@ -35,7 +38,7 @@ def folder_of(name_or_path: str | os.PathLike[str], revision: str | None = None)
         raise CheckpointError(f"{name} is a file; give the folder that holds it and its config.json")
     if path.is_absolute() or name.startswith(".") or not isinstance(name_or_path, str):
         raise CheckpointError(f"there is no folder {name}")
-    wanted = [*COMPANIONS, "model*.safetensors", "adapter_model.*"]
+    wanted = [*COMPANIONS, "model*.safetensors", "adapter_model.*"] if weights else ["*.json"]
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
     except Exception as error:

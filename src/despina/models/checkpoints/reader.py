@@ -16,7 +16,7 @@ import torch
 from despina.core.integers import cdiv
 from despina.models.checkpoints.files import Files
 from despina.models.checkpoints.scales import why_impossible
-from despina.models.checkpoints.settings import settings_of
+from despina.models.checkpoints.settings import Settings, settings_of
 from despina.models.errors import CheckpointError
 from despina.models.weights import INT4_GROUPS, Weight
 from despina.ops import OperandError, QuantizedTensor
@@ -44,9 +44,9 @@ class Stored(NamedTuple):
 class Reader:
     """`fields` maps a weight's name to its tensors' names, by suffix. A dense weight has only the suffix ""."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, settings: Settings | None = None) -> None:
         self.files = files
-        self.settings = settings_of(files)
+        self.settings = settings or settings_of(files)
         self.fields: dict[str, dict[str, str]] = {}
         names = [name for name in files.headers if not _CALIBRATION.search(name)]
         for name in names:
