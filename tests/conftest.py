@@ -94,7 +94,7 @@ def backend(request):
         yield chosen
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def python():
     """Runs Python with these arguments in a new process, where keywords are environment variables."""
 
