@@ -1,6 +1,7 @@
 """PEFT's adapters on an optimised model, and transformers' own ways to load, save and train a quantised one."""
 
 import copy
+import functools
 import json
 import re
 import weakref
@@ -189,7 +190,7 @@ def test_a_saved_model_is_never_read_as_something_else(small, tmp_path):
 
 def test_trainer_and_pipeline_take_a_quantised_model(small, smollm, tokens, assert_same_logits, tmp_path):
     small(num_hidden_layers=1, vocab_size=2000).save_pretrained(tmp_path / "original")
-    base = peft.prepare_model_for_kbit_training(opened(tmp_path / "original", "nvfp4"))
+    base = opened(tmp_path / "original", "nvfp4")
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules=SEVERAL, task_type="CAUSAL_LM"))
     before = model(tokens, labels=tokens).loss
     options = {"max_steps": 4, "learning_rate": 1e-2, "gradient_checkpointing": True, "use_cpu": True}
@@ -205,6 +206,24 @@ def test_trainer_and_pipeline_take_a_quantised_model(small, smollm, tokens, asse
     (answer,) = generator("a b", max_new_tokens=3, do_sample=False, return_tensors=True)
     prompt = torch.tensor([answer["generated_token_ids"][:2]])
     assert answer["generated_token_ids"] == model.generate(prompt, max_new_tokens=3, do_sample=False)[0].tolist()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_trainer_takes_the_usual_recipe_in_bf16(small, tokens, tmp_path, device):
+    """PEFT widens what is not quantised to FP32, and autocast narrows the matmuls again."""
+    small(num_hidden_layers=1, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, device_map=device)
+    base = load(tmp_path, quantization_config=models.DespinaConfig("nvfp4"))
+    base.save_pretrained(tmp_path / "saved")
+    base = peft.prepare_model_for_kbit_training(load(tmp_path / "saved"))
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", lora_dropout=0.05))
+    options = {"max_steps": 4, "learning_rate": 1e-2, "logging_steps": 1, "bf16": True, "use_cpu": device == "cpu"}
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=rows)
+    trainer.train()
+    first, *_, last = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+    merged = model.merge_and_unload().eval()(tokens.to(device), labels=tokens.to(device)).loss
+    assert merged < last < first - 0.1
 
 
 def test_the_example_lowers_a_held_out_loss(small, smollm, tmp_path, capsys):

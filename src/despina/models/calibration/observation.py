@@ -137,8 +137,8 @@ class _Observer:
                 for slot, hessians, extra in ((up, outer, int(_BORROWED_TOKENS * width)), (down, inner, 0)):
                     weights = slot.get()[first : first + step].to(self.streamed.stored_dtype)
                     solve(Problem([slot], first, weights, torch.stack(hessians), [each + extra for each in tokens]))
-        self.advance()
-        self.advance()
+        for _ in (up, down):
+            self.advance()
         return out.to(x.dtype)
 
     def _note(self, group: Sequence[Slot], x: torch.Tensor) -> None:

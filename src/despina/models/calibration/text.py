@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from despina.core.errors import DespinaWarning
 from despina.models import attention
 from despina.models.calibration.streaming import Streamed
 from despina.models.errors import ModelError
@@ -25,6 +28,8 @@ _SHARES = 8
 _FEWEST_TOKENS = 256
 # One sampled sequence in this many is a conversation, if the model has a chat template.
 _CHAT_EVERY = 4
+# Some templates tell the model the date, which must not change the checkpoint.
+_DATE = datetime.date(2026, 12, 31)
 _FOLDED = "despina_folded"
 
 
@@ -165,7 +170,12 @@ def _users_turn(tokenizer: Any) -> list[int]:
     if not getattr(tokenizer, "chat_template", None):
         return []
     mark = "\N{OBJECT REPLACEMENT CHARACTER}"
-    rendered = tokenizer.apply_chat_template([{"role": "user", "content": mark}], tokenize=False)
+    try:
+        conversation = [{"role": "user", "content": mark}]
+        rendered = tokenizer.apply_chat_template(conversation, tokenize=False, strftime_now=_DATE.strftime)
+    except Exception:
+        # A template is a program of the checkpoint's, and may insist on a system message, a picture or documents.
+        return []
     ids: list[int] = tokenizer(rendered.partition(mark)[0], add_special_tokens=False)["input_ids"]
     return ids if len(ids) < _SAMPLED_LENGTH // 2 else []
 
@@ -173,7 +183,11 @@ def _users_turn(tokenizer: Any) -> list[int]:
 def _tokenizer(folder: Path) -> Any:
     if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model")):
         return None
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        warnings.warn(f"transformers cannot load the tokenizer in {folder}: {error}", DespinaWarning, stacklevel=1)
+        return None
 
 
 def _longest(config: Any, wanted: int) -> int:
