@@ -148,7 +148,7 @@ def test_a_vision_language_model_keeps_its_tower(small, tokens, tmp_path):
     vision = transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4)
     config = transformers.LlavaConfig(vision_config=vision, text_config=small(**SHORT).config, image_token_index=2)
     (original := transformers.LlavaForConditionalGeneration(config).bfloat16()).save_pretrained(tmp_path / "original")
-    written = models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", "int4", tokens=256)
+    written = models.quantize_checkpoint(tmp_path / "original", tmp_path / "new", "int4", tokens=256, fp8_kv_cache=True)
     packed = [name for name in load_file(tmp_path / "new" / "model.safetensors") if name.endswith("_packed")]
     assert len(packed) == 14 and all("language_model" in name for name in packed) and written.divergence < 0.05
     inputs = {

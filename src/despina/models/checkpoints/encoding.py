@@ -112,7 +112,7 @@ def input_scales(match: Match, groups: Sequence[Sequence[Slot]], ranges: Mapping
     scales = {}
     for slot in (slot for group in groups for slot in group):
         names = [linear_name(match, slot.name)] if slot.attribute == "weight" else expert_names(match, slot).values()
-        scales |= {name.removesuffix("weight") + "input_scale": _fp8_scale(ranges[slot.name]) for name in names}
+        scales |= {name.removesuffix("weight") + "input_scale": _fp8_scale(match, ranges[slot.name]) for name in names}
     return scales
 
 
@@ -123,12 +123,16 @@ def cache_scales(match: Match, ranges: Mapping[int, tuple[float, float]]) -> Ten
         if hasattr(block, "is_causal") and getattr(block, "layer_idx", None) in ranges:
             inner = next(each for each, _ in block.named_parameters() if each.endswith(".weight"))
             stored = linear_name(match, f"{name}.{inner}").rsplit(".", inner.count(".") + 1)[0]
-            scales |= {f"{stored}.{kind}_scale": _fp8_scale(amax) for kind, amax in zip("kv", ranges[block.layer_idx])}
+            scales |= {
+                f"{stored}.{kind}_scale": _fp8_scale(match, amax) for kind, amax in zip("kv", ranges[block.layer_idx])
+            }
     return scales
 
 
-def _fp8_scale(amax: float) -> torch.Tensor:
-    return torch.tensor([amax / ELEMENTS["e4m3"].max_value or 1.0], dtype=torch.float32)
+def _fp8_scale(match: Match, amax: float) -> torch.Tensor:
+    """In the model's dtype, since compressed-tensors gives the values that it has rounded the dtype of their scale."""
+    dtype = match.model.config.dtype
+    return torch.tensor([max(amax / ELEMENTS["e4m3"].max_value, torch.finfo(dtype).tiny) if amax else 1.0], dtype=dtype)
 
 
 def quantization_config(
