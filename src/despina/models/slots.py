@@ -12,11 +12,9 @@ from transformers import PreTrainedModel
 
 from despina.models import layers, obstacles, recognition
 from despina.models.errors import ModelError
-from despina.models.weights import Scheme, Weight
+from despina.models.weights import ROUTERS, Scheme, Weight
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# A router's rounding changes which experts run, and it is tiny.
-ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 class Slot(NamedTuple):

@@ -19,6 +19,8 @@ Weight: TypeAlias = torch.Tensor | QuantizedTensor
 
 ARRAYS = ("data", "block_scales", "scale", "zero_points")
 INT4_GROUPS = (128, 64, 32)
+# A router's rounding changes which experts run, and it is tiny.
+ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 class Scheme(NamedTuple):

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from despina.models.errors import CheckpointError
-from despina.models.slots import ROUTERS
+from despina.models.weights import ROUTERS
 from despina.vllm.config import Config
 from despina.vllm.experts import DespinaExpertsMethod
 from despina.vllm.linear import DespinaLinearMethod
