@@ -99,6 +99,7 @@ FORMATS = {
     "1.self_attn.o": packing.gptq(-1),
     "1.mlp.(gate|up)": packing.modelopt_fp8,
     "1.mlp.down": mxfp4,
+    "lm_head": packing.modelopt_nvfp4,
 }
 
 
@@ -108,7 +109,7 @@ def write(model, folder, packers, settings):
     for each in (folder, dense := folder.with_name(folder.name + " expanded")):
         model.save_pretrained(each)
     for name, tensor in load_file(folder / "model.safetensors").items():
-        for pack in (pack for pattern, pack in packers.items() if re.search(rf"{pattern}_proj(\.weight)?$", name)):
+        for pack in (pack for pattern, pack in packers.items() if re.search(rf"{pattern}(_proj)?(\.weight)?$", name)):
             if tensor.ndim == 3:
                 fields, exact = pack(random, tuple(tensor.mT.shape))
                 blocks = fields["weight"].reshape(*fields["weight_scale"].shape, 16)
@@ -137,7 +138,11 @@ def checkpoints(small, tmp_path_factory):  # noqa: F811
             "formats": (small(num_key_value_heads=1), FORMATS, mixed),
             "dense experts": (experts(), {}, None),
             "awq experts": (experts(), {r"experts\.\d\.\w+": packing.awq}, packing.KINDS["awq"][2]),
-            "gpt-oss": (small("gpt_oss", intermediate_size=96), {r"experts\.\w+": mxfp4}, {"quant_method": "mxfp4"}),
+            "gpt-oss": (
+                small("gpt_oss", intermediate_size=96),
+                {r"experts\.(gate_up|down)": mxfp4},
+                {"quant_method": "mxfp4"},
+            ),
         }.items()
     }
     references["dense experts"] = models.load(root / "dense experts", "nvfp4", device="cpu")

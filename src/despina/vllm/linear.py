@@ -15,6 +15,7 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
     register_weight_loader_v2_supported_method,
 )
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.parameter import ModelWeightParameter
 
 from despina import ops
@@ -113,6 +114,8 @@ class DespinaLinearMethod(LinearMethodBase):
             products = [Product(loading.quantized([loading.random(*self.shape)])[0])]
         elif isinstance(layer, RowParallelLinear):
             products = [self._share_of_columns(self._pieces()[None], layer.tp_rank)]
+        elif isinstance(layer, ParallelLMHead):
+            products = [self._share_of_vocabulary(self._pieces()[None], layer)]
         else:
             products = _fused(self._share_of_rows(self._pieces(), layer.weight))
         gpu = device_info(loading.device)
@@ -147,6 +150,13 @@ class DespinaLinearMethod(LinearMethodBase):
         indices, counts = (numbers[:, 0] // stride).unique_consecutive(return_counts=True)
         runs = zip(indices.tolist(), (numbers[:, 0] % stride).split(counts.tolist()))
         return [Stored(rows_of(stored[index].weight, rows), stored[index].columns) for index, rows in runs]
+
+    def _share_of_vocabulary(self, piece: Stored, head: ParallelLMHead) -> Product:
+        if (tokens := piece.weight.shape[0]) != head.org_vocab_size:
+            raise self.loading.error(f"has rows for {tokens} tokens, and the model has {head.org_vocab_size}")
+        # vLLM pads the vocabulary and drops the padding's logits, so any row serves for those.
+        rows = head.shard_indices.padded_org_vocab_start_index + torch.arange(self.shape[0], device="cpu")
+        return Product(rows_of(piece.weight, rows.clamp(max=tokens - 1)), piece.columns)
 
     def _share_of_columns(self, piece: Stored, rank: int) -> Product:
         weight, columns = piece

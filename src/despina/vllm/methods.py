@@ -11,7 +11,7 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from despina.models.errors import CheckpointError
 from despina.models.weights import ROUTERS
@@ -39,7 +39,9 @@ def method_for(config: Config, layer: torch.nn.Module, prefix: str) -> Any:
             return UnquantizedLinearMethod()
         return DespinaLinearMethod(_loading(config, prefix, format))
     if isinstance(layer, VocabParallelEmbedding) and checkpoint.is_quantized(prefix):
-        raise CheckpointError(f"{prefix} is quantised, and the plugin takes embeddings and output layers in 16 bits")
+        if isinstance(layer, ParallelLMHead):
+            return DespinaLinearMethod(_loading(config, prefix, None))
+        raise CheckpointError(f"{prefix} is quantised, and the plugin takes embeddings only in 16 bits")
     if isinstance(layer, (Attention, MLAAttention)) and checkpoint.has_cache_scales:
         return BaseKVCacheMethod(config) if layer.kv_cache_dtype.startswith("fp8") else None
     return None
