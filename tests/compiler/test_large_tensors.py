@@ -100,3 +100,54 @@ def test_a_dot_over_a_large_tensor_keeps_tma(backend):
     assert (out[:22, :22] == a[128:, :128].astype(int) @ a[128:, :128].T).all() and not out[22:].any()
     wide = compiled.widened([a, out, None, None, None])
     assert wide.report is compiled.report and wide.lowered.tensor_maps and "cp.async.cg" not in wide.lowered.ptx
+
+
+@despina.jit
+def read_after_wrapping(x, out, tops, top, back, WAY: tl.constexpr):
+    """`top + lanes` wraps to -2**31 at lane 64, and `back` brings it to the start of `x`."""
+    lanes = tl.arange(0, 128)[None, :] + tl.zeros((2, 1), tl.int32)
+    at = top + lanes
+    if WAY == "gathered":
+        at = tl.load(tops + tl.arange(0, 2))[:, None] + tl.arange(0, 128)[None, :]
+    if WAY == "promoted":
+        pointers = x + (back + at)
+    elif WAY == "second":
+        pointers = x + at + back
+    elif WAY == "branched":
+        if top > 0:
+            x += back
+        pointers = x + at
+    elif WAY == "carried":
+        for _ in range(top // 2**29):
+            x += back // 3
+        pointers = x + back % 3 + at
+    else:
+        pointers = x + back + at
+    tl.store(out + tl.arange(0, 2)[:, None] * 128 + lanes, tl.load(pointers, lanes >= 64, -1))
+
+
+@pytest.mark.parametrize("way", ["first", "second", "promoted", "gathered", "branched", "carried"])
+def test_an_offset_that_wraps_may_be_cancelled_by_another(backend, way):
+    x = torch.arange(64, dtype=torch.int32, device=backend.device)
+    out = torch.zeros(2, 128, dtype=torch.int32, device=backend.device)
+    top = 2**31 - 64
+    read_after_wrapping[(1,)](x, out, integers(backend, top, top), top, 2**31, way)
+    assert out.tolist() == [[-1] * 64 + list(range(64))] * 2
+
+
+def test_the_operand_of_a_dot_may_wrap_and_be_cancelled(backend):
+    @despina.jit
+    def kernel(a, out, top, back, K):
+        steps = tl.arange(0, 64)
+        pointers = a + back + (top + steps[:, None] * 128 + steps[None, :])
+        total = tl.zeros((64, 64), tl.float32)
+        for _ in range(0, K, 64):
+            tile = tl.load(pointers, steps[:, None] >= 32, 0)
+            total = tl.dot(tile, tile.T, total)
+            pointers += 64
+        tl.store(out + steps[:, None] * 64 + steps[None, :], total)
+
+    a = torch.randint(-3, 4, (32, 128), generator=torch.Generator().manual_seed(0)).half().to(backend.device)
+    out = torch.zeros(64, 64, device=backend.device)
+    kernel[(1,)](a, out, 2**31 - 32 * 128, 2**31, 128)
+    assert torch.equal(out[32:, 32:], a.float() @ a.float().T) and not out[:32].any()

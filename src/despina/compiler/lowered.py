@@ -48,6 +48,11 @@ class SizeCheck(NamedTuple):
     limits: tuple[tuple[int, int], ...] = ()
     shortcut: str = ""
 
+    @property
+    def small(self) -> list[int]:
+        """The parameters that are small in every launch that passes."""
+        return [] if self.shortcut else [index for index, _ in self.limits]
+
 
 class LoweredKernel(NamedTuple):
     """The parameter buffer holds the function's parameters and then `hidden_parameters`, each at its natural

@@ -128,7 +128,7 @@ def lower(function: Function, target: Target, options: CompileOptions, trace: Tr
     common = Context.before_fitting(target, options, trace or Trace())
     common.trace.record("front-end", function)
     sizes = size_check(function)
-    function = _run(TRANSFORMS, function, common)
+    function = _run(TRANSFORMS, function.with_sizes(sizes.small, is_large=False), common)
     options = with_fewer_warps(function, options, common.notes)
     common = common._replace(options=options)
     planned, context = fit(function, common, _schedule)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from despina.core.dtypes import DType
@@ -88,11 +89,15 @@ class Op:
 
 
 class Param(NamedTuple):
-    """A scalar that the launcher passes. `divisor` divides an integer's value, or a pointer's byte address."""
+    """A scalar that the launcher passes. `divisor` divides an integer's value, or a pointer's byte address.
+
+    `is_large` says whether a pointer's storage is too large for int32 offsets, where every launch is checked for that.
+    """
 
     name: str
     dtype: DType
     divisor: int = 1
+    is_large: bool | None = None
 
 
 class Function:
@@ -101,6 +106,14 @@ class Function:
     def __init__(self, name: str, params: Sequence[Param], location: Location | None = None) -> None:
         self.name, self.params, self.location = name, tuple(params), location
         self.body = Block([Type(param.dtype) for param in params])
+
+    def with_sizes(self, indices: Collection[int], is_large: bool) -> Function:
+        """The same body, with more known of some of its pointer parameters."""
+        known = copy.copy(self)
+        known.params = tuple(
+            param._replace(is_large=is_large) if index in indices else param for index, param in enumerate(self.params)
+        )
+        return known
 
 
 def constant_of(value: Value) -> Any:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from despina.ir.nodes import Function, Op, Value
-from despina.ir.rewrite import carried_of
+from despina.ir.rewrite import carried_of, produced_by
 from despina.ir.specs import CARRYING_LOOPS, DESCRIPTOR_ACCESSES, POINTER_ACCESSES, REARRANGEMENTS
 
 # The operations that reach global memory through their first operand.
@@ -75,3 +75,8 @@ class PointerOrigins:
             known = all(root in self._parameters for root in roots)
             self._origins[pointer] = tuple(sorted(self._parameters[root] for root in roots)) if known else None
         return self._origins[pointer]
+
+    def is_unmoved(self, pointer: Value) -> bool:
+        """Whether it is a parameter itself, with no offset, whichever the kernel chooses."""
+        steps = (value for value in reachable([pointer], self._sources) if produced_by(value, "addptr"))
+        return self.of(pointer) is not None and not any(steps)

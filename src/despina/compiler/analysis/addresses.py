@@ -8,9 +8,12 @@ each offset is split into one *anchor*, which is computed in int32 as the kernel
     tl.load(rows)[:, None] * stride + iota[None, :]         anchor: the column rows * stride
                                                             spread: 63
 
-The sum then differs from the kernel's offset only for an element whose offset is 2**30 or more from zero. That is
-outside the tensor, since a larger one gets a kernel with 64-bit offsets, and so it is masked off. An offset that cannot
-be split stays one opaque tile.
+The sum then differs from the kernel's offset by a multiple of 2**32, and only for an element whose offset is 2**30 or
+more from zero. That is outside the tensor, since a larger one gets a kernel with 64-bit offsets, and so it is masked
+off. An offset that cannot be split stays one opaque tile.
+
+A second offset could bring such an element back into the tensor. So an address's anchors are added to each other in
+int32 too. The result is right modulo 2**32 and less than 2**32 away, and so exact, for each element of the tensor.
 """
 
 from __future__ import annotations
@@ -38,6 +41,7 @@ from despina.compiler.analysis.movement import embedding_of
 from despina.compiler.lowered import NARROW_REACH
 from despina.core import dtypes
 from despina.ir import REARRANGEMENTS, Op, Value
+from despina.ir.pointers import PointerOrigins
 from despina.ir.rewrite import produced_by
 from despina.layout.bits import all_bits
 
@@ -46,11 +50,15 @@ _MAX_IMMEDIATE = 1 << 24
 
 
 class Address(NamedTuple):
-    """`base` is a scalar pointer or an opaque tile of them. `offset` counts elements, where `conditions` hold."""
+    """`base` is a scalar pointer or an opaque tile of them. `offset` counts elements, where `conditions` hold.
+
+    The terms of `offset` that are named in `in_int32` are added up in that type, and the others in 64 bits.
+    """
 
     base: Atom
     offset: Form
     conditions: Conditions
+    in_int32: frozenset[Atom | None] = frozenset()
 
 
 class _Split(NamedTuple):
@@ -61,25 +69,65 @@ class _Split(NamedTuple):
     conditions: Conditions = ALWAYS
 
 
+def _without_immediate(polynomial: Polynomial) -> tuple[Polynomial, int]:
+    rest = dict(polynomial)
+    return rest, rest.pop(()) if 0 < abs(rest.get((), 0)) <= _MAX_IMMEDIATE else 0
+
+
 class Addresses(LinearForms):
     """Its forms hold for the elements that an access may reach, and so are of no use for a mask."""
 
     def __init__(self, axis_info: AxisInfoAnalysis) -> None:
         super().__init__(axis_info)
+        self._origins, self._plain = PointerOrigins(axis_info.function), LinearForms(axis_info)
         self._splits: dict[Value, _Split] = {}
         # What the residue of an int64 value rests on, by way of the int32 values that were promoted to it.
         self._assumed: dict[Value, Conditions] = {}
 
     def address(self, pointers: Value) -> Address:
-        embedding, offset, conditions = all_bits(pointers.type.size), Form(), ALWAYS
+        embedding, steps = all_bits(pointers.type.size), []
         while op := produced_by(pointers, "addptr", "hint", *REARRANGEMENTS):
             if op.name == "addptr":
-                step = self._offset(op.operands[1])
-                offset, conditions = added(offset, moved(step.form, embedding)), conditions | step.conditions
+                steps.append((op.operands[1], embedding))
             elif op.name != "hint":
                 embedding = composed(embedding, embedding_of(op))
             pointers = op.operands[0]
-        return Address(Atom(pointers, embedding), offset, self.ranges.pruned(conditions))
+        # Sizes are checked in every launch wherever offsets might cancel.
+        params = [self.axis_info.function.params[index] for index in self._origins.of(pointers) or ()]
+        may_cancel = any(param.is_large is False for param in params)
+        is_near = may_cancel and all(param.is_large is False for param in params) and self._origins.is_unmoved(pointers)
+        offset, conditions, is_exact = Form(), ALWAYS, True
+        for value, at in steps:
+            step = self._offset(value)
+            if may_cancel and not self._is_exact(value, step):
+                step, is_exact = (step, False) if is_near else (self._unsplit(value), is_exact)
+            offset, conditions = added(offset, moved(step.form, at)), conditions | step.conditions
+        address = Address(Atom(pointers, embedding), offset, self.ranges.pruned(conditions))
+        return address if is_exact else self._with_one_anchor(address)
+
+    def _is_exact(self, value: Value, split: _Split) -> bool:
+        if value.dtype is not dtypes.int32:
+            return split.form == self._unsplit(value).form
+        has_anchor = any(not atom.is_iota if atom else terms.keys() != {()} for atom, terms in split.form.items())
+        is_far = abs(split.form.get(None, {}).get((), 0)) > _MAX_IMMEDIATE
+        return not (has_anchor or is_far) or split.spread.is_number(0) or split.form == self._unsplit(value).form
+
+    def _unsplit(self, value: Value) -> _Split:
+        return _Split(self._plain.exact(value) if value.dtype.bits <= 32 else self._plain.residue(value))
+
+    def _with_one_anchor(self, address: Address) -> Address:
+        start, immediate = _without_immediate(address.offset.get(None, {}))
+        spread, anchors = number(abs(immediate)), set()
+        for atom, stride in tile_part(address.offset).items():
+            if (wider := self._widened(spread, atom, stride)) and self._if_narrow(Form(), wider):
+                spread = wider
+            else:
+                anchors.add(atom)
+        conditions = self.ranges.pruned(address.conditions | (host.at_most(spread, NARROW_REACH) or ALWAYS))
+        if not anchors:
+            offset = plus(added(tile_part(address.offset), wrapped(start)), immediate)
+            return address._replace(offset=offset, conditions=conditions)
+        return address._replace(conditions=conditions, in_int32=frozenset({None, *anchors}))
 
     def _offset(self, value: Value) -> _Split:
         if value.dtype is dtypes.int32:
@@ -114,16 +162,19 @@ class Addresses(LinearForms):
 
     def _split_linear(self, form: Form) -> _Split | None:
         """Where all tiles are iotas, the scalar part is the anchor."""
-        start = dict(form.get(None, {}))
-        immediate = start.pop(()) if 0 < abs(start.get((), 0)) <= _MAX_IMMEDIATE else 0
+        start, immediate = _without_immediate(form.get(None, {}))
         spread = number(abs(immediate))
-        for atom, stride in form.items():
-            if atom is None:
-                continue
-            if not atom.is_iota or (size := self._magnitude(stride)) is None:
+        for atom, stride in tile_part(form).items():
+            if (wider := self._widened(spread, atom, stride)) is None:
                 return None
-            spread = host.plus(spread, host.times(size, number(atom.value.type.size - 1)))
+            spread = wider
         return self._if_narrow(plus(added(tile_part(form), wrapped(start)), immediate), spread)
+
+    def _widened(self, spread: HostExpression, atom: Atom | None, stride: Polynomial) -> HostExpression | None:
+        """The spread with one more term, if that is a bounded multiple of an iota."""
+        if atom is None or not atom.is_iota or (size := self._magnitude(stride)) is None:
+            return None
+        return host.plus(spread, host.times(size, number(atom.value.type.size - 1)))
 
     def _magnitude(self, polynomial: Polynomial) -> HostExpression | None:
         total = number(0)

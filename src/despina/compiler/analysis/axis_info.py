@@ -78,7 +78,7 @@ class AxisInfoAnalysis:
 
     def __init__(self, function: Function, may_assume: bool, ranges: RangeAnalysis | None = None) -> None:
         self.may_assume, self.ranges = may_assume, ranges or RangeAnalysis(function)
-        self._function = function
+        self.function = function
         self._known: dict[Value, Axes] = {}
         # The conditions that each `//` and `%` has assumed.
         self._assumptions: dict[Value, Conditions] = {}
@@ -94,7 +94,7 @@ class AxisInfoAnalysis:
     @cached_property
     def proved(self) -> AxisInfoAnalysis:
         """The same analysis, with nothing assumed."""
-        return AxisInfoAnalysis(self._function, False, self.ranges) if self._assumptions else self
+        return AxisInfoAnalysis(self.function, False, self.ranges) if self._assumptions else self
 
     def assumed(self, *values: Value) -> Conditions:
         """The launch conditions that the info of these values rests on."""

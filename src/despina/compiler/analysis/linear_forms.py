@@ -59,6 +59,10 @@ class Difference(NamedTuple):
     minuend: Terms
     subtrahend: Terms
 
+    @property
+    def dtype(self) -> DType:
+        return dtypes.int64
+
 
 Scalar = Value | Wrapped | Difference
 # The scalars of each product, in a fixed order, and its constant factor.
@@ -121,11 +125,11 @@ def opaque(value: Value) -> Form:
 
 
 def wrapped(polynomial: Polynomial) -> Form:
-    """The int32 that a polynomial of int32 scalars gives."""
+    """The int32 that a polynomial gives."""
     if polynomial.keys() <= {()}:
         return plus({}, dtypes.int32.wrap(polynomial.get((), 0)))
-    is_one_scalar = [(len(product), factor) for product, factor in polynomial.items()] == [(1, 1)]
-    return {None: polynomial if is_one_scalar else {(Wrapped(tuple(polynomial.items())),): 1}}
+    terms = [([scalar.dtype for scalar in product], factor) for product, factor in polynomial.items()]
+    return {None: polynomial if terms == [([dtypes.int32], 1)] else {(Wrapped(tuple(polynomial.items())),): 1}}
 
 
 def iota_axis(atom: Atom, shape: tuple[int, ...]) -> int | None:
@@ -176,7 +180,7 @@ def evaluate(rewriter: Rewriter, polynomial: Polynomial, dtype: DType = dtypes.i
     builder = rewriter.builder
     total = builder.const(0, dtype)
     for product, factor in polynomial.items():
-        term = builder.const(factor, dtype)
+        term = builder.const(dtype.wrap(factor), dtype)
         for scalar in product:
             term = builder.emit("mul", term, builder.cast(_evaluate_scalar(rewriter, scalar), dtype))
         total = builder.emit("add", total, term)

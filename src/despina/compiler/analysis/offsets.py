@@ -84,6 +84,8 @@ class OffsetAnalysis:
         self._sources: dict[Value, list[Value]] = defaultdict(list)
         # The offsets, masks and loop indices of each origin's accesses.
         self._roots: dict[int | None, list[Value]] = defaultdict(list)
+        # Each origin's `addptr`s.
+        self._steps: dict[int | None, list[Op]] = defaultdict(list)
         # What else decides which memory is touched: conditions, and the coordinates of descriptors.
         self._deciders: list[Value] = []
         # The size of the narrowest element that is counted from each origin.
@@ -116,6 +118,8 @@ class OffsetAnalysis:
     def _note_roots(self, op: Op, loop_indices: tuple[Value, ...]) -> None:
         if op.name == "addptr":
             self._add_roots(op.result, op.operands[1])
+            for origin in self._origins.of(op.result) or ():
+                self._steps[origin].append(op)
         elif op.name == "bitcast" and op.result.dtype.kind == "pointer" and op.operands[0].dtype.integral:
             self._add_roots(op.result, op.operands[0])
         elif op.name in POINTER_ACCESSES:
@@ -148,6 +152,14 @@ class OffsetAnalysis:
 
     def may_overflow(self, origin: int | None) -> bool:
         return bool(self._overflowing(reachable(self._roots[origin], self._sources)))
+
+    def may_cancel(self, origin: int) -> bool:
+        """Whether a tile's offset that wraps might be brought back into the tensor by another offset."""
+        pointers, offsets = ([op.operands[side] for op in self._steps[origin]] for side in (0, 1))
+        if not any(value.shape for value in self._overflowing(reachable(offsets, self._sources))):
+            return False
+        has_two = not all(map(self._origins.is_unmoved, pointers))
+        return has_two or any(offset.dtype is not dtypes.int32 for offset in offsets)
 
     def no_overflow(self, found: IndexSlice) -> Conditions | None:
         """Conditions under which 64 bits would change nothing, or None if the launcher cannot tell."""

@@ -6,6 +6,7 @@ immediate. A tile of pointers therefore costs a couple of registers, whatever it
 
 from __future__ import annotations
 
+from despina.compiler.analysis.addresses import Address
 from despina.compiler.analysis.linear_forms import Atom, Polynomial, Scalar, Wrapped
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.elements import Tile, extend
@@ -25,21 +26,21 @@ def addresses(emitter: Emitter, op: Op, layout: Layout) -> list[str]:
     """An address operand for each register of `layout`."""
     writer, address = emitter.writer, emitter.layouts.addresses[op]
     size = pointee(op.operands[0].dtype).bytes
-    shared = _terms(emitter, address.offset.get(None, {}), size)
+    offset = {atom: terms for atom, terms in address.offset.items() if atom not in address.in_int32}
+    shared = _terms(emitter, offset.get(None, {}), size)
     # For each register, the terms that differ between registers.
     own: list[list[str]] = [[] for _ in range(layout.per_thread)]
 
     def include(terms: Tile, atom: Atom) -> None:
-        held = layout.pull(atom.embedding).push(atom.embedding).registers
-        for mine, number in zip(own, register_numbers(held, layout.registers)):
-            mine.append(terms[number])
+        for mine, term in zip(own, _by_register(terms, atom, layout)):
+            mine.append(term)
 
     bases = emitter.tile(address.base.value, layout.pull(address.base.embedding))
     if len(bases) > 1:
         include(bases, address.base)
     else:
         shared += bases
-    for atom, polynomial in address.offset.items():
+    for atom, polynomial in offset.items():
         if atom is None:
             continue
         inner = layout.pull(atom.embedding)
@@ -62,8 +63,38 @@ def addresses(emitter: Emitter, op: Op, layout: Layout) -> list[str]:
                 include(terms, atom)
             else:
                 shared += terms
+    if address.in_int32:
+        anchors = [
+            _scaled(writer, word, writer.constant("d", size), True) for word in _anchors(emitter, address, layout)
+        ]
+        if len(set(anchors)) == 1:
+            shared.append(anchors[0])
+        else:
+            own = [[*terms, anchor] for terms, anchor in zip(own, anchors)]
     base = _sum(writer, shared)
     return [_operand(writer, integers.add(writer, base, _sum(writer, terms))) for terms in own]
+
+
+def _by_register(elements: Tile, atom: Atom, layout: Layout) -> Tile:
+    """The element of an atom that each register of `layout` follows."""
+    held = layout.pull(atom.embedding).push(atom.embedding).registers
+    return [elements[number] for number in register_numbers(held, layout.registers)]
+
+
+def _anchors(emitter: Emitter, address: Address, layout: Layout) -> Tile:
+    """For each register, the sum of the terms that are added up in int32."""
+    writer, parts = emitter.writer, []
+    for atom, polynomial in address.offset.items():
+        if atom not in address.in_int32:
+            continue
+        factor = _word(emitter, polynomial)
+        if atom is None:
+            parts.append([factor] * layout.per_thread)
+        else:
+            elements = emitter.tile(atom.value, layout.pull(atom.embedding))
+            words = (integers.low_word(writer, extend(writer, element, atom.value.dtype)) for element in elements)
+            parts.append(_by_register([integers.multiply(writer, word, factor) for word in words], atom, layout))
+    return [_sum(writer, list(terms), "r") for terms in zip(*parts)]
 
 
 def _word_stride(emitter: Emitter, polynomial: Polynomial, reach: int) -> str | None:
@@ -99,13 +130,18 @@ def _scalar(emitter: Emitter, scalar: Scalar) -> tuple[str, DType]:
     if isinstance(scalar, Value):
         return extend(writer, emitter.scalar(scalar), scalar.dtype), scalar.dtype
     assert isinstance(scalar, Wrapped)
-    terms = []
-    for product, factor in scalar.terms:
+    return _word(emitter, dict(scalar.terms)), scalar.dtype
+
+
+def _word(emitter: Emitter, polynomial: Polynomial) -> str:
+    """Its value in int32 arithmetic."""
+    writer, terms = emitter.writer, []
+    for product, factor in polynomial.items():
         term = writer.constant("r", factor)
         for register in sorted((_scalar(emitter, inner)[0] for inner in product), key=writer.varies):
-            term = integers.multiply(writer, register, term)
+            term = integers.multiply(writer, integers.low_word(writer, register), term)
         terms.append(term)
-    return _sum(writer, terms, "r"), scalar.dtype
+    return _sum(writer, terms, "r")
 
 
 def _scaled(writer: Writer, index: str, stride: str, is_signed: bool) -> str:

@@ -145,6 +145,15 @@ def widen(writer: Writer, register: str, is_signed: bool) -> str:
     return wide
 
 
+def low_word(writer: Writer, register: str) -> str:
+    if _width(register) == 32:
+        return register
+    register, number = writer.displaced.get(register, (register, 0))
+    if register in writer.constants:
+        return writer.constant("r", writer.constants[register])
+    return add_constant(writer, writer.sign_extended.get(register) or writer.pure("r", "cvt.u32.u64", register), number)
+
+
 def as_words(writer: Writer, *registers: str) -> list[str] | None:
     """The int32s that some int64s equal, if all are known to. Programs often widen their ids, and then divide them."""
     words = []

@@ -1,9 +1,9 @@
-"""Rewrites a tile of pointers or integers that a loop only shifts, as its first value plus one carried scalar.
+"""Rewrites pointers, or a tile of integers, that a loop only shifts, as the first value plus one carried scalar.
 
     for k, carrying p = base + offsets:                 for k, carrying shift = 0:
       load(p); p += 64                      becomes       load(base + offsets + shift); shift += 64
 
-The tile then needs no registers across iterations, and address analysis sees through it.
+A tile then needs no registers across iterations, and address analysis sees through to the argument.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def _steps(arg: Value, following: Value) -> Steps | None:
 
 
 def _scalar_of(tile: Value) -> Value | None:
+    if not tile.shape:
+        return tile
     op = produced_by(tile, "broadcast")
     return op.operands[0] if op and not op.operands[0].shape else None
 
@@ -53,8 +55,8 @@ def _shifts(op: Op) -> dict[int, Steps]:
         return {}
     found = {}
     for position, (initial, args, following, _) in enumerate(carried_of(op)):
-        is_index_tile = initial.shape and (initial.dtype.integral or initial.dtype.kind == "pointer")
-        if is_index_tile and (steps := _steps(args[-1], following)) is not None:
+        is_index = initial.dtype.kind == "pointer" or (initial.shape and initial.dtype.integral)
+        if is_index and (steps := _steps(args[-1], following)) is not None:
             found[position] = steps
     return found
 

@@ -27,18 +27,20 @@ _MAX_SHORTCUT = 160
 
 def size_check(function: Function) -> SizeCheck:
     analysis = OffsetAnalysis(_without_long_descriptors(function, range(len(function.params))))
-    exposed = sorted(
-        origin for origin in analysis.element_bytes if origin is not None and analysis.may_overflow(origin)
-    )
+    unknown = {index for index, param in enumerate(function.params) if not param.is_large}
+    exposed = sorted(origin for origin in unknown & analysis.element_bytes.keys() if analysis.may_overflow(origin))
+    limits = tuple((origin, NARROW_REACH * analysis.element_bytes[origin]) for origin in exposed)
+    if any(map(analysis.may_cancel, exposed)):
+        # Address analysis must then know that the tensors are small, and not only that their offsets are.
+        return SizeCheck(limits)
     conditions = analysis.no_overflow(analysis.index_slice(exposed))
     shortcut = " and ".join(sorted(conditions or ()))
-    limits = tuple((origin, NARROW_REACH * analysis.element_bytes[origin]) for origin in exposed)
     return SizeCheck(limits, shortcut if len(shortcut) <= _MAX_SHORTCUT else "")
 
 
 def widen_offsets(function: Function, large: Collection[int]) -> Function:
     """`large` has the indices of pointer parameters. A pointer of unknown origin always counts as one."""
-    function = _without_long_descriptors(function, large)
+    function = _without_long_descriptors(function.with_sizes(large, is_large=True), large)
     found = OffsetAnalysis(function).index_slice([*large, None])
     if not found.wide:
         return function

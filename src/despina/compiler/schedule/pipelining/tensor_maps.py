@@ -139,6 +139,8 @@ class Transfers:
         outer = [axis for axis in reversed(range(len(shape))) if axis != pattern.axis and shape[axis] > 1]
         if address.base.value.shape or strides.keys() != {pattern.axis, *outer} or strides[pattern.axis] != {(): 1}:
             return "its addresses gather, and so form no box"
+        if address.in_int32:
+            return "its strides do not follow from the launch arguments"
         if (base := self.ranges.exact(address.base.value)) is None:
             return _UNKNOWN_BASE
         bounds = bounds_of(self.forms, operand(access, "mask"))
