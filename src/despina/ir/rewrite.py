@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 
 from despina.ir.builder import Builder
 from despina.ir.nodes import Block, Function, Op, Value
@@ -73,6 +73,18 @@ def inputs_of(op: Op) -> list[Value]:
         for inner in region.ops:
             inputs += inputs_of(inner)
     return inputs
+
+
+def ops_behind(tiles: Iterable[Value], passes: Callable[[Op], bool]) -> Iterator[Op]:
+    """The operations that some tiles follow from, nearest first. The walk goes on through those that `passes`."""
+    pending, seen = deque(tiles), set()
+    while pending:
+        value = pending.popleft()
+        if value.shape and (op := value.op) is not None and op not in seen:
+            seen.add(op)
+            yield op
+            if passes(op):
+                pending += inputs_of(op)
 
 
 def users_of(block: Block) -> defaultdict[Value, list[Op | Block]]:

@@ -19,6 +19,7 @@ from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.schedule.context import Context
 from despina.compiler.schedule.layouts.reductions import ResultUses, reduced_layout
 from despina.compiler.schedule.layouts.rematerialization import operand_layout, rematerialized_values, result_layout
+from despina.compiler.schedule.layouts.splits import holding, split_bits, would_copy_again
 from despina.compiler.schedule.layouts.vectorization import pattern_of
 from despina.compiler.schedule.mma.dots import factors_of, is_decoded, k_width
 from despina.compiler.schedule.pipelining.async_copies import MIN_COPY_BYTES
@@ -37,7 +38,7 @@ from despina.ir import (
     names_with,
 )
 from despina.ir.mma import FMA, MMA_SYNC
-from despina.ir.rewrite import carried_of, users_of
+from despina.ir.rewrite import carried_of, ops_behind, users_of
 from despina.layout import fragments
 from despina.layout.bits import all_bits
 from despina.layout.global_memory import Pattern
@@ -184,15 +185,9 @@ class _Assigner:
         """The dots whose result becomes another's A, and those others. They keep whole rows in each warp."""
         chained: set[Op] = set()
         for dot in (dot for dot in dots if dot.name == "dot"):
-            pending, seen = [dot.operands[0].op], set()
-            while pending:
-                op = pending.pop()
-                if op is not None and op not in seen:
-                    seen.add(op)
-                    if op.name == "dot":
-                        chained |= {op, dot}
-                    elif op.name in THREAD_LOCAL:
-                        pending += (operand.op for operand in op.operands)
+            for op in ops_behind(dot.operands[:1], lambda op: op.name in THREAD_LOCAL):
+                if op.name == "dot":
+                    chained |= {op, dot}
         return chained
 
     def _accumulator(self, dot: Op, chained: bool) -> Layout:
@@ -246,7 +241,11 @@ class _Assigner:
             least = max(1, MIN_COPY_BYTES // pattern.element_bytes)
             return blocked(pattern.shape, self.warps, pattern.axis, pattern.width, least)
         suitable = next((layout for layout in given if pattern.suits(layout)), None)
-        return suitable or pattern.coalesced(self.warps, given[0] if given else None)
+        layout = suitable or pattern.coalesced(self.warps, given[0] if given else None)
+        if op.name == "load" and not suitable and (bits := split_bits(op.result, self.users)):
+            choices = (holding(layout, bits[:count], pattern.vector_in(layout)) for count in range(len(bits), 0, -1))
+            return next(filter(pattern.suits, choices), layout)
+        return layout
 
     def _work_in(self, op: Op, layout: Layout) -> None:
         self.layouts.at[op] = layout
@@ -277,6 +276,8 @@ class _Assigner:
             elif op is not None and op.name in (*POINTER_ACCESSES, *_ONE_LAYOUT):
                 if layouts.patterns[op].suits(layout) if op.name in POINTER_ACCESSES else _accepts(op, layout):
                     self._work_in(op, layout)
+            elif op is not None and op.name == "join" and would_copy_again(op, layout):
+                continue
             elif op is None or op.name != "reduce":
                 self._assign(value, layout)
             elif _is_short(op):
@@ -322,6 +323,8 @@ class _Assigner:
             self._undo_reduction(user, layout)
         if isinstance(user, Block) or not user.results or user.results[0] in self.layouts.rematerialized:
             return
+        if user.name == "split" and 1 in layout.threads and len(bits := split_bits(value, self.users)) > 1:
+            layout = holding(layout, bits)
         if user.name in THREAD_LOCAL:
             self.queue.append((user.results[0], result_layout(user, layout)))
         elif user.name in _ONE_LAYOUT or (user.name == "gather" and value is user.operands[1]):
@@ -332,15 +335,8 @@ class _Assigner:
 
 def _read_behind(tile: Value) -> Op | None:
     """The `shared_load` that a tile follows from, element by element."""
-    pending, seen = [tile.op], set()
-    while pending:
-        op = pending.pop(0)
-        if op is not None and op.name == "shared_load":
-            return op
-        if op is not None and op.name in ELEMENTWISE and op not in seen:
-            seen.add(op)
-            pending += (operand.op for operand in op.operands)
-    return None
+    behind = ops_behind([tile], lambda op: op.name in ELEMENTWISE)
+    return next((op for op in behind if op.name == "shared_load"), None)
 
 
 def _split_of(dot: Op, chained: bool) -> fragments.Split | None:

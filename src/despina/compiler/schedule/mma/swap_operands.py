@@ -16,7 +16,7 @@ from despina.compiler.schedule.mma.dots import factors_of, is_asynchronous, is_d
 from despina.compiler.transforms.combine import is_fp8
 from despina.ir import Function, Op, Value, constant_of, operand
 from despina.ir.mma import suits_tensor_cores
-from despina.ir.rewrite import Rewriter, carried_of, inputs_of, produced_by
+from despina.ir.rewrite import Rewriter, carried_of, ops_behind, produced_by
 
 # Of a thread's registers, what its accumulator and a decoded operand may take together.
 _MAX_HELD_BYTES = 192 * 4
@@ -61,16 +61,7 @@ def _gains(dot: Op, context: Context) -> bool:
 
 
 def _dots_behind(factor: Value) -> set[Op]:
-    found, seen, pending = set(), set(), [factor.op]
-    while pending:
-        op = pending.pop()
-        if op is not None and op not in seen:
-            seen.add(op)
-            if op.name == "dot":
-                found.add(op)
-            else:
-                pending += (value.op for value in inputs_of(op) if value.shape)
-    return found
+    return {op for op in ops_behind([factor], lambda op: op.name != "dot") if op.name == "dot"}
 
 
 def _is_short_fp8(dot: Op, context: Context) -> bool:
