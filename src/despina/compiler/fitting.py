@@ -68,7 +68,7 @@ def fit(function: Function, common: Context, schedule: Scheduler) -> Attempt:
     stages = _DEFAULT_STAGES if options.num_stages is None else max(1, options.num_stages)
     asked = [op.attrs["num_stages"] for op in function.body.walk() if "num_stages" in op.attrs]
     deepest, by_caller = max([stages, *asked]), options.num_stages is not None or bool(asked)
-    choices = Choices(stages, deepest, warp_specialize=options.maxnreg is None, persistent=True)
+    choices = Choices(stages, deepest, warp_specialize=search.may_specialize, persistent=True)
 
     choices = search.with_enough_warps(choices)
     refused = search.best(choices)
@@ -102,6 +102,7 @@ class _Search:
     def __init__(self, function: Function, common: Context, schedule: Scheduler) -> None:
         self.function, self.common, self.schedule = function, common, schedule
         self.attempt = functools.cache(self._attempt)
+        self.may_specialize = common.options.maxnreg is None
 
     def _attempt(self, choices: Choices) -> Attempt:
         context = self.common.choosing(choices)
@@ -141,6 +142,9 @@ class _Search:
         reason = f"with num_warps={options.num_warps} its tiles would take {needed} of a thread's 255 registers"
         if options.spilled and warps < FULL_REGISTER_WARPS:
             warps, reason = 2 * warps, f"ptxas spilled with {warps}"
+        elif options.spilled and best.schedule.producer:
+            self.common.notes.add("declined", "no producer warp is used, since ptxas spilled with what that left over")
+            choices, self.may_specialize = choices._replace(warp_specialize=False), False
         if warps == options.num_warps:
             return choices
         self.common.notes.add("chosen", f"{warps} warps run each program, since {reason}")
@@ -185,7 +189,7 @@ class _Search:
         if (stages := cost.useful_stages(current, free)) <= current:
             return asked
         wanted = choices._replace(stage_floor=stages, persistent=True, minimize_smem=False)
-        deeper = self.best(wanted._replace(warp_specialize=self.common.options.maxnreg is None))
+        deeper = self.best(wanted._replace(warp_specialize=self.may_specialize))
         enough = min(asked.resident_warps, _ENOUGH_WARPS) if cost.decodes else asked.resident_warps
         if not deeper.fits or deeper.resident_warps < enough:
             return asked

@@ -22,7 +22,7 @@ from despina.runtime.backends.base import Program
 from despina.runtime.backends.selection import backend_for
 from despina.runtime.direct_run import complete, generate_run
 from despina.runtime.errors import AssemblerError, warn
-from despina.runtime.gpu import assembler, cuda
+from despina.runtime.gpu import assembler, cuda, register_cap
 from despina.runtime.gpu.assembler import Assembly
 from despina.runtime.gpu.launcher import Launch
 from despina.runtime.hooks import LazyDict, hooks
@@ -192,11 +192,28 @@ class CompiledKernel:
         return self.assembly
 
     def choose(self, build: Callable[[LoweredKernel], Assembly | None]) -> Assembly | None:
-        """Builds the kernel. If that spills, builds one with more warps too, and becomes it if it spills much less."""
+        """Builds the kernel, and perhaps a second form that the first's registers suggest. It becomes the better."""
         assert self.lowered is not None
         first = build(self.lowered)
-        variant = self.variant.after_spilling() if first and first.is_troubled else None
-        if first is None or variant is None:
+        if first is None:
+            return None
+        return (
+            self._with_more_registers(first, build) if first.is_troubled else self._with_fewer_registers(first, build)
+        )
+
+    def _with_fewer_registers(self, first: Assembly, build: Callable[[LoweredKernel], Assembly | None]) -> Assembly:
+        assert self.lowered is not None and self.variant.target is not None
+        lowered = register_cap.capped(self.lowered, self.variant.target, first.registers)
+        second = build(lowered) if lowered and not self.variant.options.compile.exact_warps else None
+        if second is None or second.troubles > first.troubles:
+            return first
+        text = f"it is held to {second.registers} registers, since with {first.registers} an SM would fit fewer blocks"
+        self.lowered, self.notes = lowered, (*self.notes, Note("chosen", text))
+        return second
+
+    def _with_more_registers(self, first: Assembly, build: Callable[[LoweredKernel], Assembly | None]) -> Assembly:
+        assert self.lowered is not None
+        if (variant := self.variant.after_spilling()) is None:
             return first
         try:
             lowered = ptx.lower_variant(variant, settings.current(), self.ir)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from despina.core.overlap import Overlap
-from despina.core.targets import FULL_REGISTER_WARPS, Target
+from despina.core.targets import Target
 from despina.language.arguments import Argument, ConstantArgument
 from despina.language.source import KernelFunction
 from despina.runtime import cache
@@ -55,9 +55,9 @@ class Variant(NamedTuple):
         return self._replace(options=self.options._replace(compile=relaxed))
 
     def after_spilling(self) -> Variant | None:
-        """The variant that may get more warps, unless the caller rules that out or this is already that one."""
+        """The variant that may get more warps or lose its producer, unless that is ruled out or this is that one."""
         options = self.options.compile
-        if options.spilled or options.exact_warps or options.maxnreg or options.num_warps >= FULL_REGISTER_WARPS:
+        if options.spilled or options.exact_warps or options.maxnreg:
             return None
         return self._replace(options=self.options._replace(compile=options._replace(spilled=True)))
 
