@@ -105,8 +105,47 @@ def float_arithmetic(draft):
 def rounded_function(draft):
     left, right = _pair(draft, [FP32])
     texts = [f"tl.floor({left})", f"tl.ceil({left})", f"tl.sqrt_rn({left})"]
+    texts.append(f"tl.sin({left} * {draft.pick('scale', [0.37, 9000.0])})")
     texts.append(f"tl.div_rn({left}, tl.where({right} == 0, 3.0, {right}))")
     _define_like(draft, draft.pick("function", texts), left, WILD)
+
+
+def special_function(draft):
+    """Of powers of two, at which the hardware's approximations are exact too."""
+    tile = operand(draft, [FP32], ranks=(1, 2))
+    if draft.chance("sigmoid", 0.5):
+        exponent = f"tl.where({operand(draft, [BOOL], tile.shape)}, 0.0, {draft.pick('far', [-140.0, 127.0, 200.0])})"
+        _define_like(draft, f"{draft.pick('top', [tile, '1.0', '-2.0'])} / (1 + tl.exp2({exponent}))", tile, WILD)
+        return
+    choices = [draft.pick("divisor", [0.5, -8.0, 2.0**127, 2.0**-130, 0.0]) for _ in range(2)]
+    divisors = [f"tl.full({tile.shape[-1:]}, {choice}, tl.float32)" for choice in choices]
+    condition = operand(draft, [BOOL], tile.shape[-1:])
+    _define_like(draft, f"{tile} / tl.where(tl.max({condition}.to(tl.int32)) > 0, {', '.join(divisors)})", tile, WILD)
+
+
+def decode(draft):
+    """A tree of choices on the bits of a code, as for a 4-bit float."""
+    packed = operand(draft, INTEGERS, ranks=(1, 2))
+    kind, width = draft.pick("kind", [FP32, FP16, BF16, INT32, INT8]), draft.between("width", 2, 5)
+    code = draft.let("code", f"({packed} >> {draft.between('shift', 0, 3)}) & {2**width - 1}")
+    value = f"{code}.to({kind})"
+    for bit in [*range(width)] * 2:
+        test = draft.pick("test", [f"({code} & {1 << bit}) != 0", f"{code} == {bit}", f"{code} > {2 * bit}"])
+        change = draft.pick("change", ["-{}", "{} + 3", "2 - {}", "tl.abs({})"]).format(value)
+        value = draft.let("step", f"tl.where({test}, {change}, {value}).to({kind})")
+    draft.define(value, kind, packed.shape, 64 if kind.is_float else kind.largest)
+
+
+def butterflies(draft):
+    tile = operand(draft, [INT32], ranks=(1, 2))
+    size, value = math.prod(tile.shape), tile.text
+    for _ in range(draft.between("steps", 2, 6) if size > 2 else 0):
+        distance = 2 ** draft.between("bit", 0, size.bit_length() - 2)
+        pairs = f"tl.permute(tl.reshape({value}, {(size // distance // 2, 2, distance)}), (0, 2, 1))"
+        low, high = draft.name("low"), draft.name("high")
+        draft.write(f"{low}, {high} = tl.split({pairs})")
+        value = draft.let("joined", f"tl.permute(tl.join({low} + {high}, {low} - {high}), (0, 2, 1))")
+    draft.define(f"tl.reshape({value}, {tile.shape})", INT32, tile.shape, INT32.largest)
 
 
 def unary(draft):
@@ -120,7 +159,9 @@ def extremum(draft):
     left, right = _pair(draft, NUMBERS)
     nan = ", propagate_nan=tl.PropagateNan.ALL" if left.kind.is_float and draft.chance("propagate", 0.3) else ""
     text = f"tl.{draft.pick('which', ['minimum', 'maximum'])}({left}, {right}{nan}).to({left.kind})"
-    _define_like(draft, text, left, max(left.bound, right.bound))
+    if left.kind in (FP16, BF16) and draft.chance("widened", 0.5):
+        text = f"tl.clamp(tl.abs({left}).to(tl.float32), {right}.to(tl.float32), 6.0{nan}).to({left.kind})"
+    _define_like(draft, text, left, max(left.bound, right.bound, 6))
 
 
 def comparison(draft):

@@ -143,6 +143,7 @@ SIMPLE = [
     *(compute.scalar, compute.constant, compute.rounded_function, compute.unary, compute.extremum),
     *(compute.comparison, compute.logic, compute.selection, compute.bitcast, compute.broadcast),
     *(compute.join, compute.split, compute.gather, compute.histogram, compute.reorder),
+    *(compute.special_function, compute.decode, compute.butterflies),
     *(memory.store, memory.update_in_place, memory.round_trip, memory.window),
     *(memory.shared_atomic, memory.private_atomic),
 ]

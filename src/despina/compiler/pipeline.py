@@ -39,9 +39,11 @@ from despina.compiler.transforms.extrema import simplify_extrema
 from despina.compiler.transforms.implicit_dots import find_implicit_dots
 from despina.compiler.transforms.interior_masks import skip_interior_masks
 from despina.compiler.transforms.licm import hoist_invariants
+from despina.compiler.transforms.lookup_tables import tabulate
 from despina.compiler.transforms.narrow_floats import narrow_floats
 from despina.compiler.transforms.normalize_loops import normalize_loops
 from despina.compiler.transforms.short_loops import inline_short_loops
+from despina.compiler.transforms.special_functions import cheapen_special_functions
 from despina.compiler.transforms.spin_loops import make_polls_volatile
 from despina.compiler.transforms.wide_offsets import size_check
 from despina.core.errors import OutOfResources
@@ -59,11 +61,14 @@ TRANSFORMS: tuple[Pass, ...] = (
     ("short-loops", lambda function, context: inline_short_loops(function)),
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
     ("carried-shapes", lambda function, context: carry_dot_shapes(function)),
+    ("lookup-tables", lambda function, context: tabulate(function, context.notes)),
+    ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("implicit-dots", lambda function, context: _implicit_dots(function, context)),
     ("conditional-loads", lambda function, context: merge_conditional_loads(function, context.notes)),
     ("compact-loads", lambda function, context: compact_loads(function, context.guard)),
     ("combine", lambda function, context: _combine(function, context)),
     ("extrema", lambda function, context: simplify_extrema(function)),
+    ("special-functions", lambda function, context: cheapen_special_functions(function, context.threads)),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("narrow-floats", lambda function, context: narrow_floats(function)),
     ("dead-code", lambda function, context: remove_dead_code(function.body)),

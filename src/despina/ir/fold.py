@@ -65,7 +65,7 @@ def _fold_elementwise(
     builder: Builder, name: str, operands: tuple[Value, ...], attrs: Attrs, type: Type
 ) -> Value | None:
     known = [constant_of(operand) for operand in operands]
-    if None not in known and (number := _evaluate(name, known, attrs, operands[0].type, type)) is not None:
+    if None not in known and (number := evaluate(name, known, attrs, operands[0].type, type)) is not None:
         return builder.const(number, *type)
     if name in ("cast", "bitcast") and operands[0].dtype is type.dtype:
         return operands[0]
@@ -75,6 +75,8 @@ def _fold_elementwise(
         condition, *sides = operands[0].op.operands
         if list(map(constant_of, sides)) == [1, 0]:
             return condition
+    if name == "cmp" and attrs["relation"] in ("eq", "ne") and (narrow := _before_extension(operands[0], known[1])):
+        return builder.emit(name, narrow, builder.const(known[1], *narrow.type), **attrs)
     if name == "select" and (known[0] is not None or operands[1] is operands[2]):
         return operands[1 if known[0] else 2]
     if len(operands) == 2 and name != "cmp" and type.dtype.kind != "float":
@@ -85,7 +87,17 @@ def _fold_elementwise(
     return _compute_before_broadcast(builder, name, operands, attrs, type)
 
 
-def _evaluate(name: str, numbers: list, attrs: Attrs, source: Type, result: Type) -> float | None:
+def _before_extension(value: Value, number: int | None) -> Value | None:
+    """The 8- or 16-bit integer that `value` extends, if its type holds `number` too."""
+    if number is None or value.dtype is not dtypes.int32 or value.op is None or value.op.name != "cast":
+        return None
+    (source,) = value.op.operands
+    is_narrow = source.dtype.kind in ("int", "uint") and source.dtype.bits < 32
+    return source if is_narrow and source.dtype.wrap(number) == number else None
+
+
+def evaluate(name: str, numbers: list, attrs: Attrs, source: Type, result: Type) -> float | None:
+    """An elementwise operation on constants, before it is wrapped or rounded to its type. None if it is not known."""
     if name == "cmp":
         return getattr(operator, attrs["relation"])(*numbers)
     if name == "cast" and "rounding" not in attrs:
@@ -96,6 +108,8 @@ def _evaluate(name: str, numbers: list, attrs: Attrs, source: Type, result: Type
         # A whole number within range converts alike everywhere. `other=0.0` on a load of bytes is one.
         whole = int(numbers[0]) if float(numbers[0]).is_integer() else None
         return whole if whole is not None and result.dtype.wrap(whole) == whole else None
+    if name == "neg" and result.dtype.kind == "float" and not math.isnan(numbers[0]):
+        return -numbers[0]
     if name == "bitcast" and source.dtype.integral and result.dtype.integral:
         return numbers[0]
     if name == "bitcast" and source.dtype.integral and result.dtype in _FOLDED_FLOATS:

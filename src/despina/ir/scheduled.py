@@ -65,6 +65,12 @@ def _small_int_to_float(types: Sequence[Type], attrs: Attrs, regions: Sequence[B
     return [zero_point]
 
 
+def _lookup(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> list[Type]:
+    (index,) = types
+    require(index.dtype.integral and len(attrs["table"]) in (2, 4, 8, 16, 32), "takes up to five bits of an integer")
+    return [index._replace(dtype=attrs["dtype"])]
+
+
 def _convert_layout(types: Sequence[Type], attrs: Attrs, regions: Sequence[Block]) -> Sequence[Type]:
     require(types[0].shape, "takes a tile")
     return types
@@ -142,6 +148,13 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
         "integer zero_point",
         _small_int_to_float,
         {"bits": required(int), "signed": required(bool)},
+        traits=Trait.ELEMENTWISE | Trait.THREAD_LOCAL,
+    ),
+    # The entry of `table` that the bits of `index` from `shift` up select. Entries are the bits of a `dtype`.
+    "lookup": OpSpec(
+        "index",
+        _lookup,
+        {"shift": required(int), "table": required(TupleOf(int)), "dtype": required(DType)},
         traits=Trait.ELEMENTWISE | Trait.THREAD_LOCAL,
     ),
     # The same tile in another layout.

@@ -315,7 +315,8 @@ OPS: dict[str, OpSpec] = {
     "round": _arithmetic("value", "fp32", "fp64", rounding=required(one_of(*_ROUNDINGS))),
     # With a NaN, only "ne" is true.
     "cmp": _elementwise("left right", _compare, relation=required(one_of("eq", "ne", "lt", "le", "gt", "ge"))),
-    "select": _elementwise("condition chosen other", _select),
+    # With `rare` the condition seldom holds, and what only `chosen` needs may be skipped where it does not.
+    "select": _elementwise("condition chosen other", _select, rare=FLAG),
     # To a float it rounds to nearest even ("rz" on request; to fp32 and fp64 also "rm" and "rp"), and to FP8 it
     # saturates. Float to integer truncates and saturates, and a NaN gives any value. To a boolean it means "not zero".
     # `implicit` marks an integer promotion that the kernel's author did not write.

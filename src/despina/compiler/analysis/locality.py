@@ -17,7 +17,7 @@ from despina.layout.bits import axis_bits
 # The size that is supposed of an unknown stride or extent, times what is known to divide it.
 _USUAL_SIZE = 64
 _MAX_KNOWN_DIVISOR = 16
-_ANYWHERE = float(1 << 20)
+ANYWHERE = float(1 << 20)
 
 
 class Locality:
@@ -44,7 +44,7 @@ class Locality:
         if sources := self._axis_info.sources_of(value):
             return max(self._step(source, bit) for source in sources)
         if op is None:
-            return _ANYWHERE
+            return ANYWHERE
         if op.name == "iota":
             return bit
         if op.name in REARRANGEMENTS:
@@ -55,7 +55,7 @@ class Locality:
         if op.name in ("cast", "hint", "neg", "rem", "and", "min", "max", "select"):
             return max(self._step(operand, bit) for operand in op.operands[op.name == "select" :])
         if op.name not in ("mul", "div", "shl", "shr"):
-            return _ANYWHERE
+            return ANYWHERE
         left, right = op.operands
         if op.name == "mul":
             return self._step(left, bit) * self._size(right) + self._step(right, bit) * self._size(left)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.casts import cast, type_name
 from despina.compiler.ptx.elements import (
+    Element,
     Tile,
     both,
     constant,
@@ -17,7 +18,7 @@ from despina.compiler.ptx.elements import (
     unpack,
 )
 from despina.compiler.ptx.halves import half_arithmetic
-from despina.compiler.ptx.small_integers import small_int_to_float
+from despina.compiler.ptx.small_integers import lookup, small_int_to_float
 from despina.compiler.ptx.writer import Writer
 from despina.core import dtypes
 from despina.core.dtypes import DType
@@ -39,6 +40,8 @@ def elementwise(writer: Writer, target: Target, op: Op, tiles: list[Tile]) -> Ti
         return cast(writer, target, tiles[0], dtype, op.result.dtype, op.attrs.get("rounding", "rn"))
     if name == "small_int_to_float":
         return small_int_to_float(writer, target, op, tiles)
+    if name == "lookup":
+        return lookup(writer, op, tiles[0])
     if name == "select":
         return [select(writer, condition, chosen, other, dtype) for condition, chosen, other in zip(*tiles)]
     if name == "cmp":
@@ -64,8 +67,20 @@ def compare(writer: Writer, target: Target, relation: str, tiles: list[Tile], dt
         wide = dtypes.float64 if dtype.bits == 64 else dtypes.float32
         tiles, dtype = [cast(writer, target, tile, dtype, wide) for tile in tiles], wide
         relation = "neu" if relation == "ne" else relation
+    elif relation in ("eq", "ne") and is_narrow(dtype) and all(word in writer.constants for word, _ in tiles[1]):
+        return [_equals_in_place(writer, relation, *pair, dtype) for pair in zip(*tiles)]
     opcode = f"setp.{relation}.{type_name(dtype)}"
     return [writer.pure("p", opcode, extend(writer, a, dtype), extend(writer, b, dtype)) for a, b in zip(*tiles)]
+
+
+def _equals_in_place(writer: Writer, relation: str, element: Element, number: Element, dtype: DType) -> str:
+    """Compares a slot with a constant without moving it. Against zero that is one instruction, with its mask."""
+    (word, slot), ones = element, (1 << dtype.bits) - 1
+    shift, kept = slot * dtype.bits, ones << slot * dtype.bits
+    if word in writer.masked:
+        word, kept = writer.masked[word][0], kept & writer.constants[writer.masked[word][1]]
+    wanted = (writer.constants[extend(writer, number, dtype)] & ones) << shift
+    return writer.pure("p", f"setp.{relation}.b32", integers.mask(writer, word, kept), writer.constant("r", wanted))
 
 
 def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DType, function: str = "") -> Tile:
@@ -83,6 +98,11 @@ def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DTyp
         if len(counts) == 1 and (count := counts.pop()) is not None and count < dtype.bits:
             return _shift_packed(writer, name, tiles[0], count, dtype)
 
+    if dtype.bits == 16 and name == "add" and all(word in writer.constants for word, _ in tiles[1]):
+        # Each is added to in its own slot, which no carry reaches since nothing is added below it.
+        pairs = zip(tiles[0], (writer.constants[extend(writer, step, dtype)] for step in tiles[1]))
+        return [(integers.add_constant(writer, word, step << 16 * slot), slot) for (word, slot), step in pairs]
+
     def one(first: str, second: str = "") -> str:
         if name == "sub" and second in writer.constants:
             return integers.add_constant(writer, first, -writer.constants[second])
@@ -90,6 +110,8 @@ def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DTyp
             return (integers.add if name == "add" else integers.multiply)(writer, first, second)
         if name in ("div", "rem"):
             return (integers.divide if name == "div" else integers.remainder)(writer, first, second, is_signed)
+        if name == "mulhi" and width == 32 and not is_signed:
+            return integers.halves_of_product(writer, first, second)[1]
         if name == "shr" and width == 32:
             return integers.shift_right(writer, first, second, is_signed)
         if name == "shl" and width == 32 and writer.constants.get(second, 32) < 31:
@@ -98,7 +120,10 @@ def integer_arithmetic(writer: Writer, name: str, tiles: list[Tile], dtype: DTyp
             count = writer.pure("r", f"{function}.b{width}", first)
             return integers.widen(writer, count, False) if width == 64 else count
         if name in ("shl", "shr") and width == 64:
-            second = writer.pure("r", "cvt.u32.u64", second)
+            second = integers.low_word(writer, second)
+        if name in ("min", "max"):
+            # Both elements of a sorted pair ask for the same two results.
+            first, second = sorted((first, second))
         opcode = {
             "shl": f"shl.b{width}",
             "bits": f"brev.b{width}",
@@ -119,7 +144,14 @@ def _bitwise(writer: Writer, name: str, kind: str, first: str, second: str) -> s
         return writer.pure("r", "lop3.b32", *writer.masked[first], second, _AFTER_MASK[name])
     if name == "and" and kind == "r" and second in writer.constants:
         return integers.mask(writer, first, writer.constants[second])
-    return writer.pure(kind, f"{name}.b{64 if kind == 'd' else 32}", first, second)
+    for total, part in ((first, second), (second, first)) if name == "xor" else ():
+        # This is how a sorting network fetches an element's partner.
+        if part in (parts := writer.xored.get(total, ())):
+            return parts[parts[0] == part]
+    result = writer.pure(kind, f"{name}.b{64 if kind == 'd' else 32}", first, second)
+    if name == "xor":
+        writer.xored[result] = first, second
+    return result
 
 
 def _shift_packed(writer: Writer, name: str, tile: Tile, count: int, dtype: DType) -> Tile:

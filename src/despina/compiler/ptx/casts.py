@@ -86,7 +86,7 @@ def cast(writer: Writer, target: Target, tile: Tile, source: DType, result: DTyp
 def _resize(writer: Writer, register: str, source: DType, result: DType) -> str:
     if result.bits == 64:
         return integers.widen(writer, register, source.kind == "int")
-    return writer.pure("r", "cvt.u32.u64", register) if source.bits == 64 else register
+    return integers.low_word(writer, register)
 
 
 def _float_to_integer(writer: Writer, register: str, source: DType, result: DType) -> str:

@@ -124,9 +124,19 @@ def select(writer: Writer, condition: str, chosen: Element, other: Element, dtyp
         return writer.pure("p", "or.pred", *sides)
     if not is_narrow(dtype):
         return writer.pure(kind_of(dtype), f"selp.b{dtype.bits}", chosen, other, condition)
+    chosen, other = _beside(writer, chosen, other, dtype), _beside(writer, other, chosen, dtype)
     if chosen[1] != other[1]:
         chosen, other = ((pack(writer, [element], dtype)[0], 0) for element in (chosen, other))
     return writer.pure("r", "selp.b32", chosen[0], other[0], condition), chosen[1]
+
+
+def _beside(writer: Writer, element: Element, other: Element, dtype: DType) -> Element:
+    """A constant that fills its word is in every slot, and so in the other's."""
+    (word, slot), bits = element, writer.constants.get(element[0])
+    if bits is None or other[0] in writer.constants:
+        return element
+    own, wanted = (bits >> at * dtype.bits & (1 << dtype.bits) - 1 for at in (slot, other[1]))
+    return (word, other[1]) if own == wanted else element
 
 
 def both(writer: Writer, left: str, right: str | None) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from despina.compiler.analysis.movement import embedding_of
 from despina.compiler.ptx import integers
 from despina.compiler.ptx.arithmetic import elementwise
-from despina.compiler.ptx.elements import Element, Tile, select
+from despina.compiler.ptx.elements import Element, Tile, pack, select, unpack
 from despina.compiler.ptx.writer import Writer
 from despina.compiler.schedule.layouts.rematerialization import operand_layout, pair_embedding
 from despina.compiler.schedule.memory.registers import register_limit
@@ -20,7 +21,7 @@ from despina.ir import ELEMENTWISE, REARRANGEMENTS, THREAD_LOCAL, Block, Op, Val
 from despina.ir.buffers import Buffer, Pipeline
 from despina.ir.rewrite import users_of
 from despina.ir.specs import reaches_global_memory
-from despina.layout.bits import Bits, span
+from despina.layout.bits import Bits, axis_bits, span
 from despina.layout.exchange import stays_in_threads
 from despina.layout.registers import LANE_BITS, Layout, register_numbers
 
@@ -119,11 +120,10 @@ class Emitter:
 
     def _evaluate(self, op: Op, layout: Layout) -> list[Tile]:
         writer, needed = self.writer, operand_layout(op, layout)
-        constant = self.layouts.axis_info.proved.constant_bits(op.result) if op.name == "cmp" else set()
-        if repeating := constant & set(layout.registers):
-            fewer = layout.drop(repeating)
-            (tile,) = self._evaluate(op, fewer)
-            return [[tile[number] for number in register_numbers(fewer.registers, layout.registers)]]
+        if repeating := self.layouts.shared_bits(op) & set(layout.registers):
+            return [self._once_for_each_run(op, layout, repeating)]
+        if op.attrs.get("rare") and op.result.shape:
+            return [self._rare_select(op, layout)]
         tiles = [self.tile(operand, needed) for operand in op.operands]
         if op.name in ELEMENTWISE:
             return [elementwise(writer, self.target, op, tiles)]
@@ -139,6 +139,31 @@ class Emitter:
             pairs = needed.push(pair_embedding(op.operands[0])).in_registers((1,))
             return [self.relabel([element for pair in zip(*tiles) for element in pair], op.result.dtype, pairs, layout)]
         return tiles
+
+    def _once_for_each_run(self, op: Op, layout: Layout, repeating: set[int]) -> Tile:
+        """Along the register bits `repeating`, a remainder counts up and anything else stays the same."""
+        fewer = layout.drop(repeating)
+        (firsts,) = self._evaluate(op, fewer)
+        tile = [firsts[number] for number in register_numbers(fewer.registers, layout.registers)]
+        if op.name != "rem":
+            return tile
+        shape = op.result.shape
+        place = {bit: 1 << at for axis in range(len(shape)) for at, bit in enumerate(axis_bits(shape, axis))}
+        steps = span(tuple(place[bit] if bit in repeating else 0 for bit in layout.registers))
+        return [integers.add_constant(self.writer, first, step) for first, step in zip(tile, steps)]
+
+    def _rare_select(self, op: Op, layout: Layout) -> Tile:
+        writer, (condition, chosen, other), dtype = self.writer, op.operands, op.result.dtype
+        conditions, usual = self.tile(condition, layout), self.tile(other, layout)
+        words, done = [writer.copy(word) for word in pack(writer, usual, dtype)], writer.label("usual")
+        in_thread = functools.reduce(lambda a, b: writer.pure("p", "or.pred", a, b), conditions)
+        writer.statement("bra", done, guard="!" + writer.compute("p", "vote.sync.any.pred", in_thread, -1))
+        with writer.scope():
+            mixed = [select(writer, *sides, dtype) for sides in zip(conditions, self.tile(chosen, layout), usual)]
+            for word, source in zip(words, pack(writer, mixed, dtype)):
+                writer.move(word, source)
+        writer.line(f"{done}:")
+        return unpack(words, dtype, len(usual))
 
     def relabel(self, tile: Tile, dtype: DType, held: Layout, wanted: Layout) -> Tile:
         """Changes a layout within each thread, which may have to pick registers by its own id."""

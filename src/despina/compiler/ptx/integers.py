@@ -127,6 +127,8 @@ def multiply_constant(writer: Writer, register: str, number: int) -> str:
 
 
 def multiply(writer: Writer, left: str, right: str) -> str:
+    if known := writer.known.get(("low word", left, right)):
+        return known
     for register, other in ((left, right), (right, left)):
         if other in writer.constants:
             return multiply_constant(writer, register, writer.constants[other])
@@ -188,6 +190,8 @@ def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
         return widen(writer, divide(writer, words[0], words[1], True), True)
     kind, width = dividend[1], _width(dividend)
     number = writer.constants.get(divisor, 0)
+    if not number and width == 64:
+        return _divide_long(writer, dividend, divisor, is_signed)
     if not number:
         return writer.pure(kind, f"div.{'s' if is_signed else 'u'}{width}", dividend, divisor)
     number = signed(number, width) if is_signed else number
@@ -213,6 +217,21 @@ def divide(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
         high = op("mul.hi.u", dividend, writer.constant(kind, (((1 << shift) - size) << width) // size + 1))
         quotient = op("shr.u", op("add.s", op("shr.u", op("sub.s", dividend, high), 1), high), shift - 1)
     return op("neg.s", quotient) if number < 0 else quotient
+
+
+def _divide_long(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:
+    """ptxas calls a routine of some hundred instructions for this. It is skipped where both operands are words."""
+    is_long = writer.pure("p", "setp.gt.u64", writer.pure("d", "or.b64", dividend, divisor), _ALL_BITS)
+    short = writer.pure("r", "div.u32", low_word(writer, dividend), low_word(writer, divisor))
+    template = f"cvt.u64.u32 {{0}}, {{1}}; @{{2}} div.{'s' if is_signed else 'u'}64 {{0}}, {{3}}, {{4}};"
+    return writer.pure_text("d", template, short, is_long, dividend, divisor)[0]
+
+
+def halves_of_product(writer: Writer, left: str, right: str) -> tuple[str, ...]:
+    """The low and the high word of an unsigned product, which one instruction gives (as Philox needs both)."""
+    halves = writer.pure_text("rr", "mov.b64 {{{0}, {1}}}, {2};", writer.pure("d", "mul.wide.u32", left, right))
+    writer.remember(("low word", left, right), halves[0])
+    return halves
 
 
 def remainder(writer: Writer, dividend: str, divisor: str, is_signed: bool) -> str:

@@ -1,4 +1,4 @@
-"""`small_int_to_float`: a few bits of a word become a float without a conversion instruction.
+"""`small_int_to_float` and `lookup`: a few bits of a word become a number without a conversion instruction.
 
 Laid under the exponent of 1024, the bits 0101 read as the FP16 number 1029, and subtracting 1024 leaves 5. A field that
 lies four bits higher needs no shift, only the exponent of 64. One `lop3` both masks the field and sets the exponent,
@@ -10,13 +10,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from despina.compiler.ptx import integers
-from despina.compiler.ptx.elements import Element, Tile, is_narrow, pack, unpack
+from despina.compiler.ptx.elements import Element, Tile, is_narrow, pack, select, unpack
 from despina.compiler.ptx.halves import half_arithmetic
 from despina.compiler.ptx.writer import Writer
+from despina.core import dtypes
 from despina.core.dtypes import DType
 from despina.core.floats import float_bits, float_value
 from despina.core.targets import Target
 from despina.ir import Op
+from despina.layout.bits import all_bits, log2
 
 # The truth table of (a & b) ^ c (PTX ISA 9.7.8.6).
 _MASK_THEN_FLIP = "0x6a"
@@ -57,9 +59,27 @@ def small_int_to_float(writer: Writer, target: Target, op: Op, tiles: list[Tile]
     return unpack([_pair(writer, target, *entry, format) for entry in pairs], dtype, len(fields))
 
 
-def _field_of(writer: Writer, element: Element, dtype: DType, bits: int) -> _Field:
-    """Where an element's low bits first lay, before the masks and shifts that the kernel applied to them."""
-    word, offset = (element[0], element[1] * dtype.bits) if is_narrow(dtype) else (element, 0)
+def lookup(writer: Writer, op: Op, indices: Tile) -> Tile:
+    """Lane i holds entry i, and a shuffle reads only the low five bits of its lane operand (PTX ISA 9.7.9.6).
+
+    A shorter table repeats across the lanes, so the bits above a field need no mask.
+    """
+    table, thread = op.attrs["table"], writer.pure("r", "mov.u32", "%tid.x")
+    entries = [writer.constant("r", entry) for entry in table]
+    for bit in all_bits(len(table)):
+        is_set = writer.pure("p", "setp.ne.b32", writer.pure("r", "and.b32", thread, bit), 0)
+        entries = [select(writer, is_set, odd, even, dtypes.int32) for even, odd in zip(entries[::2], entries[1::2])]
+    results = []
+    for index in indices:
+        field = _field_of(writer, index, op.operands[0].dtype, log2(len(table)), op.attrs["shift"])
+        word = writer.compute("r", "shfl.sync.idx.b32", *entries, _lowered(writer, field, field.offset).word, 31, -1)
+        results.append((word, 0) if is_narrow(op.result.dtype) else word)
+    return results
+
+
+def _field_of(writer: Writer, element: Element, dtype: DType, bits: int, shift: int = 0) -> _Field:
+    """Where some bits of an element first lay, before the masks and shifts that the kernel applied to them."""
+    word, offset = (element[0], element[1] * dtype.bits + shift) if is_narrow(dtype) else (element, shift)
     while True:
         wanted = (1 << bits) - 1 << offset
         if word in writer.masked and writer.constants[writer.masked[word][1]] & wanted == wanted:

@@ -52,6 +52,8 @@ class Writer:
         self.sign_extended: dict[Operand, str] = {}
         # Registers that are known to be another, under a constant mask.
         self.masked: dict[Operand, tuple[str, str]] = {}
+        # Registers that are known to be the XOR of two others.
+        self.xored: dict[Operand, tuple[str, str]] = {}
 
     def fresh(self, kind: str) -> str:
         """A register for the caller to write with `statement`."""

@@ -18,6 +18,8 @@ from despina.ir.rewrite import Rewriter, produced_by
 
 # Below this along any axis, staging the operands in shared memory costs more than it saves.
 _MIN_EXTENT = 16
+# The low bits of an FP32 that TF32 lacks.
+_DROPPED_BITS = 13
 
 
 def find_implicit_dots(function: Function, notes: Notes) -> Function:
@@ -47,6 +49,8 @@ def _fits_tf32(tile: Value) -> bool:
     op = tile.op
     if op is not None and op.name in (*REARRANGEMENTS, "join", "select"):
         return all(map(_fits_tf32, op.operands[op.name == "select" :]))
+    if op is not None and op.name == "lookup":
+        return not any(entry % 2**_DROPPED_BITS for entry in op.attrs["table"])
     if op is not None and op.name == "cast":
         source = op.operands[0].dtype
         return source.bits <= (16 if source.kind == "float" else 8)

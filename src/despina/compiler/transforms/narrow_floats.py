@@ -7,16 +7,19 @@
    `cvt` runs at an eighth of the rate. Any whole zero point joins the constant.
 2. A sum or a product of two 16-bit floats rounds the same whether or not it passes through FP32, which has more than
    twice their precision (Figueroa, 1995). So it is made in 16 bits, two at a time.
+3. So is a minimum, a maximum or a choice among 16-bit floats, which rounds nothing. But a magnitude that is wanted in
+   FP32 is taken there, where it costs no instruction.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from despina.compiler.analysis.ranges import RangeAnalysis
 from despina.core import dtypes
 from despina.core.dtypes import DType
-from despina.core.floats import round_float
+from despina.core.floats import float_bits, float_value, round_float
 from despina.ir import REARRANGEMENTS, Function, Op, Value, constant_of
 from despina.ir.rewrite import Rewriter, produced_by, users_of
 
@@ -24,11 +27,12 @@ _HALVES = (dtypes.float16, dtypes.bfloat16)
 _FLOATS = (*_HALVES, dtypes.float32)
 # A wider integer is not a quantised number, and costs as much to lay in a mantissa as to convert.
 _MAX_BITS = 8
+_CHOICES = ("min", "max", "select")
 
 
 def narrow_floats(function: Function) -> Function:
     casts = [op for op in function.body.walk() if op.name == "cast" and op.result.shape and op.result.dtype in _FLOATS]
-    if any(op.operands[0].dtype.integral or _rounds_arithmetic(op) for op in casts):
+    if any(op.operands[0].dtype.integral or _rounds_arithmetic(op) or _follows_choice(op) for op in casts):
         return _Narrower(function).run(function)
     return function
 
@@ -38,6 +42,13 @@ def _rounds_arithmetic(cast: Op) -> bool:
     if arithmetic is None or arithmetic.result.dtype is not dtypes.float32 or cast.result.dtype not in _HALVES:
         return False
     return "rounding" not in cast.attrs and "rounding" not in arithmetic.attrs
+
+
+def _follows_choice(cast: Op) -> bool:
+    source = cast.operands[0]
+    while op := produced_by(source, "reshape", "permute"):
+        source = op.operands[0]
+    return produced_by(source, *(_CHOICES if cast.result.dtype in _HALVES else ("abs",))) is not None
 
 
 class _Narrower(Rewriter):
@@ -54,7 +65,7 @@ class _Narrower(Rewriter):
         narrowed = self._small_integer(op.result, dtype)
         if narrowed is None and op.name == "cast":
             narrowed = self._exactly_in(op.operands[0], dtype) if op.operands[0].dtype is dtypes.float32 else None
-            narrowed = narrowed or self._in_halves(op) or self._through_fp32(op)
+            narrowed = narrowed or self._in_halves(op) or self._through_fp32(op) or self._wide_magnitude(op)
         return self.copy(op) if narrowed is None else [narrowed]
 
     def _in_halves(self, cast: Op) -> Value | None:
@@ -71,16 +82,31 @@ class _Narrower(Rewriter):
         wide = self._small_integer(cast.result, dtypes.float32) if "rounding" not in cast.attrs else None
         return wide and self.builder.cast(wide, cast.result.dtype)
 
+    def _wide_magnitude(self, cast: Op) -> Value | None:
+        magnitude = produced_by(cast.operands[0], "abs")
+        if magnitude is None or magnitude.result.dtype not in _HALVES or cast.result.dtype is not dtypes.float32:
+            return None
+        return self.builder.emit("abs", self.builder.cast(self.new(magnitude.operands[0]), dtypes.float32))
+
     def _exactly_in(self, value: Value, dtype: DType) -> Value | None:
         """An FP32 value in a 16-bit type, if it is known to lose nothing there."""
         builder, op = self.builder, value.op
         if (number := constant_of(value)) is not None:
-            return builder.const(number, dtype, value.shape) if round_float(number, dtype) == number else None
+            is_held = math.isnan(number) or round_float(number, dtype) == number
+            return builder.const(number, dtype, value.shape) if is_held else None
         if op is None:
             return None
         if op.name in REARRANGEMENTS:
             source = self._exactly_in(op.operands[0], dtype)
             return source and builder.emit(op.name, source, **op.attrs)
+        if op.name == "lookup" and dtype in _HALVES and len(self.users[value]) == 1:
+            numbers = [float_value(entry, value.dtype) for entry in op.attrs["table"]]
+            attrs = op.attrs | {"table": tuple(float_bits(number, dtype) for number in numbers), "dtype": dtype}
+            is_held = all(round_float(number, dtype) == number for number in numbers)
+            return builder.emit("lookup", self.new(op.operands[0]), **attrs) if is_held else None
+        if op.name in _CHOICES and dtype in _HALVES and len(self.users[value]) == 1:
+            left, right = (self._exactly_in(side, dtype) for side in op.operands[-2:])
+            return left and right and builder.emit(op.name, *self.all_new(op.operands[:-2]), left, right, **op.attrs)
         if op.name == "cast" and op.operands[0].dtype.kind == "float":
             source = op.operands[0]
             is_exact = source.dtype is dtype or (source.dtype.bits == 8 and dtype is dtypes.float16)

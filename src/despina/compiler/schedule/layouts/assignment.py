@@ -38,9 +38,9 @@ from despina.ir import (
     names_with,
 )
 from despina.ir.mma import FMA, MMA_SYNC
-from despina.ir.rewrite import carried_of, ops_behind, users_of
+from despina.ir.rewrite import carried_of, ops_behind, produced_by, users_of
 from despina.layout import fragments
-from despina.layout.bits import all_bits
+from despina.layout.bits import all_bits, axis_bits, log2
 from despina.layout.global_memory import Pattern
 from despina.layout.registers import VECTOR_BYTES, Layout, blocked, uniform
 from despina.layout.relay import relay_layout
@@ -48,6 +48,7 @@ from despina.layout.tensor_memory import tensor_scales
 
 _ONE_LAYOUT = names_with(Trait.ONE_LAYOUT)
 _SHORT_AXIS = 4
+_FEW_EXCHANGES = 8
 Demand = tuple[Value, Layout]
 
 
@@ -68,6 +69,7 @@ class Layouts:
         self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}
         for op in accesses:
             context.guard.conditions |= self.patterns[op].conditions | self.addresses[op].conditions
+        self._runs = _runs_of_divisions(body, axis_info, context)
         self.k_widths = {op: k_width(op) for op in body.walk() if op.name == "dot"}
         _Assigner(body, self).run()
 
@@ -76,6 +78,10 @@ class Layouts:
 
     def working(self, op: Op) -> Layout:
         return self.at.get(op, self.scalar)
+
+    def shared_bits(self, op: Op) -> set[int]:
+        """The index bits along which a comparison or a division need be made only once."""
+        return self.axis_info.proved.constant_bits(op.result) if op.name == "cmp" else self._runs.get(op, set())
 
     def natural(self, value: Value) -> Layout:
         """The layout that a tile has or, failing that, a good one for it."""
@@ -119,6 +125,23 @@ class Layouts:
         return [(a, a_layout), (b, b_layout), *held, (acc, layout)]
 
 
+def _runs_of_divisions(body: Block, axis_info: AxisInfoAnalysis, context: Context) -> dict[Op, set[int]]:
+    """Neighbours share a quotient, and their remainders count up, where both operands are aligned and not negative.
+
+    That is worth a guard only in a kernel that does little else, as when a flat index is taken apart.
+    """
+    ops = list(body.walk())
+    info = axis_info.proved if any(op.name in DOTS or op.name == "tma_load" for op in ops) else axis_info
+    runs = {}
+    for op in ops:
+        if op.name in ("div", "rem") and op.result.shape and op.result.dtype.bits >= 32:
+            lengths = (axis.constancy if op.name == "div" else axis.contiguity for axis in info[op.result])
+            runs[op] = {bit for at, run in enumerate(lengths) for bit in axis_bits(op.result.shape, at)[: log2(run)]}
+            if runs[op] and info.may_assume:
+                context.guard.conditions |= info.assumed(op.result)
+    return runs
+
+
 class _Assigner:
     def __init__(self, body: Block, layouts: Layouts) -> None:
         self.layouts, self.warps = layouts, layouts.warps
@@ -127,6 +150,7 @@ class _Assigner:
         # How many loops an operation lies in. Those outside had better be the ones to convert.
         self.depth = Counter(inner for op in self.ops if op.name in LOOPS for inner in op.walk())
         self.result_uses = ResultUses(self.ops, self.users, layouts.rematerialized | layouts.repeatable)
+        self.sorts = sum(op.name == "reduce" and _is_short(op) for op in self.ops) > _FEW_EXCHANGES
         self.queue: deque[Demand] = deque()
         # Layouts for rematerialised values, which are offered to their users once nothing else is left to spread.
         self.suggested: deque[Demand] = deque()
@@ -204,7 +228,8 @@ class _Assigner:
             1 + (pattern.contiguous > 1),
             self.depth[op],
             pattern.width * pattern.element_bytes,
-            pattern.element_bytes,
+            # Narrow elements put more neighbours in a thread, which spares a sorting network its shuffles.
+            -pattern.element_bytes if self.sorts else pattern.element_bytes,
         )
 
     def _seed(self, op: Op) -> None:
@@ -237,6 +262,8 @@ class _Assigner:
         size = op.operands[0].type.size
         atoms = [atom.value for atom in layouts.addresses[op].offset if atom and atom.embedding == all_bits(size)]
         given = [layouts.of[value] for value in (*op.operands[1:], *atoms) if value in layouts.of]
+        if not given and op.name == "store":
+            given = self._layouts_behind(op.operands[1])
         if op.name == "cp_async":
             least = max(1, MIN_COPY_BYTES // pattern.element_bytes)
             return blocked(pattern.shape, self.warps, pattern.axis, pattern.width, least)
@@ -246,6 +273,12 @@ class _Assigner:
             choices = (holding(layout, bits[:count], pattern.vector_in(layout)) for count in range(len(bits), 0, -1))
             return next(filter(pattern.suits, choices), layout)
         return layout
+
+    def _layouts_behind(self, tile: Value) -> list[Layout]:
+        """Those that tiles of its size have which it follows from, as a gathered tile does from its indices."""
+        behind = ops_behind([tile], lambda op: op.name in ELEMENTWISE or op.name in ("load", "reshape"))
+        loaded = (op.result for op in behind if op.name == "load" and op.result.type.size == tile.type.size)
+        return [self.layouts.of[value] for value in loaded if value in self.layouts.of]
 
     def _work_in(self, op: Op, layout: Layout) -> None:
         self.layouts.at[op] = layout
@@ -318,10 +351,21 @@ class _Assigner:
         elif value.op is not None and value.op.name == "gather":
             self.queue.append((value.op.operands[1], layout))
 
+    def _updates_memory(self, op: Op, layout: Layout) -> bool:
+        """Whether it lies between a load and a store that both want another layout, where one conversion saves two."""
+        if op.name not in ELEMENTWISE:
+            return False
+        loads = [load for value in op.operands if (load := produced_by(value, "load")) and value not in self.layouts.of]
+        stores = [user for user in self.users[op.result] if isinstance(user, Op) and user.name == "store"]
+        is_between = loads and len(stores) == len(self.users[op.result])
+        return bool(is_between) and not any(self.layouts.patterns[each].suits(layout) for each in (*loads, *stores))
+
     def _offer(self, user: Op | Block, value: Value, layout: Layout) -> None:
         if isinstance(user, Op) and user.name == "broadcast" and _is_short(user):
             self._undo_reduction(user, layout)
         if isinstance(user, Block) or not user.results or user.results[0] in self.layouts.rematerialized:
+            return
+        if self._updates_memory(user, layout):
             return
         if user.name == "split" and 1 in layout.threads and len(bits := split_bits(value, self.users)) > 1:
             layout = holding(layout, bits)

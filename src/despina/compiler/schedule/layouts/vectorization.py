@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
-from despina.compiler.analysis.locality import Locality
+from despina.compiler.analysis.locality import ANYWHERE, Locality
 from despina.ir import Op, Value, operand
 from despina.ir.table import pointee
 from despina.layout.global_memory import SECTOR_BYTES, Pattern
@@ -38,7 +38,13 @@ def _widest_pattern(access: Op, axis_info: AxisInfoAnalysis, masked: bool) -> Pa
         width = min(along.contiguity, aligned, mask.constancy if masked else widest, widest)
         patterns.append(Pattern(pointers.shape, element_bytes, axis, along.contiguity, width, "edge" in access.attrs))
     best = max(patterns, key=lambda pattern: (pattern.width, pattern.contiguous, pattern.axis))
-    return best if best.contiguous > 1 or len(patterns) == 1 else _likeliest(patterns, pointers, axis_info)
+    if best.contiguous > 1 or not pointers.shape:
+        return best
+    if len(patterns) > 1:
+        return _likeliest(patterns, pointers, axis_info)
+    # A flat index that is taken apart and put together again mostly runs on. L1 forgives a load that ignores this.
+    is_computed = access.name != "load" and Locality(axis_info).step_along(pointers, 0) < ANYWHERE
+    return best._replace(contiguous=pointers.shape[0]) if is_computed else best
 
 
 def _likeliest(patterns: list[Pattern], pointers: Value, axis_info: AxisInfoAnalysis) -> Pattern:

@@ -31,6 +31,7 @@ from despina.language.intrinsics import emit
 from despina.language.source import jit
 
 _WINDOW_WORDS = 3
+_NO_FRACTION: Tile = tl.constexpr(1.5 * 2.0**23)
 # pi/2 in fixed point, with 62 bits of fraction.
 _QUARTER_TURN: Tile = tl.constexpr((1 << (TWO_OVER_PI.bit_length() + 62)) // TWO_OVER_PI)
 
@@ -68,13 +69,25 @@ def _turns(size: Tile) -> tuple[Tile, Tile, Tile]:
 
 
 @jit
+def _paired(quadrant: Tile, angle: Tile) -> Tile:
+    """Both in one value, so that one branch chooses both."""
+    return quadrant.to(tl.uint32).to(tl.uint64) << 32 | words(angle, False).to(tl.uint64)
+
+
+@jit
 def _reduce_fp32(size: Tile) -> tuple[Tile, Tile]:
-    """It has no branch: in 32-bit words the whole reduction costs less than finding out that it is not needed."""
-    quadrant, high, low = _turns(size)
+    """Three parts of pi/2 do for all but huge angles (Cody and Waite)."""
+    # The sum is rounded to a whole number, which is left in its lowest bits.
+    shifted = fma(size, real(size, "2/pi"), _NO_FRACTION)
+    angle = size
+    for part in tl.static_range(3):
+        angle = fma(shifted - _NO_FRACTION, -real(size, "pi/2", part), angle)
+    turns, high, low = _turns(size)
     fraction = (high.to(tl.uint64) << 32 | low.to(tl.uint64)).to(tl.int64)
-    angle = emit("mulhi", fraction, like(fraction, _QUARTER_TURN)).to(tl.float32) * 2.0**-62
-    large = (size >= 1.0) & (size < INFINITY)
-    return select(large, quadrant, 0), select(large, angle, fma(size, 0.0, size))
+    exact = emit("mulhi", fraction, like(fraction, _QUARTER_TURN)).to(tl.float32) * 2.0**-62
+    huge = (size >= 2.0**17) & (size < INFINITY)
+    pair = emit("select", huge, _paired(turns, exact), _paired(words(shifted), angle), rare=True)
+    return (pair >> 32).to(tl.int32), pair.to(tl.uint32).to(tl.float32, bitcast=True)
 
 
 @jit
