@@ -16,7 +16,7 @@ those is inside a pipelined loop, or if the producer would have to repeat a dot 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from despina.compiler.schedule.context import Context, Declined
 from despina.compiler.schedule.mma.dots import feeding_loads, mma_kind
@@ -87,12 +87,13 @@ def _split_into_roles(function: Function, context: Context) -> Function:
     router.route_stores()
     # Programs are dealt to blocks in advance, which balances only if each runs the same loops, once.
     same_work = all(router.transfers.ranges.exact(bound) for loop in loops for bound in loop.operands[:3])
-    persistent = context.choices.persistent and same_work and set(loops) <= set(function.body.ops)
+    run_once = set(loops) <= set(_outside_loops(function.body))
+    persistent = context.choices.persistent and same_work and run_once
     # Programs that order or poll memory may wait for each other, and one that waits would hold up those behind it.
     persistent = persistent and not (router.ordering or router.fenced or may_wait(function))
     if persistent:
         context.guard.conditions.add(f"g0 * g1 * g2 < {1 << 31}")
-    elif set(loops) <= set(function.body.ops):
+    elif run_once:
         unequal = "programs differ in their work, order memory or may wait for each other"
         reason = unequal if context.choices.persistent else "its epilogue then needs the shared memory of its rings"
         context.notes.add("declined", f"the grid is not run persistently: {reason}", loops[0])
@@ -108,6 +109,25 @@ def _split_into_roles(function: Function, context: Context) -> Function:
         regions,
     )
     return builder.function
+
+
+def _outside_loops(block: Block) -> Iterator[Op]:
+    """With those that follow a test of the program's ids, which ends the few programs that only pad the grid."""
+    for op in block.ops:
+        yield op
+        if op.name == "if" and _follows_from_ids(op.operands[0]):
+            yield from (inner for region in op.regions for inner in _outside_loops(region))
+
+
+def _follows_from_ids(value: Value) -> bool:
+    pending, seen = [value], {value}
+    while pending:
+        if (op := pending.pop().op) is not None:
+            if op.name not in (*THREAD_LOCAL, "const", "program_id", "num_programs"):
+                return False
+            pending += set(op.operands) - seen
+            seen.update(op.operands)
+    return True
 
 
 def reads_thread_ids(op: Op) -> bool:
