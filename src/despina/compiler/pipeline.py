@@ -28,6 +28,7 @@ from despina.compiler.schedule.placement import Schedule
 from despina.compiler.schedule.strip_mining import strip_mine
 from despina.compiler.small_programs import packing_limit, with_fewer_warps
 from despina.compiler.tracing import Trace
+from despina.compiler.transforms.blind_atomics import mark_blind_atomics
 from despina.compiler.transforms.carried_shapes import carry_dot_shapes
 from despina.compiler.transforms.carried_tiles import scalarize_carried_tiles
 from despina.compiler.transforms.combine import combine
@@ -58,6 +59,7 @@ Pass = tuple[str, Callable[[Function, Context], Function | None]]
 TRANSFORMS: tuple[Pass, ...] = (
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("spin-loops", lambda function, context: make_polls_volatile(function)),
+    ("blind-atomics", lambda function, context: mark_blind_atomics(function)),
     ("short-loops", lambda function, context: inline_short_loops(function)),
     ("carried-tiles", lambda function, context: scalarize_carried_tiles(function)),
     ("carried-shapes", lambda function, context: carry_dot_shapes(function)),

@@ -21,6 +21,8 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     element_bytes: int
     swizzle_bytes: int
+    # "uint", "float" or "bfloat". It matters only where TMA adds.
+    kind: str = "uint"
 
 
 def without_large_tensor_bit(encoded: bytes) -> bytes:

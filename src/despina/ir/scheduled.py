@@ -28,6 +28,7 @@ from despina.ir.schema import (
 )
 from despina.ir.table import DOT_ACCUMULATORS, FLAG, SCRATCH, USES_SCRATCH, pointee
 from despina.layout.global_memory import Pattern
+from despina.layout.registers import Layout
 
 _SLOT, _BOOLEAN = Type(dtypes.int32), Type(dtypes.int1)
 
@@ -251,11 +252,12 @@ SCHEDULED_OPS: dict[str, OpSpec] = {
         "slot", _signature(_SLOT), _PIPELINE | {"optional": FLAG, "after_read": required(bool)}, _WRITES
     ),
     # Each warp stages its own rows in the buffer, and sends them off. With `meets_itself` it may overwrite what other
-    # warps sent in an earlier iteration, so all first wait for those stores and for each other.
+    # warps sent in an earlier iteration, so all first wait for those stores and for each other. One that `adds` is an
+    # atomic addition. The tile is staged from `layout`.
     "tma_store": OpSpec(
         "tile *coordinates",
         _tma_store,
-        _BUFFER | {"boxes": required(Boxes), "meets_itself": FLAG},
+        _BUFFER | {"boxes": required(Boxes), "layout": required(Layout), "meets_itself": FLAG, "adds": FLAG},
         Effect.WRITES,
         buffers=BufferUse(_WRITES, Effect.NONE),
     ),

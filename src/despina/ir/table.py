@@ -359,11 +359,12 @@ OPS: dict[str, OpSpec] = {
     ),
     # It gives the old values, and zero where masked. "add" takes 32- and 64-bit integers and floats of 16 bits or
     # more, "exch" any 32 or 64 bits, and the others 32- and 64-bit integers.
+    # A `blind` one is relaxed, and nothing reads its result.
     "atomic": OpSpec(
         "pointers data mask",
         _access(result=True, mask_at=2),
-        _ATOMIC | {"kind": required(one_of("add", "min", "max", "and", "or", "xor", "exch"))},
-        _EVERYTHING,
+        _ATOMIC | {"kind": required(one_of("add", "min", "max", "and", "or", "xor", "exch")), "blind": FLAG},
+        lambda attrs: Effect.READS | Effect.WRITES if attrs.get("blind") else _EVERYTHING,
         Trait.POINTER_ACCESS,
         buffers=USES_SCRATCH,
     ),

@@ -140,22 +140,36 @@ def tma_store(emitter: Emitter, op: Op) -> None:
         writer, emitter.shared_address(buffer), integers.multiply_constant(writer, warp, slots * buffer.slot_bytes)
     )
     leader = emitter.first_among(WARP_SIZE - 1)
-    opcode = f"cp.async.bulk.tensor.{len(boxes.axes)}d.global.shared::cta.bulk_group"
-    for number, corner in enumerate(span(between)):
+    adds, corners = op.attrs.get("adds"), span(between)
+    form = f"async.bulk.tensor.{len(boxes.axes)}d.global.shared::cta"
+    opcode = f"cp.reduce.{form}.add.bulk_group" if adds else f"cp.{form}.bulk_group"
+    # A store first waits for its own last run to finish, in case that wrote the same memory. Sums have no order.
+    first_wait = "cp.async.bulk.wait_group.read" if adds else "cp.async.bulk.wait_group"
+    # Sums mostly lie in a loop, where a fence for each box would hold up the next dots.
+    together = len(corners) if adds and len(corners) <= slots else 1
+    waiter = leader
+    if adds:
+        # Under any other guard ptxas may loop over the lanes. A guarded wait is a branch, and all lanes can wait.
+        leader, waiter = writer.fresh("p"), None
+        writer.statement("elect.sync", f"_|{leader}", -1)
+    staged = []
+    for number, corner in enumerate(corners):
         if number == 0 or number >= slots:
-            # The first waits for the last run of this store to finish, in case that wrote the same memory.
-            wait = ("cp.async.bulk.wait_group.read", slots - 1) if number else ("cp.async.bulk.wait_group", 0)
-            writer.statement(*wait, guard=leader)
+            wait = ("cp.async.bulk.wait_group.read", slots - 1) if number else (first_wait, 0)
+            writer.statement(*wait, guard=waiter)
             emitter.barrier(within_warp=number > 0 or not op.attrs.get("meets_itself"))
         slot = integers.add_constant(writer, own, number % slots * buffer.slot_bytes)
         part = ordered[number * in_box.per_thread : (number + 1) * in_box.per_thread]
         store_tile(emitter, part, data.dtype, in_box, buffer.layout, slot, owners=0)
-        writer.statement("fence.proxy.async.shared::cta")
-        emitter.barrier(within_warp=True)
-        writer.statement(
-            opcode, _box(emitter, boxes, coordinates, shape, corner), displaced(writer, slot), guard=leader
-        )
-        writer.statement("cp.async.bulk.commit_group", guard=leader)
+        staged.append((corner, slot))
+        if len(staged) == together:
+            writer.statement("fence.proxy.async.shared::cta")
+            emitter.barrier(within_warp=True)
+            for start, source in staged:
+                box = _box(emitter, boxes, coordinates, shape, start)
+                writer.statement(opcode, box, displaced(writer, source), guard=leader)
+            writer.statement("cp.async.bulk.commit_group", guard=waiter)
+            staged = []
 
 
 LOWERINGS = {

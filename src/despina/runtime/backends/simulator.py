@@ -93,6 +93,6 @@ class _Simulated(Program):
 def _encode(tensor_map: TensorMap, base: int, dims: Sequence[int], strides: Sequence[int]) -> bytes:
     from despina import sim
 
-    box, swizzle_bytes = tensor_map.box, tensor_map.swizzle_bytes
-    encoded = sim.encode_tensor_map(base, tensor_map.element_bytes, dims, strides, box, swizzle_bytes)
+    box, swizzle_bytes, kind = tensor_map.box, tensor_map.swizzle_bytes, tensor_map.kind
+    encoded = sim.encode_tensor_map(base, tensor_map.element_bytes, dims, strides, box, swizzle_bytes, kind=kind)
     return without_large_tensor_bit(encoded)

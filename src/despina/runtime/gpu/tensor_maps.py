@@ -11,8 +11,8 @@ from despina.compiler.hidden_parameters import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_
 from despina.core.tensor_map import TensorMap, without_large_tensor_bit
 from despina.runtime.gpu import cuda
 
-# Values of the driver's enumerations, by bytes: the unsigned data types, and the swizzles.
-_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+# Values of the driver's enumerations, by bytes: each kind's data types, and the swizzles.
+_DATA_TYPES = {"uint": {1: 0, 2: 1, 4: 2, 8: 4}, "float": {2: 6, 4: 7}, "bfloat": {2: 9}}
 _SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _ZERO_FILL = 0, 2, 0
 _FIRST_VERSION = 12000
@@ -34,7 +34,7 @@ def encode(tensor_map: TensorMap, base: int, dims: Sequence[int], strides: Seque
     skip = -ctypes.addressof(room) % TENSOR_MAP_ALIGNMENT
     status = _encoder()(
         ctypes.addressof(room) + skip,
-        _DATA_TYPES[tensor_map.element_bytes],
+        _DATA_TYPES[tensor_map.kind][tensor_map.element_bytes],
         len(dims),
         base,
         _Wide(*dims),

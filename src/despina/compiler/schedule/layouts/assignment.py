@@ -204,6 +204,16 @@ class _Assigner:
         for op in sorted(self.ops, key=self._priority, reverse=True):
             self._seed(op)
             self._spread()
+        for dot in (dot for dot in dots if dot.name == "async_dot" and "a" not in dot.attrs):
+            self._carry_as_operand(*layouts.dot_demands(dot)[0])
+
+    def _carry_as_operand(self, value: Value, wanted: Layout) -> None:
+        """Narrow elements are packed in the order of their registers, so a carried operand had best have its dot's."""
+        carried = self.tied.get(value, ())
+        casts = [source for member in carried for source in self.linked[member] if produced_by(source, "cast")]
+        for tile in (*carried, *casts):
+            if tile in self.layouts.of and self.layouts.of[tile].threads == wanted.threads:
+                self.layouts.of[tile] = wanted
 
     def _chained(self, dots: list[Op]) -> set[Op]:
         """The dots whose result becomes another's A, and those others. They keep whole rows in each warp."""
@@ -243,7 +253,7 @@ class _Assigner:
             ends = source.layout, source.contiguous_axis, result.layout, result.contiguous_axis
             self._work_in(op, relay_layout(read.result.shape, self.warps, *ends))
         elif op.name == "tma_store":
-            self._work_in(op, layouts.accumulator(tiles[0].shape))
+            self._work_in(op, op.attrs["layout"])
         elif (
             op.name in ("reduce", "shared_store", "histogram", "assert", *_ONE_LAYOUT)
             and tiles

@@ -11,23 +11,33 @@ from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchro
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
 from despina.compiler.schedule.pipelining.legality import hazards
 from despina.compiler.schedule.pipelining.tensor_maps import MAX_BOX_EXTENT, Transfer, Transfers
+from despina.core import dtypes
 from despina.ir import CARRYING_LOOPS, THREAD_LOCAL, Block, Effect, Function, Op, Value, own_effects
 from despina.ir.buffers import Boxes, Pipeline, TileBuffer
 from despina.ir.pointers import ACCESSES
 from despina.ir.rewrite import blocks_of, carried_of
-from despina.layout.bits import Shape, axis_bits
+from despina.layout.bits import Shape, axis_bits, log2
 from despina.layout.registers import Layout, leading
 from despina.layout.shared import BANK_ROW_BYTES, panel_bytes, swizzle_bytes
 
 # A warp stages one box of its part of an accumulator while the last is sent.
 _STORE_SLOTS = 2
 _STORE_BOX_BYTES = 2048
+# What TMA can add in global memory, with the kind of element that its map must declare (PTX ISA 9.7.9.25.5.3).
+_ADDABLE = {
+    dtypes.int32: "uint",
+    dtypes.uint32: "uint",
+    dtypes.float32: "float",
+    dtypes.float16: "float",
+    dtypes.bfloat16: "bfloat",
+}
 
 
 class Route(NamedTuple):
     """How one access goes through shared memory. The loads of a `group` share a slot; a store has no pipeline.
 
-    A load uses its `copy` where it has no transfer, and for the tiles that its transfer does not apply to.
+    A load uses its `copy` where it has no transfer, and for the tiles that its transfer does not apply to. A store's
+    tile is staged from `layout`.
     """
 
     buffer: TileBuffer
@@ -36,6 +46,7 @@ class Route(NamedTuple):
     copy: Copy | None = None
     pipeline: Pipeline | None = None
     group: tuple[Op, ...] = ()
+    layout: Layout | None = None
 
 
 class _Fetch(NamedTuple):
@@ -45,7 +56,23 @@ class _Fetch(NamedTuple):
 
 
 def stored_data(store: Op) -> Value:
-    return store.operands[1 if store.name == "store" else -1]
+    return store.operands[-1 if store.name == "descriptor_store" else 1]
+
+
+def _may_be_sent(op: Op) -> bool:
+    """Whether it is a store, or an atomic of the kind that TMA has: a relaxed addition, within the GPU."""
+    if op.name != "atomic":
+        return op.name in ("store", "descriptor_store")
+    is_addition = op.attrs["kind"] == "add" and op.result.dtype in _ADDABLE
+    return is_addition and "blind" in op.attrs and op.attrs["scope"] != "sys"
+
+
+def _leader(load: Op, feeding: dict[Op, Op]) -> Op:
+    """The dot whose slot a load shares. Vectors alone, such as statistics of rows, are not worth a slot's barriers."""
+    dot, loads = feeding[load], list(feeding)
+    matrices = [other for other in loads if max(other.result.shape) < other.result.type.size]
+    earlier = [other for other in matrices if loads.index(other) < loads.index(load)]
+    return feeding[earlier[-1]] if earlier and all(feeding[other] is not dot for other in matrices) else dot
 
 
 class Router:
@@ -82,11 +109,11 @@ class Router:
             in_loop = block in stages
             candidates = feeding_loads(block) if in_loop else {op: direct[op] for op in block.ops if op in direct}
             groups: dict[Op, dict[Op, _Fetch]] = {}
-            for load, dot in candidates.items():
+            for load in candidates:
                 fetch = self._fetch(load, in_loop)
                 if not isinstance(fetch, str):
                     # Outside the loops, a `cta_barrier` might come between two loads of one slot.
-                    groups.setdefault(dot if in_loop else load, {})[load] = fetch
+                    groups.setdefault(_leader(load, candidates) if in_loop else load, {})[load] = fetch
                 elif in_loop and load in direct:
                     raise Declined(f"a load cannot run ahead, because {fetch}", load)
             # A pipeline's slots are taken in order, so only loops that lie side by side can share one.
@@ -147,17 +174,16 @@ class Router:
 
     def route_stores(self) -> None:
         accumulated = self._accumulated()
-        for store in (
-            op for op in self.ops if op.name in ("store", "descriptor_store") and stored_data(op) in accumulated
-        ):
-            if reason := self._route_store(store):
-                self.context.notes.add("declined", f"the store does not use TMA, because {reason}", store)
+        for store in (op for op in self.ops if _may_be_sent(op) and stored_data(op) in accumulated):
+            if reason := self._route_store(store, accumulated[stored_data(store)]):
+                what = "atomic" if store.name == "atomic" else "store"
+                self.context.notes.add("declined", f"the {what} does not use TMA, because {reason}", store)
 
-    def _route_store(self, store: Op) -> str:
+    def _route_store(self, store: Op, layout: Layout) -> str:
         transfer = self.transfers.describe(store)
         if isinstance(transfer, str):
             return transfer
-        if not transfer.applies.trivial or not (box := self._store_box(transfer)):
+        if not transfer.applies.trivial or not (box := _store_box(transfer, layout)):
             return "each warp's part of it is not always a box of rows"
         # It finishes at some later time, so nothing else may depend on it, or write the same memory.
         later = [op for op in self.ops if op.name in ACCESSES and self._may_follow(op, store)]
@@ -166,11 +192,11 @@ class Router:
         if ordered or not self.guard.separate(self.dependences.separate_storage([store], related)):
             return "another access may depend on when it finishes"
         type, slots = stored_data(store).type._replace(shape=box), _STORE_SLOTS * self.context.warps
-        boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.context.tensor_maps)
+        kind = _ADDABLE[type.dtype] if store.name == "atomic" else "uint"
+        boxes = transfer.boxes(box, swizzle_bytes(box, 1, transfer.element_bytes), self.context.tensor_maps, kind)
         self.guard.conditions |= transfer.conditions
-        self.routes[store] = Route(
-            TileBuffer(describe(store, "staging for the store"), type, 1, copies=slots), transfer, boxes
-        )
+        staging = TileBuffer(describe(store, "staging for the store"), type, 1, copies=slots)
+        self.routes[store] = Route(staging, transfer, boxes, layout=layout)
         return ""
 
     def overwrites_a_load(self, store: Op) -> bool:
@@ -185,18 +211,11 @@ class Router:
         found = [self.dependences.independent(store, store, loop, warp_bits) for loop in loops]
         return None in found or not self.guard.separate(Separations().union(*filter(None, found)))
 
-    def _store_box(self, transfer: Transfer) -> Shape | None:
-        if len(transfer.shape) != 2 or transfer.inner_axis != 1:
-            return None
-        layout = self.context.accumulator(transfer.shape)
-        rows, own_columns = (
-            1 << len(leading(axis_bits(transfer.shape, axis), layout.registers + layout.lanes)) for axis in (0, 1)
-        )
-        columns = min(own_columns, min(BANK_ROW_BYTES, _STORE_BOX_BYTES // rows) // transfer.element_bytes)
-        return (rows, columns) if all(layout.warps) and columns * transfer.element_bytes >= 32 else None
+    def _accumulated(self) -> dict[Value, Layout]:
+        """The tiles that follow from asynchronous dots within each thread, and the layout to stage each from.
 
-    def _accumulated(self) -> set[Value]:
-        """The tiles that follow from asynchronous dots within each thread, and are laid out like their results."""
+        Each is laid out like a dot's result, but that its threads may hold longer runs of each row.
+        """
         found: dict[Value, Layout] = {}
 
         def visit(block: Block) -> None:
@@ -213,6 +232,21 @@ class Router:
                     found.update((result, found[last]) for _, _, last, result in carried_of(op) if last in found)
 
         visit(self.body)
-        accumulator = self.context.accumulator
-        matrices = ((value, layout) for value, layout in found.items() if len(value.shape) == 2)
-        return {value for value, layout in matrices if layout.threads == accumulator(value.shape).threads}
+        staged = {}
+        for value, layout in ((value, layout) for value, layout in found.items() if len(value.shape) == 2):
+            usual = self.context.accumulator(value.shape)
+            if layout.threads == usual.threads:
+                staged[value] = usual
+            elif layout.warps == usual.warps and {1, 2} <= set(layout.registers):
+                staged[value] = layout
+        return staged
+
+
+def _store_box(transfer: Transfer, layout: Layout) -> Shape | None:
+    if len(transfer.shape) != 2 or transfer.inner_axis != 1:
+        return None
+    row_bits, column_bits = (axis_bits(transfer.shape, axis) for axis in (0, 1))
+    rows, own_columns = (1 << len(leading(bits, layout.registers + layout.lanes)) for bits in (row_bits, column_bits))
+    columns = min(own_columns, min(BANK_ROW_BYTES, _STORE_BOX_BYTES // rows) // transfer.element_bytes)
+    has_every_lane = set(layout.lanes) <= {*row_bits[: log2(rows)], *column_bits[: log2(columns)]}
+    return (rows, columns) if has_every_lane and all(layout.warps) and columns * transfer.element_bytes >= 32 else None

@@ -68,10 +68,10 @@ class Transfer(NamedTuple):
         assert self.axes[0] is not None
         return self.axes[0]
 
-    def boxes(self, extents: Shape, swizzle_bytes: int, maps: list[TensorMap]) -> Boxes:
+    def boxes(self, extents: Shape, swizzle_bytes: int, maps: list[TensorMap], kind: str = "uint") -> Boxes:
         """Registers, in `maps`, the map that moves `extents` of the tile at a time."""
         box = tuple(1 if axis is None else extents[axis] for axis in self.axes)
-        spec = TensorMap(self.base, self.dims, self.strides, box, self.element_bytes, swizzle_bytes)
+        spec = TensorMap(self.base, self.dims, self.strides, box, self.element_bytes, swizzle_bytes, kind)
         if spec not in maps:
             maps.append(spec)
         return Boxes(maps.index(spec), self.axes, box)

@@ -10,8 +10,8 @@ Both roles are copies of the whole kernel. In the producer only the chosen loads
 survive; in the consumers those loads wait for a slot instead. Both go through a pipeline's slots in the same order, so
 it carries on from one loop, tile or program into the next.
 
-The roles meet on either side of a barrier, an atomic or a store that a later load may depend on. It declines if one of
-those is inside a pipelined loop, or if the producer would have to repeat a dot or share data between its threads.
+The roles meet on either side of a barrier, an ordering atomic or a store that a later load may depend on. It declines
+if one is inside a pipelined loop, or if the producer would have to repeat a dot or share data between its threads.
 """
 
 from __future__ import annotations
@@ -217,8 +217,9 @@ class _Consumer(_Role):
                 # Each warp sends its rows off alone, and another may not have read them yet.
                 builder.create("barrier")
             operands = (self.new(stored_data(op)), *route.transfer.coordinates(self))
-            attrs = {"buffer": route.buffer, "boxes": route.boxes, "meets_itself": self.router.meets_itself(op)}
-            return builder.create("tma_store", operands, attrs)
+            attrs = {"buffer": route.buffer, "boxes": route.boxes, "layout": route.layout}
+            order = {"adds": True} if op.name == "atomic" else {"meets_itself": self.router.meets_itself(op)}
+            return builder.create("tma_store", operands, attrs | order)
         slot = self.slot(op, "consumer_wait")
         copied = [self.routes[load] for load in route.group if self.routes[load].copy]
         if copied and op is route.group[-1]:
