@@ -6,7 +6,7 @@ Operands are small integers, so every sum is exact even at the reduced precision
 from contextlib import ExitStack
 
 from compute import DOT_KINDS, accumulator_of, dot_options
-from draft import BF16, E4M3, E5M2, FP16, FP32, FP64, INT8, UINT8, Tile, convert, tame
+from draft import BF16, E4M3, E5M2, FP16, FP32, FP64, INT8, INT32, UINT8, Tile, convert, tame
 from matrices import DATA, Matrix, accumulate, draw_axis, draw_batches, fitting, store_block, walk
 
 
@@ -146,6 +146,8 @@ def attention(draft, rotates=False):
                 )
             draft.write("weights = (scores.to(tl.int32) % 2).to(tl.float32)", "mass += tl.sum(weights, 1)")
             accumulate(draft, "out", f"weights.to({kind})", early or matrices[1].load(), options)
+            if draft.chance("touched afterwards", 0.25):
+                draft.write(draft.pick("how", ["out = 1 - out", "out -= mass[:, None] % 2", "out = tl.abs(out)"]))
     store_block(draft, Tile("(out + (mass + peak)[:, None])", FP32, (), 10000), queries, width)
 
 
@@ -154,6 +156,39 @@ def tuned_attention(draft):
     draft.tidy = draft.tuned = True
     draft.gathers, draft.warps = False, draft.pick("warps", [8, 8, 8, 4])
     attention(draft, rotates=True)
+
+
+def attention_gradients(draft):
+    """The shape of attention's backward pass: a loop of five dots, the result of one of which is summed in memory."""
+    draft.tidy = draft.tuned = True
+    draft.gathers, draft.warps = False, draft.pick("warps", [8, 8, 4])
+    kind, layers = draft.pick("kind", [FP16, BF16]), draw_batches(draft)
+    keys, width = draw_axis(draft, "m", [128, 64], [1, 2]), draw_axis(draft, "zero", [64, 32], [1])
+    queries = draw_axis(draft, "n", [64, 64, 32], [5, 3, 1, 2])
+    key = Matrix(draft, "key", kind, (keys, width), 1)
+    matrices = [Matrix(draft, name, kind, (queries, width), 0) for name in ("q", "upstream")]
+    statistics = draft.buffer("statistics", FP32, queries.blocks * queries.block, DATA, misalign=0)
+    draft.grid = (keys.blocks, 1, layers)
+    draft.write("zero: tl.constexpr = 0", f"m = tl.program_id(0) * {keys.block}")
+    key.begin()
+    zeros = f"tl.zeros(({keys.block}, {width.block}), tl.float32)"
+    draft.write(f"key = {key.load()}", f"dk = {zeros}", f"dv = {zeros}")
+    with walk(draft, queries, matrices):
+        query, upstream = (draft.let("tile", matrix.load()) for matrix in matrices)
+        draft.write(f"scores = tl.dot(key, {query}.T)", f"slopes = tl.dot(key, {upstream}.T)")
+        if draft.chance("statistics", 0.7):
+            draft.write(f"scores -= tl.load({statistics} + {queries.indices})[None, :]")
+        draft.write(f"p = (scores.to(tl.int32) % 2).to({kind})", f"ds = (slopes.to(tl.int32) % 2).to({kind}) * p")
+        steps = [f"dv = tl.dot(p, {upstream}, dv)", "dq = tl.dot(ds.T, key)", f"dk = tl.dot(ds, {query}, dk)"]
+        turn = draft.between("first dot", 0, 2)
+        draft.write(*steps[turn:], *steps[:turn])
+        if draft.chance("reordered", 0.4):
+            parts = f"{queries.block}, {width.block // 32}, 4, 4, 2"
+            draft.write(f"dq = dq.reshape({parts}).permute(0, 1, 3, 2, 4).reshape({queries.block}, {width.block})")
+        # Sums of a few signs are exact in 16 bits too.
+        summed = convert(tame(Tile("dq", FP32, (), 1000), 7), draft.pick("summed as", [FP32, FP32, FP16, BF16, INT32]))
+        store_block(draft, summed, queries, width, atomic=True)
+    store_block(draft, Tile("(dk - 2 * dv)", FP32, (), 10000), keys, width)
 
 
 def recurrence(draft):

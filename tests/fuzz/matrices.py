@@ -266,4 +266,5 @@ def store_block(draft, tile, rows, columns, atomic=False):
         if not atomic and not tile.kind.is_fp8 and draft.chance("added in place", 0.15):
             old = f"tl.load({out.replace(name, draft.alias(name))} + {offsets}, mask={mask})"
             tile = tile._replace(text=f"{tile} + {old}")
-        draft.write(f"{call}({out} + {offsets}, {tile}, mask={mask})")
+        order = ', sem="relaxed"' * (atomic and draft.chance("relaxed", 0.7))
+        draft.write(f"{call}({out} + {offsets}, {tile}, mask={mask}{order})")

@@ -163,6 +163,7 @@ KINDS = {
     "scaled": [dots.scaled],
     "quantized": [*[quantized.dequantised_tile, quantized.weight_only_matmul] * 2, quantized.block_scaled_matmul],
     "attention": [dots.tuned_attention],
+    "gradients": [dots.attention_gradients],
     "ordering": [*[ordering.own_accesses] * 5, ordering.sliding_results, ordering.sliding_results, ordering.waiting],
 }
 _MIX = ["tiles", "dots", "ordering", "tiles", "dots", "addresses", "ordering", "attention", "quantized"]

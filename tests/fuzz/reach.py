@@ -67,6 +67,7 @@ _SIGNS = {
     "producer warp": lambda op: op.name == "warp_specialize",
     "persistent grid": lambda op: op.name == "persistent_loop",
     "TMA store": lambda op: op.name == "tma_store",
+    "TMA addition": lambda op: op.name == "tma_store" and "adds" in op.attrs,
     "TMA or cp.async for each tile": _chooses_per_tile,
     "producer without TMA": _copies_only,
     "ring of one slot": lambda op: op.name == "consumer_wait" and op.attrs["pipeline"].slots == 1,

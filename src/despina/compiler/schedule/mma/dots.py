@@ -74,6 +74,11 @@ def is_decoded(factor: Value) -> bool:
     return _packed_source(factor) is not None
 
 
+def follows_from_dot(factor: Value) -> bool:
+    """Whether each thread computes it from its part of another dot's result."""
+    return not is_loaded(factor) and any(produced_by(value, *DOTS) for value, _ in _sources(factor))
+
+
 def k_width(dot: Op) -> int:
     """How many neighbours along K a thread holds, in both operands of an `mma.sync`.
 
@@ -82,7 +87,7 @@ def k_width(dot: Op) -> int:
     """
     a, b = factors_of(dot)
     widths = [_WORD_BYTES // a.dtype.bytes]
-    if not is_loaded(a) and any(produced_by(value, *DOTS) for value, _ in _sources(a)):
+    if follows_from_dot(a):
         # Another dot's result is already in the instruction's own layout.
         return widths[0]
     for factor, k_axis in ((a, -1), (b, -2)):

@@ -17,13 +17,13 @@ from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.analysis.movement import rearranged_source
 from despina.compiler.schedule.context import Context, describe
 from despina.compiler.schedule.layouts.vectorization import pattern_of
-from despina.compiler.schedule.mma.dots import factors_of, mma_kind
+from despina.compiler.schedule.mma.dots import factors_of, follows_from_dot, mma_kind
 from despina.core import dtypes
 from despina.ir import DOTS, ELEMENTWISE, Block, Function, Op, Type, Value, operand, variadic
 from despina.ir.buffers import SharedOperand, TileBuffer
 from despina.ir.mma import FMA, MMA_SYNC
 from despina.ir.rewrite import blocks_of, produced_by
-from despina.layout.bits import Bits
+from despina.layout.bits import Bits, axis_bits
 from despina.layout.fragments import MMA_K_BYTES
 from despina.layout.shared import panelled, swizzle_bytes
 
@@ -92,7 +92,7 @@ class _Binder:
             read = produced_by(source, "shared_load")
             if read and (shared := _addressable(read.attrs["buffer"], embedding, factor, k_axis)):
                 places.append(read.operands[0])
-            elif name in self.mma.register_operands and not self._worth_staging(source, dot):
+            elif name in self.mma.register_operands and not self._worth_staging(source, embedding, dot):
                 places.append(a)
                 continue
             else:
@@ -102,8 +102,15 @@ class _Binder:
             attrs[name] = shared
         _become(dot, "async_dot", (operand(dot, "acc"), *places, *variadic(dot, "scales")), attrs)
 
-    def _worth_staging(self, source: Value, dot: Op) -> bool:
-        """A tile from outside the dot's loop would otherwise hold registers throughout it."""
+    def _worth_staging(self, source: Value, embedding: Bits, dot: Op) -> bool:
+        """A tile from outside the dot's loop would otherwise hold registers throughout it.
+
+        The transpose of a dot's result has to go through shared memory anyway, and need not be read back.
+        """
+        a = operand(dot, "a")
+        is_transposed = len(source.shape) == 2 and embedding == axis_bits(a.shape, 0) + axis_bits(a.shape, 1)
+        if is_transposed and a.dtype.bytes == 2 and follows_from_dot(a):
+            return True
         return produced_by(source, "load") is not None or self.home[source.op or source] is not self.home[dot]
 
     def _slot_zero(self, dot: Op) -> Value:
