@@ -97,7 +97,7 @@ SCHEDULING: tuple[Pass, ...] = (
     ("dead-code", lambda function, context: remove_dead_code(function.body)),
     ("late-reads", lambda function, context: read_rings_late(function)),
     ("hold-slots", lambda function, context: hold_slots_briefly(function.body)),
-    ("rotate-loops", lambda function, context: rotate_loops(function, context.notes)),
+    ("rotate-loops", rotate_loops),
     ("sink-scalars", lambda function, context: sink_scalars(function.body)),
     ("overlap-dots", lambda function, context: overlap_dots(function)),
 )
