@@ -133,6 +133,19 @@ def test_merging_loses_nothing(small, rounded, assert_same_logits, family, forma
     assert_same_logits(model.merge_and_unload(safe_merge=True), reference)
 
 
+def test_dora_trains_and_merges_over_quantised_weights(small, rounded, tokens, assert_same_logits):
+    both = optimized(small("qwen2"), "nvfp4"), rounded(small("qwen2"), "nvfp4")
+    model, reference = (adapted(each, use_dora=True) for each in both)
+    torch.testing.assert_close(gradients(model, tokens), gradients(reference, tokens), atol=1e-5, rtol=1e-3)
+    assert models.report(model).replaced["model.layers.0.mlp.gate_up_proj"] == "linear, nvfp4"
+    assert_same_logits(model.merge_and_unload(), reference)
+
+
+def test_an_adapter_that_is_taken_out_of_the_weight_starts_as_the_model(small, rounded, assert_same_logits):
+    config = peft.LoraConfig(target_modules=SEVERAL, init_lora_weights="pissa")
+    assert_same_logits(peft.get_peft_model(optimized(small(), "int4"), config), rounded(small(), "int4"))
+
+
 def test_an_optimised_model_is_freed_at_once(small):
     model = optimized(small(num_hidden_layers=1), "fp8")
     layer = weakref.ref(model.model.layers[0].mlp.gate_up_proj)

@@ -46,11 +46,22 @@ def quantize(
         from despina.models.loading import usable_device
         from despina.models.reports import size_text
 
-        options = {"device": usable_device(device), "keep": keep or (), "shard_bytes": int(shard_size * 1e9)}
-        calibration = {"rounding": rounding, "tokens": tokens, "text": [_read(path) for path in text] if text else None}
-        scales = {"fp8_activations": fp8_activations, "fp8_kv_cache": fp8_kv_cache, "measure": measure}
         with progress_bar("Quantising") as progress:
-            written = quantize_checkpoint(model, output, weights, progress=progress, **options, **calibration, **scales)
+            written = quantize_checkpoint(
+                model,
+                output,
+                weights,
+                rounding=rounding,
+                text=[_read(path) for path in text] if text else None,
+                tokens=tokens,
+                fp8_activations=fp8_activations,
+                fp8_kv_cache=fp8_kv_cache,
+                measure=measure,
+                device=usable_device(device),
+                keep=keep or (),
+                shard_bytes=int(shard_size * 1e9),
+                progress=progress,
+            )
     if written.left:
         left = f"{len(written.left)} layers that compressed-tensors or vLLM cannot hold in {weights}"
         typer.echo(f"Left unquantised: {left}, such as {written.left[0]}")

@@ -182,12 +182,18 @@ class Projection(Layer):
                 return _FrozenLinear.apply(x, residual, product, functools.partial(ops.matmul, b=weight))
         return ops.linear(x, weight, bias, **fused)
 
+    def values(self) -> torch.Tensor:
+        """The weight as a tensor, with its columns in the order of the inputs."""
+        if not isinstance(self.weight, QuantizedTensor):
+            return self.weight
+        values = self.weight.dequantize()
+        return values if self.columns is None else values[:, self.columns.argsort()]
+
     def expand(self) -> None:
         """Puts a tensor of the same values in the place of a quantised weight. Like that, it meets any dtype."""
         if isinstance(self.weight, QuantizedTensor):
             with torch.inference_mode(False):
-                values = self.weight.dequantize()
-                put(self, "weight", values if self.columns is None else values[:, self.columns.argsort()])
+                put(self, "weight", self.values())
             self.columns, self.is_expanded = None, True
 
     def describe(self) -> str:

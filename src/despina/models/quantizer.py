@@ -144,7 +144,8 @@ class DespinaQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: nn.Module) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}
-        state, config = {}, self.quantization_config
+        state: dict[str, torch.Tensor] = {}
+        config = self.quantization_config
         keep = list(config.keep)
         for name, value in self._original_tensors(model):
             if isinstance(value, QuantizedTensor):

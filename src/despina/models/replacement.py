@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import PreTrainedModel
 
-from despina.models import attention, fusion, inspection, layers, merging, obstacles, recognition, slots
+from despina.models import adapters, attention, fusion, inspection, layers, obstacles, recognition, slots
 from despina.models.errors import ModelError
 from despina.models.reports import Report, note_unquantized, report, unwrapped
 from despina.models.weights import check_format
@@ -19,7 +19,7 @@ from despina.ops.checks import FLOATS
 # Despina's name among transformers' quantisation methods.
 QUANT_METHOD = "despina"
 
-merging.watch_for_adapters()
+adapters.watch_for_adapters()
 
 
 def optimize(model: nn.Module, weights: str | None = None, *, keep: Collection[str] = (), head: bool = False) -> Report:

@@ -117,7 +117,7 @@ class _Observer:
         solve = self.solve if up.name not in self.ranges.inputs else None
         activate = module._apply_gate if module.has_gate else module.act_fn
         self._note([up], x)
-        count, width = len(up.get()), x.shape[-1]
+        count, width = up.get().shape[0], x.shape[-1]
         typical = _hessian(x) * (top_k_weights.float().square().mean() / len(x)) if solve else None
         largest = max(each.shape[-1] * max(each.shape[-2:]) for each in (up.get(), down.get()))
         out, step = torch.zeros_like(x, dtype=torch.float32), max(1, _BATCH_ELEMENTS // largest)

@@ -109,7 +109,7 @@ def _by_suffix(weight: QuantizedTensor) -> Tensors:
 
 def input_scales(match: Match, groups: Sequence[Sequence[Slot]], ranges: Mapping[str, float]) -> Tensors:
     """All experts of a layer get one scale, since engines round their inputs before they route them."""
-    scales = {}
+    scales: Tensors = {}
     for slot in (slot for group in groups for slot in group):
         names = [linear_name(match, slot.name)] if slot.attribute == "weight" else expert_names(match, slot).values()
         scales |= {name.removesuffix("weight") + "input_scale": _fp8_scale(match, ranges[slot.name]) for name in names}
@@ -118,7 +118,7 @@ def input_scales(match: Match, groups: Sequence[Sequence[Slot]], ranges: Mapping
 
 def cache_scales(match: Match, ranges: Mapping[int, tuple[float, float]]) -> Tensors:
     """They belong to the attention blocks, which the checkpoint may know by other names than the model."""
-    scales = {}
+    scales: Tensors = {}
     for name, block in match.model.named_modules():
         if hasattr(block, "is_causal") and getattr(block, "layer_idx", None) in ranges:
             inner = next(each for each, _ in block.named_parameters() if each.endswith(".weight"))

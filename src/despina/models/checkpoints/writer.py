@@ -219,7 +219,8 @@ class _Writer:
                     self.shards.add(self._rounded_to_nearest(matrices))
             elif (experts := group_of.get(name.removesuffix("_bias"))) and experts[0].attribute != "weight":
                 names = encoding.expert_names(self.match, experts[0], "bias")
-                for expert, bias in enumerate(self.match.read(name, self.device).weight):
+                biases: torch.Tensor = self.match.read(name, self.device).weight
+                for expert, bias in enumerate(biases):
                     self.shards.add(encoding.projections(experts[0], names, expert, bias))
             else:
                 self.shards.add(self._unchanged(name))
