@@ -9,7 +9,7 @@ import torch
 import triton
 from helion.autotuner import RandomSearch
 
-CANDIDATES = 4
+CANDIDATES = 6
 
 
 def tuned(function):

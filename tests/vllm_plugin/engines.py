@@ -6,12 +6,11 @@ Importing vLLM takes longer than starting a tiny model, so that is done once, an
 import contextlib
 import functools
 import gc
-import importlib
 import json
 import multiprocessing
 import os
+import pickle
 import sys
-import time
 import traceback
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 import despina
+from despina.vllm import register_attention
 
 SMALL = {
     "max_model_len": 64,
@@ -56,7 +56,7 @@ def generate(prompts, tokens, target=None, monitor=False, despina_attention=Fals
         factory = "FusedMoEFactory" if hasattr(qwen3_moe, "FusedMoEFactory") else "FusedMoE"
         setattr(qwen3_moe, factory, functools.partial(getattr(qwen3_moe, factory), activation=activation))
     if despina_attention:
-        options["attention_backend"] = importlib.import_module("despina.vllm.attention").Backend.get_name()
+        options["attention_backend"] = register_attention().name
     despina.configure(target=target)
     llm = LLM(**SMALL | options)
     if monitor:
@@ -72,13 +72,22 @@ def generate(prompts, tokens, target=None, monitor=False, despina_attention=Fals
     }, llm
 
 
-def in_a_child(run, path):
+def pickled_backend():
+    return {"pickled": pickle.dumps(register_attention()).hex()}, None
+
+
+def unpickled_backend(pickled):
+    return {"name": pickle.loads(bytes.fromhex(pickled)).name}, None
+
+
+def in_a_child(function, run, path):
+    """`function` gives its result, and an engine, which must not be collected: it would shut down."""
     path.write_text(json.dumps({"error": "the engine's process died"}))
     if child := os.fork():
         os.waitpid(child, 0)
         return json.loads(path.read_text())
     try:
-        result, _engine = generate(**run)
+        result, _engine = function(**run)
     except BaseException:
         result = {"error": traceback.format_exc()}
     path.write_text(json.dumps(result))
@@ -96,6 +105,8 @@ def main(runs, results):
 
         on_cpu.supply_what_is_compiled()
     torch.set_num_threads(1)
+    # Neither child has loaded the plugins, as a process that `vllm serve` spawns has not.
+    found = {"unpickled": in_a_child(unpickled_backend, in_a_child(pickled_backend, {}, results), results)}
     load_general_plugins()
     # Given a class, vLLM starts no process to inspect it.
     for model in (llama.LlamaForCausalLM, qwen3_moe.Qwen3MoeForCausalLM, gpt_oss.GptOssForCausalLM):
@@ -103,17 +114,14 @@ def main(runs, results):
     # It takes seconds to import, and only vLLM 0.36 has it.
     with contextlib.suppress(ImportError):
         import vllm.entrypoints.common.cli_args  # noqa: F401
-    found = {}
     for name, run in json.loads(runs.read_text()).items():
         if "quantization" in run:
             import despina.vllm.methods  # noqa: F401
         # vLLM collects garbage ten times as it starts, which takes seconds unless the modules are left out.
         gc.freeze()
-        start = time.time(), sum(os.times()[:4])
-        found[name] = in_a_child(run, results)
-        print(
-            f"ENGINE {name}: {time.time() - start[0]:.1f} s, {sum(os.times()[:4]) - start[1]:.1f} s of CPU", flush=True
-        )
+        before = sum(os.times()[:4])
+        found[name] = in_a_child(generate, run, results)
+        print(f"ENGINE {name}: {sum(os.times()[:4]) - before:.1f} s of CPU", flush=True)
     results.write_text(json.dumps(found))
 
 

@@ -164,7 +164,8 @@ def run_engines(python, root, cases, entry_points):
     (root / "runs.json").write_text(json.dumps(runs))
     path = os.pathsep.join([str(info.parent), str(HERE), os.environ.get("PYTHONPATH", "")])
     arguments = HERE / "engines.py", root / "runs.json", root / "results.json"
-    done = python("-m", "despina", "run", *arguments, PYTHONPATH=path, VLLM_CACHE_ROOT=root / "cache", **OFFLINE)
+    variables = OFFLINE | {"PYTHONPATH": path, "VLLM_CACHE_ROOT": root / "cache"}
+    done = python("-m", "despina", "run", *arguments, timeout=1200, **variables)
     print(done.stdout, done.stderr)
     return json.loads((root / "results.json").read_text())
 
@@ -208,6 +209,10 @@ def test_the_plugin_equals_despina_models_and_keeps_each_format(checkpoints, res
 @pytest.mark.parametrize("name", ["formats, tensor parallel", "formats, pipeline parallel"])
 def test_two_processes_give_the_tokens_of_one(results, name):
     assert len(results[name]["workers"]) == 2 and results[name]["tokens"] == results["formats"]["tokens"]
+
+
+def test_a_new_process_can_unpickle_the_choice_of_attention(results):
+    assert results["unpickled"].get("name") in ("DESPINA", "CUSTOM"), results["unpickled"]
 
 
 @pytest.mark.parametrize("name", REFUSALS)

@@ -15,11 +15,11 @@ from vllm.v1.attention.backend import (
     AttentionType,
     MultipleOf,
 )
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from despina import ops
 from despina.ops.flash_attention.checks import MAX_HEAD_SIZE
+from despina.vllm import register_attention
 
 _FP8_CACHES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -137,7 +137,7 @@ class Backend(AttentionBackend):
 
     @staticmethod
     def get_name() -> str:
-        return "DESPINA" if "DESPINA" in AttentionBackendEnum.__members__ else "CUSTOM"
+        return register_attention().name
 
     @staticmethod
     def get_impl_cls() -> type[Impl]:
