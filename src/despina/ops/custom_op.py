@@ -77,7 +77,8 @@ def _with_autograd(
 
     methods = {"forward": staticmethod(forward_pass), "backward": staticmethod(backward_pass)}
     node: Any = type(f"despina_{name}_", (torch.autograd.Function,), methods)
-    apply = called_each_time(lambda *arguments: node.apply(*arguments))
+    # `Function.apply` adds only what functorch's transforms need, and calls under those do not come here.
+    apply = called_each_time(super(torch.autograd.Function, node).apply)
 
     def call(*arguments: Any) -> Any:
         needed = tuple([type(argument) in _PLAIN_TENSORS and argument.requires_grad for argument in arguments])

@@ -178,6 +178,23 @@ def test_state_comes_from_a_function_that_is_called_each_time():
     assert shift.runs == 2 and len(workspaces) == CALLS
 
 
+def test_temporaries_share_memory_and_views_keep_their_place():
+    shift = Shift()
+
+    @replayed
+    def call(x):
+        early = shift.shift(x[1], 1.0)
+        late = shift.shift(shift.shift(shift.shift(x[0], 2.0), 3.0), 4.0)
+        out = shift.shift(late, 5.0)
+        return out.view(8, 8).mT, out, shift.shift(early, 6.0)[32:], x[1, ::2] * 2
+
+    for start in range(0, 4 * CALLS, 4):
+        x = torch.arange(256.0)[start:][:128].view(2, 64)
+        expected = (x[0] + 14).view(8, 8).mT, x[0] + 14, x[1, 32:] + 7, x[1, ::2] * 2
+        torch.testing.assert_close(call(x), expected, rtol=0, atol=0, check_stride=True)
+    assert shift.runs == 12
+
+
 def attention_reference(q, k, v):
     heads_first = [x.transpose(1, 2) for x in (q, k, v)]
     return functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
@@ -225,18 +242,20 @@ def test_a_token_count_in_a_known_range_is_neither_ranked_nor_compiled(driver, m
         assert ops.linear(new(tokens, 256), weight).shape == (tokens, 64)
 
 
-def test_replayed_training_steps_equal_those_that_take_the_long_way(driver):
+def test_a_replayed_training_step_equals_one_that_takes_the_long_way(driver):
     layer, recipe = nn.LayerNormLinear(32, 32, params_dtype=torch.bfloat16, device="cpu"), nn.recipe.DelayedScaling()
-    other, inputs = copy.deepcopy(layer), [new(16, 32).requires_grad_() for _ in range(4)]
+    inputs = [new(16, 32).requires_grad_() for _ in range(4)]
 
     def step(module, x):
         with nn.autocast(recipe=recipe):
             out = module(x)
         return out, torch.autograd.grad(out, (x, *module.parameters()), x.detach()), module.get_extra_state()
 
-    replayed_steps = [step(layer, x) for x in inputs]
-    for x, found in zip(inputs, replayed_steps):
-        # This retires every script.
-        with despina.configure(strict=False):
-            torch.testing.assert_close(found, step(other, x), rtol=0, atol=0)
+    # The first step has no history, and so another signature.
+    for x in inputs[:3]:
+        step(layer, x)
+    other, found = copy.deepcopy(layer), step(layer, inputs[3])
+    # This retires every script.
+    with despina.configure(strict=False):
+        torch.testing.assert_close(found, step(other, inputs[3]), rtol=0, atol=0)
     assert not refusals

@@ -9,16 +9,17 @@ Where the call does something that a script could not repeat, the recorder refus
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from despina.ops.replay.script import Script
+from despina.ops.replay.script import Geometry, Script
 from despina.ops.replay.signature import CONSTANTS, Constant, is_record
 from despina.runtime.arguments.parameters import Grid
 from despina.runtime.gpu import cuda
@@ -41,13 +42,23 @@ class Refusal(Exception):
     """Its text says what the call did that cannot be replayed."""
 
 
-class _Traced(NamedTuple):
-    """Holding the tensor keeps its `id` from naming another. `address` is what it was when the tensor appeared."""
+@dataclasses.dataclass(eq=False)
+class _Traced:
+    """Holding the tensor keeps its `id` from naming another. `address` is what it was when the tensor appeared.
+
+    `home` names the script's tensor that has the root's storage. A view has no `name` until something needs it whole.
+    """
 
     tensor: Tensor
-    name: str
     address: int
-    root: _Traced | None = None
+    home: str
+    name: str | None
+    base: _Traced | None = None
+    was_read: bool = False
+
+    @property
+    def root(self) -> _Traced:
+        return self.base or self
 
 
 def is_recording() -> bool:
@@ -75,13 +86,13 @@ class Recorder:
         self._device, self._stream = device, cuda.current_stream(device)
         self._thread, self._grad_enabled = threading.get_ident(), torch.is_grad_enabled()
         self._has_gradients = any(tensor.requires_grad for tensor in inputs)
-        self._script = Script(len(inputs))
+        self._script, self._device_type = Script(len(inputs)), inputs[0].device.type
         self._traced: dict[int, _Traced] = {}
         for name, tensor in zip(self._script.inputs, inputs):
             if id(tensor) in self._traced:
                 self._script.miss_if(f"{name} is not {self._traced[id(tensor)].name}")
             else:
-                self._traced[id(tensor)] = _Traced(tensor, name, tensor.data_ptr())
+                self._traced[id(tensor)] = _Traced(tensor, tensor.data_ptr(), name, name)
 
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[..., Any] | None]:
         """The function's result, and its script unless there is a `refusal`."""
@@ -92,7 +103,7 @@ class Recorder:
             self._stop()
         with self._refusing():
             if not self.refusal:
-                return result, self._script.compile(self._spelled(result), self._device)
+                return result, self._script.compile(self._spelled(result, True), self._device, self._device_type)
         return result, None
 
     def _start(self) -> None:
@@ -125,7 +136,7 @@ class Recorder:
         finally:
             self._start()
         with self._refusing():
-            self._note_call(function, args, {}, result, may_be_view=False)
+            self._note_call(function, args, {}, result, has_effect=True)
         return result
 
     def __call__(self, launch: Prepared, grid: Grid) -> None:
@@ -143,40 +154,59 @@ class Recorder:
             raise Refusal("it runs a backward pass, whose launches are another thread's")
         if not all(item is None or isinstance(item, Tensor) for item in results):
             raise Refusal(f"it reads the result of {operator} on the host")
-        if name in _ALLOCATIONS and not kwargs.get("pin_memory") and "out" not in kwargs:
-            shape, strides, dtype, device = map(
-                self._script.constant, (tuple(result.shape), result.stride(), result.dtype, result.device)
-            )
-            expression = f"empty_strided({shape}, {strides}, dtype={dtype}, device={device})"
-            self._script.add(self._named(result, []), expression, has_effect=False)
+        operands = [self._find(value) for value in args if isinstance(value, Tensor)]
+        is_view = not operator._schema.is_mutable and all(_base_among(operands, item) for item in results)
+        if name in _ALLOCATIONS and not (result.is_meta or kwargs.get("pin_memory") or "out" in kwargs):
+            self._script.allocate(self._named(result, []), Geometry.of(result))
+        elif is_view and self._can_make_later(results, operands):
+            for view in results:
+                root = _base_among(operands, view).root  # type: ignore[union-attr]
+                self._traced.setdefault(id(view), _Traced(view, view.data_ptr(), root.home, None, root))
         else:
-            self._note_call(operator, args, kwargs, result, may_be_view=not operator._schema.is_mutable)
+            self._note_call(operator, args, kwargs, result, has_effect=not (is_view or name in _ALLOCATIONS))
+
+    def _can_make_later(self, views: Sequence[Tensor], operands: Sequence[_Traced]) -> bool:
+        """Unless autograd needs the steps, a view is its root with other strides, however many steps made it."""
+        if self._has_gradients and (self._grad_enabled or torch.is_grad_enabled()):
+            return False
+        return len(operands) == 1 and all(view.dtype == operands[0].root.tensor.dtype for view in views)
 
     def _note_call(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, may_be_view: bool
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, has_effect: bool
     ) -> None:
         self._check_modes()
         arguments = [*map(self._spelled, args), *[f"{key}={self._spelled(value)}" for key, value in kwargs.items()]]
         operands = [self._find(value) for value in args if isinstance(value, Tensor)]
         results = result if isinstance(result, (tuple, list)) else [result]
         names = [self._named(item, operands) if isinstance(item, Tensor) else "_" for item in results]
-        targets = f"[{', '.join(names)}]" if results is result else names[0]
-        is_view = may_be_view and all(self._is_view(item, operands) for item in results)
-        self._script.add(targets, f"{self._script.constant(function)}({', '.join(arguments)})", not is_view)
-
-    def _is_view(self, result: Tensor | None, operands: Sequence[_Traced]) -> bool:
-        return result is not None and any(_share_storage(result, operand.tensor) for operand in operands)
+        targets = f"[{', '.join(names)}]" if results is result else names[0].strip("_")
+        self._script.add(targets, f"{self._script.constant(function)}({', '.join(arguments)})", has_effect)
 
     def _named(self, tensor: Tensor, operands: Sequence[_Traced]) -> str:
         """The target to which a statement assigns this result."""
         if id(tensor) in self._traced:
             return "_"
-        base = next((operand for operand in operands if _share_storage(tensor, operand.tensor)), None)
         if gpu_of(tensor) != self._device and not tensor.is_meta:
             raise Refusal(f"it makes a tensor on {tensor.device}")
-        name = self._script.new_tensor()
-        self._traced[id(tensor)] = _Traced(tensor, name, tensor.data_ptr(), base and (base.root or base))
+        name, base = self._script.new_tensor(), _base_among(operands, tensor)
+        root = base and base.root
+        self._traced[id(tensor)] = _Traced(tensor, tensor.data_ptr(), root.home if root else name, name, root)
         return name
+
+    def _name_of(self, traced: _Traced) -> str:
+        root, script = traced.root, self._script
+        if traced.name is None:
+            geometry = Geometry.of(traced.tensor)
+            offset = traced.tensor.storage_offset() - root.tensor.storage_offset()
+            if not offset and not root.was_read and script.allocate_as(traced.home, geometry):
+                root.name, traced.name = None, traced.home
+            else:
+                shape, strides, start = map(script.constant, (geometry.shape, geometry.strides, offset))
+                expression = f"{traced.home}.as_strided({shape}, {strides}, {traced.home}.storage_offset() + {start})"
+                traced.name = script.new_tensor()
+                script.add(traced.name, expression, has_effect=False)
+        root.was_read = True
+        return traced.name
 
     def _find(self, tensor: Any) -> _Traced:
         traced = self._traced.get(id(tensor))
@@ -204,13 +234,8 @@ class Recorder:
         if bound is None:
             raise Refusal(f"the guard of `{kernel.name}` reads an address")
         arrays = [self._find(array) for array in bound.arrays]
-        roots = [array.root or array for array in arrays]
-        self._guard_storages(bound, roots)
-        addresses = [
-            f"{root.name}.data_ptr()"
-            + (f" + {self._script.constant(array.address - root.address)}" if array.address != root.address else "")
-            for array, root in zip(arrays, roots)
-        ]
+        self._guard_storages(bound, [array.root for array in arrays])
+        addresses = [self._script.address(array.home, array.address - array.root.address) for array in arrays]
         expression = f"{self._script.constant(bound.launch)}({', '.join(['stream', *addresses])})"
         self._script.add("", expression, has_effect=True)
 
@@ -224,30 +249,35 @@ class Recorder:
         """A signature tells nothing of the storages behind the inputs. Those that the call makes are always alike."""
         inputs, script = self._script.inputs, self._script
         for index, limit in sorted(bound.size_limits):
-            if (root := roots[index]).name in inputs:
+            if (root := roots[index]).home in inputs:
                 is_large = root.tensor.untyped_storage().nbytes() >= limit
-                script.miss_if(f"{root.name}.untyped_storage().nbytes() {'<' if is_large else '>='} {limit}")
+                script.miss_if(f"{root.home}.untyped_storage().nbytes() {'<' if is_large else '>='} {limit}")
         for first, second in sorted(bound.separations):
             one, other = roots[first], roots[second]
-            if one is not other and one.name in inputs and other.name in inputs:
-                script.keep_distance(one.name, other.name, one.tensor, other.tensor)
+            if one is not other and one.home in inputs and other.home in inputs:
+                script.keep_distance(one.home, other.home, one.tensor, other.tensor)
 
-    def _spelled(self, value: Any) -> str:
+    def _spelled(self, value: Any, is_result: bool = False) -> str:
         """An expression that gives the like of this value in a replay."""
         kind, constant = type(value), self._script.constant
         if isinstance(value, Tensor):
-            return self._find(value).name
+            traced = self._find(value)
+            name = self._name_of(traced)
+            # What was no view to autograd must not become one.
+            was_detached = is_result and name != traced.home and value._base is None and not value.requires_grad
+            return f"{name}.detach()" if was_detached else name
         if _is_constant(value):
             return constant(value)
-        if kind is list:
-            return f"[{', '.join(map(self._spelled, value))}]"
         if kind is dict:
-            return f"{{{', '.join([f'{constant(key)}: {self._spelled(item)}' for key, item in value.items()])}}}"
-        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
-            items = f"({''.join([f'{self._spelled(item)}, ' for item in value])})"
-            return items if kind is tuple else f"{constant(tuple.__new__)}({constant(kind)}, {items})"
+            pairs = [f"{constant(key)}: {self._spelled(item, is_result)}" for key, item in value.items()]
+            return f"{{{', '.join(pairs)}}}"
+        if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            items = "".join([f"{self._spelled(item, is_result)}, " for item in value])
+            if kind is list:
+                return f"[{items}]"
+            return f"({items})" if kind is tuple else f"{constant(tuple.__new__)}({constant(kind)}, ({items}))"
         if is_record(kind):
-            return f"{constant(_record_of)}({constant(kind)}, {self._spelled(vars(value))})"
+            return f"{constant(_record_of)}({constant(kind)}, {self._spelled(vars(value), is_result)})"
         raise Refusal(f"it passes or returns a {kind.__name__}")
 
 
@@ -259,8 +289,11 @@ def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, _VALUES)
 
 
-def _share_storage(tensor: Tensor, other: Tensor) -> bool:
-    return bool(torch._C._is_alias_of(tensor, other))
+def _base_among(operands: Sequence[_Traced], result: Tensor | None) -> _Traced | None:
+    """The operand whose storage the result has."""
+    if result is None:
+        return None
+    return next((operand for operand in operands if torch._C._is_alias_of(result, operand.tensor)), None)
 
 
 def _record_of(kind: type, fields: dict[str, Any]) -> Any:

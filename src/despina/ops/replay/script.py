@@ -4,17 +4,21 @@
       if is_capturing(): return MISS
       if t0.untyped_storage().nbytes() >= 2147483648: return MISS
       stream = current_stream(device)
-      t3 = empty_strided(c2, c3, dtype=c4, device=c5)
-      t5 = empty_strided(c6, c7, dtype=c8, device=c9)
-      c10(stream, t0.data_ptr(), t1.data_ptr(), t5.data_ptr(), t3.data_ptr())
-      del t5
-      return t3
+      a0 = t0.data_ptr()
+      a1 = t1.data_ptr()
+      t4 = empty(*c1); a4 = t4.data_ptr()
+      t5 = empty(*c2); a5 = t5.data_ptr()
+      c0(stream, a0, a1, a4, a5)
+      del t4
+      return t5
 
-The views and the empty tensors that the operator made on its way are gone, since nothing reads them.
+The views and the empty tensors that the operator made on its way are gone, since nothing reads them. Temporaries that
+only kernels touch share one allocation, the *arena*.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,19 +30,45 @@ from despina.runtime.gpu.launcher import generate
 
 # What a script returns, having done nothing, if it was recorded for other circumstances than these.
 MISS = object()
-_TENSOR = re.compile(r"\bt\d+\b")
+_TENSOR, _ADDRESS = re.compile(r"\bt(\d+)\b"), re.compile(r"\ba(\d+)\b")
+# The arena lives as long as the call, so a large temporary, whose kernels hide its allocation anyway, stays out of it.
+_LARGEST_IN_ARENA = 32 << 20
+# That of PyTorch's own allocations.
+_ALIGNMENT = 512
 
 
-class _Statement(NamedTuple):
-    """It is dropped if it has no effect and no later one reads its `targets`."""
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Geometry:
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the least storage that holds it."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
+
+
+@dataclasses.dataclass
+class _Statement:
+    """It is dropped if it has no effect and no later one reads what it makes. An allocation has a `geometry`."""
 
     targets: str
-    expression: str
-    has_effect: bool
+    expression: str = ""
+    has_effect: bool = False
+    geometry: Geometry | None = None
+
+    @property
+    def made(self) -> list[str]:
+        return _TENSOR.findall(self.targets)
 
 
 class Script:
-    """Tensors are named "t0", "t1" and so on, the inputs first. Constants are named too, and never spelled out."""
+    """Tensor number 3 is "t3", and its address "a3". The inputs come first. Constants are named, never spelled out."""
 
     def __init__(self, inputs: int) -> None:
         self.inputs = [f"t{index}" for index in range(inputs)]
@@ -46,6 +76,7 @@ class Script:
         self._constants: dict[str, Any] = {}
         self._misses: dict[str, None] = {}
         self._statements: list[_Statement] = []
+        self._allocations: dict[str, _Statement] = {}
 
     def new_tensor(self) -> str:
         self._tensor_count += 1
@@ -55,6 +86,9 @@ class Script:
         name = f"c{len(self._constants)}"
         self._constants[name] = value
         return name
+
+    def address(self, name: str, offset: int) -> str:
+        return f"a{name[1:]} + {self.constant(offset)}" if offset else f"a{name[1:]}"
 
     def miss_if(self, condition: str) -> None:
         """It may read only the inputs, and is tested before anything is done."""
@@ -67,14 +101,26 @@ class Script:
     def add(self, targets: str, expression: str, has_effect: bool) -> None:
         self._statements.append(_Statement(targets, expression, has_effect))
 
-    def compile(self, result: str, device: int) -> Callable[..., Any]:
+    def allocate(self, name: str, geometry: Geometry) -> None:
+        self._allocations[name] = _Statement(name, geometry=geometry)
+        self._statements.append(self._allocations[name])
+
+    def allocate_as(self, name: str, geometry: Geometry) -> bool:
+        """Gives an allocation that nothing has read as a tensor the geometry of a view, if that covers it."""
+        statement = self._allocations.get(name)
+        if statement is None or statement.geometry is None or statement.geometry.nbytes != geometry.nbytes:
+            return False
+        statement.geometry = geometry
+        return True
+
+    def compile(self, result: str, device: int, device_type: str) -> Callable[..., Any]:
         """A function of the input tensors."""
         inputs = ", ".join(self.inputs)
         lines = ["if is_capturing(): return MISS"]
         if cuda.device_count() > 1:
             lines += ["if current_device() != device:", f"  with on_device(device): return replay({inputs})"]
         lines += [f"if {condition}: return MISS" for condition in self._misses]
-        lines += ["stream = current_stream(device)", *self._body(result), f"return {result}"]
+        lines += ["stream = current_stream(device)", *self._body(result)]
         current_device, current_stream = cuda.torch_readers(torch)
         scope = self._constants | {
             "MISS": MISS,
@@ -84,23 +130,71 @@ class Script:
             "on_device": torch.cuda.device,
             "is_capturing": torch.cuda.is_current_stream_capturing,
             "distance": _distance,
-            "empty_strided": torch.empty_strided,
+            # Inductor's way to the allocator of the current device. It takes half as long as `torch.empty_strided`.
+            "empty": getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}"),
         }
         text = [f"def replay({inputs}):", *[f"  {line}" for line in lines]]
         return generate("replay", text, scope)  # type: ignore[no-any-return]
 
     def _body(self, result: str) -> list[str]:
-        """Walks backwards. A temporary is freed after its last use, so that the next one can have its memory."""
-        live, lines = {*self.inputs, *_TENSOR.findall(result)}, []
-        for targets, expression, has_effect in reversed(self._statements):
-            made, read = _TENSOR.findall(targets), _TENSOR.findall(expression)
-            if not (has_effect or live.intersection(made)):
+        """A temporary is freed after its last use, so that the next one can have its memory."""
+        statements, last_uses = _live([*self._statements, _Statement("", f"return {result}", has_effect=True)])
+        text = " ".join(statement.expression for statement in statements)
+        addressed, inputs = set(_ADDRESS.findall(text)), [name[1:] for name in self.inputs]
+        offsets, arena_bytes = _arena(statements, last_uses, set(_TENSOR.findall(text)))
+        lines = [f"a{number} = t{number}.data_ptr()" for number in inputs if number in addressed]
+        if offsets:
+            geometry = self.constant(((arena_bytes,), (1,), torch.uint8))
+            lines.append(f"arena = empty(*{geometry}); start = arena.data_ptr()")
+        freed: dict[int, list[str]] = {}
+        for number, index in last_uses.items():
+            if number not in inputs and number not in offsets:
+                freed.setdefault(index, []).append(f"t{number}")
+        for index, statement in enumerate(statements[:-1]):
+            made, expression = statement.made, statement.expression
+            if made and made[0] in offsets:
+                lines.append(f"a{made[0]} = start + {self.constant(offsets[made[0]])}")
                 continue
-            if last_used := [name for name in dict.fromkeys(made + read) if name not in live]:
-                lines.append(f"del {', '.join(last_used)}")
-            lines.append(f"{targets} = {expression}" if targets else expression)
-            live.update(read)
-        return lines[::-1]
+            if statement.geometry is not None:
+                expression = f"empty(*{self.constant(tuple(statement.geometry))})"
+            parts = [f"{statement.targets} = {expression}" if statement.targets else expression]
+            lines.append("; ".join(parts + [f"a{own} = t{own}.data_ptr()" for own in made if own in addressed]))
+            if index in freed:
+                lines.append(f"del {', '.join(freed[index])}")
+        return [*lines, statements[-1].expression]
+
+
+def _live(statements: list[_Statement]) -> tuple[list[_Statement], dict[str, int]]:
+    """Those that matter, and by each tensor's number the index of the last of them that needs it."""
+    kept: list[_Statement] = []
+    from_end: dict[str, int] = {}
+    for statement in reversed(statements):
+        if statement.has_effect or any(number in from_end for number in statement.made):
+            read = *_TENSOR.findall(statement.expression), *_ADDRESS.findall(statement.expression)
+            for number in (*statement.made, *read):
+                from_end.setdefault(number, len(kept))
+            kept.append(statement)
+    return kept[::-1], {number: len(kept) - 1 - distance for number, distance in from_end.items()}
+
+
+def _arena(statements: list[_Statement], last_uses: dict[str, int], as_tensors: set[str]) -> tuple[dict[str, int], int]:
+    """The offset of each temporary, at the first place that is free for its lifetime, and the bytes of them all."""
+    offsets: dict[str, int] = {}
+    taken: list[tuple[int, int, int]] = []
+    total = 0
+    for index, statement in enumerate(statements):
+        size = 0 if statement.geometry is None else statement.geometry.nbytes
+        if not 0 < size <= _LARGEST_IN_ARENA or (number := statement.made[0]) in as_tensors:
+            continue
+        size, place = size + -size % _ALIGNMENT, 0
+        taken = sorted(entry for entry in taken if entry[2] >= index)
+        for start, end, _ in taken:
+            if place + size <= start:
+                break
+            place = end
+        taken.append((place, place + size, last_uses[number]))
+        offsets[number], total = place, max(total, place + size)
+    return (offsets, total) if len(offsets) > 1 else ({}, 0)
 
 
 def _distance(tensor: torch.Tensor, other: torch.Tensor) -> int | None:
