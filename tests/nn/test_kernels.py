@@ -7,6 +7,7 @@ import torch
 
 import despina
 from despina import nn, ops
+from despina.nn.block_scaled import BlockScaled
 from despina.nn.mlp import activation_named
 from despina.nn.operands import Source
 from despina.nn.per_tensor import PerTensor
@@ -72,6 +73,23 @@ def test_fused_activations(backend, agree, name, is_backward):
 def test_an_aligned_gated_gradient(backend, agree):
     source = Source(torch.randn(32, 64).bfloat16(), ops.Activation("swiglu"), torch.randn(32, 32).bfloat16())
     check(backend, agree, source, 5e-3, element="e5m2", given_scale=1e-9)
+
+
+@PLACES
+@pytest.mark.parametrize(("format", "name", "is_backward"), [("fp8_block", "sigmoid", False), ("mxfp8", "gelu", True)])
+def test_activations_fused_into_block_scaled_casts(backend, agree, format, name, is_backward):
+    x, gradient = (torch.randn(70, 150) - 3).bfloat16(), torch.randn(70, 150).bfloat16()
+    quantizer = BlockScaled(format, {"block": (1, 128 if format == "fp8_block" else 32)})
+
+    def results(device):
+        source = Source(x.to(device), activation_named(name, None), gradient.to(device) if is_backward else None)
+        rows, columns, sums = quantizer(source, True, True, torch.float32)
+        with despina.configure(target=None):
+            return {"rows": rows.dequantize(), "columns": columns.dequantize(), "sums": sums}
+
+    found = results(backend.device)
+    with despina.configure(target=None):
+        agree(found, results("cpu"), 5e-3)
 
 
 @pytest.mark.gpu

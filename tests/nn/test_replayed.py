@@ -64,8 +64,10 @@ def test_each_group_is_quantised_as_a_layer_of_its_own(device, step, agree, reci
     for growth in (1, 0.7, 3):
         x = growth * sizes * torch.randn(100, 40)
         expected = step(layer, x, recipe, lambda x: torch.cat([own(rows) for own, rows in zip(alone, x.split(COUNTS))]))
-        # NVFP4's groups share the FP32 scale of their activations, so their blocks round differently.
-        agree(step(layer, x, recipe, lambda x: layer(x, COUNTS)), expected, 0.25 if recipe.nvfp4() else 2e-3)
+        found = step(layer, x, recipe, lambda x: layer(x, COUNTS))
+        for name in expected:
+            # For the weights' gradients NVFP4's groups share an FP32 scale, so their blocks round differently.
+            agree(found[name], expected[name], 0.25 if recipe.nvfp4() and "weight" in name else 2e-3)
 
 
 @pytest.mark.parametrize("option", ["high_precision", "dequantized", "kept weights", "original input", "main_grad"])
@@ -83,8 +85,14 @@ def test_groups_take_the_options_of_a_layer(device, step, agree, option):
     agree(found, expected, 2e-3)
 
 
-@PLACES
-@pytest.mark.parametrize("kind", [DelayedScaling, Float8BlockScaling])
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [
+        ("sm_90", DelayedScaling),
+        *[pytest.param("cuda", kind, marks=pytest.mark.gpu) for kind in (DelayedScaling, Float8BlockScaling)],
+    ],
+    indirect=["backend"],
+)
 def test_the_ragged_kernels_follow_the_cpu(backend, step, agree, kind):
     layer = nn.GroupedLinear(4, 48, 32, params_dtype=torch.bfloat16, device="cpu", single_grouped_weight=True)
     other, x = copy.deepcopy(layer).to(backend.device), (torch.randn(100, 48) * torch.arange(100)[:, None]).bfloat16()
@@ -144,3 +152,36 @@ def test_a_compiled_function_keeps_the_scales_of_each_microbatch(device, agree, 
         return {name: parameter.grad for name, parameter in layer.named_parameters()} | histories_of(layer)
 
     agree(results(torch.compile(function, backend="aot_eager", fullgraph=True)), results(function), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden_dropout": 0.25, "attention_dropout": 0.2},
+        {"fuse_qkv_params": True, "num_gqa_groups": 2, "attn_input_format": "bshd", "window_size": (3, 0)},
+        {"normalization": "RMSNorm", "activation": "swiglu", "bias": False, "self_attn_mask_type": "no_mask"},
+    ],
+)
+@pytest.mark.parametrize("recipe", [None, DelayedScaling()])
+def test_a_layer_run_whole_equals_one_that_calls_its_modules(device, step, agree, options, recipe):
+    layer = nn.TransformerLayer(32, 40, 4, **{"hidden_dropout": 0, "attention_dropout": 0, **options})
+    hooked, calls, angles = copy.deepcopy(layer), [], nn.RotaryPositionEmbedding(4)(9)
+    hooked.self_attention.proj.register_forward_hook(lambda *given: calls.append(given))
+
+    def results(module, x):
+        torch.manual_seed(1)
+        return step(module, x, recipe, lambda x: module(x, rotary_pos_emb=None if "bias" in options else angles))
+
+    for x in torch.randn(3, 9, 9, 32):
+        agree(results(layer, x), results(hooked, x), 1e-5)
+    is_one_node = all(node is None or not node.next_functions for node, _ in layer(x).grad_fn.next_functions)
+    assert len(calls) == 3 and is_one_node
+
+
+@pytest.mark.parametrize("trained", ["self_attention.layernorm_qkv", "self_attention.proj", "layernorm_mlp"])
+def test_a_layer_run_whole_differentiates_only_as_far_as_it_must(device, step, agree, trained):
+    layer, x = nn.TransformerLayer(32, 40, 2, None, 1e-5, 0, 0), torch.randn(6, 2, 32)
+    whole = step(layer, x)
+    layer.requires_grad_(False).get_submodule(trained).requires_grad_(True)
+    found = step(layer, x, call=lambda x: layer(x.detach()))
+    agree(found, {name: value if name.startswith((trained, "out")) else None for name, value in whole.items()}, 1e-6)

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from despina import ops
 from despina.nn import gemms, ragged
-from despina.nn.gemms import FIRST_PARAMETER, Form, Forwarded
+from despina.nn.gemms import FIRST_PARAMETER, BackwardPass, Descriptors, Form, ForwardPass
 from despina.nn.operands import Operand
 from despina.nn.quantized_weight import QuantizedWeight, dense, stored_operand
 from despina.nn.step import Step
@@ -50,7 +50,7 @@ class Chain(NamedTuple):
     norm: Norm | None = None
     offsets: Tensor | None = None
 
-    def tensors(self, x: Tensor) -> list[Any]:
+    def tensors(self, x: Tensor | None) -> list[Any]:
         """In the order that `gemms.py` takes them."""
         tensors = [x, self.offsets, *((None, None) if self.norm is None else (self.norm.weight, self.norm.bias))]
         for gemm in self.gemms:
@@ -97,23 +97,30 @@ class Call:
         needed = needed_of(tensors)
         if any(needed):
             return _Node.apply(self, form, needed, *tensors)
-        return self.forward(form, needed, tensors)[0]
+        return gemms.forward(self.forward_pass(form, needed, tensors, x.dtype))[0]
 
-    def forward(self, form: Form, needed: tuple[bool, ...], tensors: Sequence[Any]) -> tuple[Tensor, list[Any]]:
-        """The result, and what `backward` needs beside the tensors."""
-        self._form, self._needed, self._quantizers = form, needed, self.step.forward_quantizers()
+    def forward_pass(
+        self, form: Form, needed: tuple[bool, ...], tensors: Sequence[Any], dtype: torch.dtype
+    ) -> ForwardPass:
+        self.form, self.needed, self._quantizers = form, needed, self.step.forward_quantizers()
         self._cached: list[CachedWeight | None] = [None] * len(form.places)
-        self._parameters = tensors[FIRST_PARAMETER:] if self.into_main_grad else ()
-        self._is_stored = any([isinstance(tensor, QuantizedWeight) for tensor in tensors])
+        self._parameters = tensors[FIRST_PARAMETER:]
+        self._is_stored = any([issubclass(kind, QuantizedWeight) for kind in set(map(type, tensors))])
         ready: list[Operand | None] = [None] * len(form.places)
         if self._is_stored or self.step.cached_weights is not None:
             tensors = list(tensors)
             for number, (weights, _) in enumerate(form.places):
-                ready[number] = self._ready_weight(number, tensors[weights], tensors[0].dtype, tensors[1])
+                ready[number] = self._ready_weight(number, tensors[weights], dtype, tensors[1])
                 is_read = ready[number] is None
                 tensors[weights] = [dense(weight) if is_read else None for weight in tensors[weights]]
-        out, kept, self._descriptors = gemms.forward(form, tensors, needed, self._quantizers, ready, self._saves_input)
-        return out, kept
+        return ForwardPass(form, tensors, needed, self._quantizers, ready, self._saves_input)
+
+    def to_save(self, tensors: Sequence[Any]) -> list[Any]:
+        """Only a norm reads x again. Of a bias only the shape and the dtype are read, so it may change meanwhile."""
+        saved = [None if self.form.eps is None else tensors[0], *tensors[1:]]
+        for _, biases in self.form.places:
+            saved[biases] = [None] * (biases.stop - biases.start)
+        return saved
 
     def _ready_weight(self, number: int, weights: list[Tensor], dtype: torch.dtype, offsets: Any) -> Operand | None:
         """The rowwise weight, if the layer stores it quantised or is to keep it so."""
@@ -134,23 +141,28 @@ class Call:
         cached = self._cached[number] = self._cache.entry(cached_weights, number, weights, recipe, quantize)
         return cached.rowwise
 
-    def backward(self, gradient: Tensor, tensors: Sequence[Any], kept: Sequence[Any]) -> list[Tensor | None]:
-        """The gradient of each of the tensors. Without a norm, x may be None among them."""
-        form, quantizers = self._form, self.step.backward_quantizers(gradient.device)
-        if self._is_stored:
-            tensors = [tensor if tensor is None else dense(tensor) for tensor in tensors]
+    def backward_pass(
+        self, saved: Sequence[Any], kept: Sequence[Any], descriptors: Descriptors, gradient: Tensor
+    ) -> BackwardPass:
+        form, quantizers = self.form, self.step.backward_quantizers(gradient.device)
+        tensors = [tensor if tensor is None else dense(tensor) for tensor in saved] if self._is_stored else list(saved)
+        for _, biases in form.places:
+            tensors[biases] = self._parameters[biases.start - FIRST_PARAMETER : biases.stop - FIRST_PARAMETER]
         ready: list[Operand | None] = [None] * len(form.places)
         if any(self._cached) and not quantizers.casts.override:
-            for number, (cached, needs) in enumerate(zip(self._cached, gemms.needs_of(form, self._needed))):
+            for number, (cached, needs) in enumerate(zip(self._cached, gemms.needs_of(form, self.needed))):
                 if cached is not None and cached.columnwise is None and needs.dgrad:
                     weights, scale = tensors[form.places[number][0]], gemms.weight_scale(kept, number)
                     groups = _groups(tensors[1])
                     cached.columnwise = gemms.columnwise_weight(quantizers, weights, scale, gradient.dtype, groups)
                 ready[number] = cached and cached.columnwise
-        forwarded = Forwarded(tensors, kept, self._descriptors, self._quantizers if self._saves_input else None)
+        of_forward = self._quantizers if self._saves_input else None
         wgrad_dtype = torch.float32 if self.into_main_grad else None
-        found = gemms.backward(form, gradient, forwarded, self._needed, quantizers, ready, wgrad_dtype)
-        for weights, _ in form.places if self.into_main_grad else ():
+        return BackwardPass(form, tensors, self.needed, quantizers, ready, kept, descriptors, of_forward, wgrad_dtype)
+
+    def finish(self, found: list[Tensor | None]) -> list[Tensor | None]:
+        """From the gradients of the backward pass to those that autograd gets."""
+        for weights, _ in self.form.places if self.into_main_grad else ():
             for place in range(weights.start, weights.stop):
                 found[place] = _accumulate_in_main_grad(self._parameters[place - FIRST_PARAMETER], found[place])
         return found
@@ -191,19 +203,14 @@ def _accumulate_in_main_grad(weight: Tensor, gradient: Tensor | None) -> Tensor 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, form: Form, needed: tuple[bool, ...], *tensors: Any) -> Tensor:
-        out, kept = call.forward(form, needed, tensors)
-        saved = [None if form.eps is None else tensors[0], *tensors[1:]]
-        # Only the shapes and dtypes of the biases are read, so they may change before the backward pass.
-        ctx.call, ctx.count, ctx.biases = call, len(saved), [(biases, tensors[biases]) for _, biases in form.places]
-        for place, biases in ctx.biases:
-            saved[place] = [None] * len(biases)
-        ctx.save_for_backward(*saved, *kept)
+        out, kept, ctx.descriptors = gemms.forward(call.forward_pass(form, needed, tensors, tensors[0].dtype))
+        ctx.call = call
+        ctx.save_for_backward(*call.to_save(tensors), *kept)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        saved = list(ctx.saved_tensors)
-        for place, biases in ctx.biases:
-            saved[place] = biases
-        return None, None, None, *ctx.call.backward(gradient, saved[: ctx.count], saved[ctx.count :])
+        saved, call, count = ctx.saved_tensors, ctx.call, len(ctx.call.needed)
+        given = call.backward_pass(saved[:count], saved[count:], ctx.descriptors, gradient)
+        return None, None, None, *call.finish(gemms.backward(given, gradient))

@@ -36,6 +36,8 @@ from despina.ops.replay import Constant, replayed
 FIRST_PARAMETER = 4
 # A forward pass keeps each row's mean and rstd, the groups' starts, and then a `_Kept` for each GEMM.
 _FIRST_KEPT, _KEPT_OF_A_GEMM = 3, 10
+# For each GEMM, those of the input and of the weight that it kept.
+Descriptors = tuple[tuple[str, str], ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,6 +137,10 @@ def columnwise_weight(
     return Quantizers(quantizers.casts).of("weight", 0, dtype, groups).columnwise_of(_joined(weights, groups, 2), scale)
 
 
+def kept_count(form: Form) -> int:
+    return _FIRST_KEPT + _KEPT_OF_A_GEMM * len(form.places)
+
+
 def weight_scale(kept: Sequence[Tensor | None], number: int) -> Tensor | None:
     return _Kept.of_gemm(kept, number, ("", "")).weight_scale
 
@@ -221,19 +227,24 @@ def _stages(
     ]
 
 
-@replayed
-def forward(
-    form: Form,
-    tensors: Sequence[Any],
-    needed: tuple[bool, ...],
-    quantizers: Quantizers,
-    ready: Sequence[Operand | None],
-    saves_input: bool,
-) -> tuple[Tensor, list[Tensor | None], tuple[tuple[str, str], ...]]:
-    """The result, what `backward` needs beside the tensors, and the descriptors of the operands among that.
+class ForwardPass(NamedTuple):
+    """`needed` says which `tensors` want a gradient. `ready` has each GEMM's rowwise weight, if there is one yet."""
 
-    `ready` has each GEMM's rowwise weight, if it is quantised already.
-    """
+    form: Form
+    tensors: Sequence[Any]
+    needed: tuple[bool, ...]
+    quantizers: Quantizers
+    ready: Sequence[Operand | None]
+    saves_input: bool
+
+    def with_input(self, x: Tensor) -> ForwardPass:
+        return self._replace(tensors=[x, *self.tensors[1:]])
+
+
+@replayed
+def forward(given: ForwardPass) -> tuple[Tensor, list[Tensor | None], Descriptors]:
+    """The result, what `backward` needs beside the tensors, and the descriptors of the operands among that."""
+    form, tensors, needed, quantizers, ready, saves_input = given
     x, offsets, norm_weight, norm_bias = tensors[:FIRST_PARAMETER]
     groups = None if offsets is None else ragged.Groups.of(offsets, quantizers.casts.input)
     if groups is None:
@@ -245,8 +256,10 @@ def forward(
         if stage.number == 0 and form.eps is not None:
             # The norm finds the amax as it writes, which spares the cast a pass.
             amax = quantizer.amax if isinstance(quantizer, PerTensor) else None
-            options = {"subtract_mean": norm_bias is not None, "zero_centered": form.zero_centered, "amax": amax}
-            out, _, kept[0], kept[1] = ops.norm_forward(source.matrix, norm_weight, norm_bias, form.eps, **options)
+            options: dict[str, Any] = {"subtract_mean": norm_bias is not None, "zero_centered": form.zero_centered}
+            out, _, kept[0], kept[1] = ops.norm_forward(
+                source.matrix, norm_weight, norm_bias, form.eps, amax=amax, **options
+            )
             source = Source(out, is_measured=amax is not None)
         out, own = stage.forward(source, quantizer, saves_input)
         kept += own.tensors()
@@ -255,30 +268,30 @@ def forward(
     return _shaped(out, x.shape[:-1]), kept, tuple(descriptors)
 
 
-class Forwarded(NamedTuple):
-    """What the backward pass reads of the forward one. `tensors` lacks x, unless there is a norm.
+class BackwardPass(NamedTuple):
+    """`tensors` may lack x, unless there is a norm. `ready` has each GEMM's columnwise weight, if there is one yet.
 
-    `quantizers` are the forward pass's, and are given only if it kept its input unquantised.
+    `of_forward` are the forward pass's quantisers, and are given only if it kept its input unquantised.
     """
 
+    form: Form
     tensors: Sequence[Any]
+    needed: tuple[bool, ...]
+    quantizers: Quantizers
+    ready: Sequence[Operand | None]
     kept: Sequence[Any]
-    descriptors: tuple[tuple[str, str], ...]
-    quantizers: Quantizers | None
+    descriptors: Descriptors
+    of_forward: Quantizers | None
+    wgrad_dtype: torch.dtype | None
+
+    def with_input(self, x: Tensor) -> BackwardPass:
+        return self._replace(tensors=[x, *self.tensors[1:]])
 
 
 @replayed
-def backward(
-    form: Form,
-    gradient: Tensor,
-    forwarded: Forwarded,
-    needed: tuple[bool, ...],
-    quantizers: Quantizers,
-    ready: Sequence[Operand | None],
-    wgrad_dtype: torch.dtype | None,
-) -> list[Tensor | None]:
-    """The gradient of each tensor that needs one. `ready` has each GEMM's columnwise weight, if there is one yet."""
-    tensors, kept, descriptors, of_forward = forwarded
+def backward(given: BackwardPass, gradient: Tensor) -> list[Tensor | None]:
+    """The gradient of each tensor that needs one."""
+    form, tensors, needed, quantizers, ready, kept, descriptors, of_forward, wgrad_dtype = given
     x, offsets, norm_weight, norm_bias = tensors[:FIRST_PARAMETER]
     mean, rstd, starts = kept[:_FIRST_KEPT]
     groups = None if offsets is None else ragged.Groups(offsets, starts, ragged.band_of(quantizers.casts.input))
@@ -299,7 +312,9 @@ def backward(
             found[biases] = _split(sums, stage.biases)
         source = Source(own.before_activation, form.activation, dgrad)
     if dgrad is not None and form.eps is not None:
-        options = {"zero_centered": form.zero_centered, "bias_dtype": norm_bias.dtype if needed[3] else None}
-        dgrad, found[2], found[3] = ops.norm_backward(dgrad, _rows(x), norm_weight, mean, rstd, **options)
+        bias_dtype = norm_bias.dtype if needed[3] else None
+        dgrad, found[2], found[3] = ops.norm_backward(
+            dgrad, _rows(x), norm_weight, mean, rstd, zero_centered=form.zero_centered, bias_dtype=bias_dtype
+        )
     found[0] = None if dgrad is None else _shaped(dgrad, gradient.shape[:-1])
     return [result if is_needed else None for result, is_needed in zip(found, needed)]

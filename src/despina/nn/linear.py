@@ -68,17 +68,22 @@ class _Projection(Layer):
         self, x: torch.Tensor, is_first_microbatch: bool | None, norm: Norm | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The output, and the bias if that is to be returned instead of added."""
-        weights = [getattr(self, name) for name in self.weight_names]
-        biases = [getattr(self, name) for name in self.bias_names] if self.use_bias or self.return_bias else []
-        added = [] if self.return_bias else biases
         group = self._group() if self.parallel_mode else None
         is_partial = self.parallel_mode == "row" and group is not None
         if self.parallel_mode == "column":
             x = parallel.enter_columns(x, group, self.sequence_parallel)
-        out = self._run(Chain([Gemm(weights, [] if is_partial else added)], norm=norm), x, is_first_microbatch)
+        out = self._run(self._chain(norm, adds_bias=not (is_partial or self.return_bias)), x, is_first_microbatch)
         if is_partial:
-            out = summed_with_bias(out, joined(added) if added else None, group, self.sequence_parallel)
-        return out, joined(biases).to(out) if self.return_bias else None
+            added = joined(self._biases()) if self.use_bias and not self.return_bias else None
+            out = summed_with_bias(out, added, group, self.sequence_parallel)
+        return out, joined(self._biases()).to(out) if self.return_bias else None
+
+    def _biases(self) -> list[torch.Tensor]:
+        return [getattr(self, name) for name in self.bias_names]
+
+    def _chain(self, norm: Norm | None, adds_bias: bool) -> Chain:
+        weights = [getattr(self, name) for name in self.weight_names]
+        return Chain([Gemm(weights, self._biases() if self.use_bias and adds_bias else [])], norm=norm)
 
     def extra_repr(self) -> str:
         mode = f", parallel_mode={self.parallel_mode!r}" if self.parallel_mode else ""
@@ -194,12 +199,16 @@ class LayerNormLinear(_Projection):
         return results(*self._project(x, is_first_microbatch, norm), returned)
 
 
+def norm_of(layer: Layer) -> Norm:
+    return Norm(layer.layer_norm_weight, layer.layer_norm_bias, layer.eps, layer.zero_centered_gamma)
+
+
 def leading_norm(layer: Layer, x: torch.Tensor) -> tuple[torch.Tensor, Norm | None, torch.Tensor | None]:
     """The input of a layer's chain, the norm that is left to that chain, and the norm's output if the layer returns it.
 
     The norm runs here if anything but the first matmul reads its output.
     """
-    norm = Norm(layer.layer_norm_weight, layer.layer_norm_bias, layer.eps, layer.zero_centered_gamma)
+    norm = norm_of(layer)
     if not layer.return_layernorm_output:
         return (x, norm, None) if layer.tp_size == 1 else (norm(x), None, None)
     x = norm(x)

@@ -10,7 +10,7 @@ import torch
 from despina import ops
 from despina.nn import checkpointing, parallel
 from despina.nn.arguments import OVERLAPS, check_count, refuse_others, share_of
-from despina.nn.chain import Chain, Gemm
+from despina.nn.chain import Chain, Gemm, Norm
 from despina.nn.layer import Device, Initializer, Layer, Shard, default_init
 from despina.nn.linear import leading_norm, results, summed_with_bias
 from despina.nn.norms import declare_norm
@@ -96,16 +96,17 @@ class LayerNormMLP(Layer):
     def _compute(self, x: torch.Tensor, is_first_microbatch: bool | None) -> Any:
         x, norm, returned = leading_norm(self, x)
         group = self._group() if self.set_parallel_mode else None
-        added = self.fc2_bias if self.use_bias and not self.return_bias else None
-        gemms = [
-            Gemm([self.fc1_weight], [self.fc1_bias] if self.use_bias else []),
-            Gemm([self.fc2_weight], [added] if added is not None and group is None else []),
-        ]
         x = parallel.enter_columns(x, group, self.sequence_parallel)
-        out = self._run(Chain(gemms, self._activation, norm), x, is_first_microbatch)
+        out = self._run(self._chain(norm, adds_bias=group is None and not self.return_bias), x, is_first_microbatch)
         if group is not None:
+            added = self.fc2_bias if self.use_bias and not self.return_bias else None
             out = summed_with_bias(out, added, group, self.sequence_parallel)
         return results(out, self.fc2_bias.to(out) if self.return_bias else None, returned)
+
+    def _chain(self, norm: Norm | None, adds_bias: bool) -> Chain:
+        first = Gemm([self.fc1_weight], [self.fc1_bias] if self.use_bias else [])
+        second = Gemm([self.fc2_weight], [self.fc2_bias] if self.use_bias and adds_bias else [])
+        return Chain([first, second], self._activation, norm)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, {self.size_per_partition}, {self.normalization}, {self.activation}"

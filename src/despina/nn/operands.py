@@ -23,6 +23,11 @@ class Source(NamedTuple):
     gradient: torch.Tensor | None = None
     is_measured: bool = False
 
+    @property
+    def section(self) -> int:
+        """The columns of `matrix`, or those of its gate."""
+        return self.matrix.shape[1] // (2 if self.activation is not None and self.activation.is_gated else 1)
+
     def values(self) -> torch.Tensor:
         if self.activation is None:
             return self.matrix
@@ -47,7 +52,7 @@ class Quantizer(Protocol):
         """The columnwise copy, of a matrix whose rowwise copy had that `scale`."""
 
 
-def _sums(matrix: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:
+def column_sums(matrix: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:
     return None if dtype is None else matrix.sum(0, dtype=torch.float32).to(dtype)
 
 
@@ -58,27 +63,7 @@ class Unquantized(NamedTuple):
 
     def __call__(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None = None) -> Quantized:
         matrix = source.values().to(self.dtype)
-        return Quantized(matrix if rowwise else None, matrix.mT if columnwise else None, _sums(matrix, sums))
+        return Quantized(matrix if rowwise else None, matrix.mT if columnwise else None, column_sums(matrix, sums))
 
     def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         return matrix.to(self.dtype).mT
-
-
-class BlockScaled(NamedTuple):
-    """A block-scaled format. `options` are those of `ops.quantize`, and `hadamard` transforms the columnwise copy."""
-
-    format: str
-    options: dict[str, Any]
-    hadamard: bool = False
-
-    def __call__(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None = None) -> Quantized:
-        matrix = source.values()
-        if rowwise and columnwise:
-            options = {"hadamard": self.hadamard, "column_sums": sums is not None, **self.options}
-            rows, columns, *summed = ops.quantize_both(matrix, self.format, **options)
-            return Quantized(rows, columns, sums and summed[0].to(sums))
-        rows = ops.quantize(matrix, self.format, layout="plain", **self.options) if rowwise else None
-        return Quantized(rows, self.columnwise_of(matrix, None) if columnwise else None, _sums(matrix, sums))
-
-    def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
-        return ops.quantize(matrix.mT, self.format, scale=scale, hadamard=self.hadamard, layout="plain", **self.options)

@@ -59,8 +59,7 @@ class PerTensor(NamedTuple):
         self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None, gpu: DeviceInfo
     ) -> Quantized:
         x, activation, gradient, _ = source
-        rows = len(x)
-        section = x.shape[1] // 2 if activation is not None and activation.is_gated else x.shape[1]
+        rows, section = len(x), source.section
         columns = section if gradient is None else x.shape[1]
         gradient_strides = None if gradient is None else gradient.stride()
         inputs = kernels.Source(x, (0, *x.stride()), gradient, gradient_strides), (rows, section, None)
@@ -107,8 +106,8 @@ class PerTensor(NamedTuple):
         self._reduce_over_ranks(amax)
         if self.running_amax is not None:
             self.running_amax.copy_(self.running_amax.maximum(amax))
-        options = {"element": self.element, "power_of_two": self.power_of_two, "per": "row", "layout": "plain"}
-        scale = ops.quantize(amax.view(-1, 1), "fp8", **options).scale.view(amax.shape)
+        scale = scales_of_rows(amax.view(-1, 1), "fp8", element=self.element, power_of_two=self.power_of_two)
+        scale = scale.view(amax.shape)
         if self.given_scale is None:
             return scale
         fits = (self.given_scale >= MIN_NORMAL) & (amax <= self.given_scale * max_unclipped(self.element))
@@ -138,14 +137,17 @@ def _plan(
     """The tiling, and the keywords of a launch."""
     prologue, prologue_args, tiles_read = None, None, 1
     if activation is not None:
-        prologue = prologues.activation_gradient if is_gradient else prologues.activation
-        masks_padding = bool(activated(torch.zeros(2, device="cpu"), activation).any())
-        prologue_args = prologues.ActivationArgs(activation.text, activation.is_gated, masks_padding)
+        prologue, prologue_args = prologues.of_activation(activation, is_gradient, patch=(1, 8))
         tiles_read += int(activation.is_gated) + int(is_gradient)
     tiling = tuning.for_fused_cast(tiles_read, transposes)
     scheme = scheme_of("fp8", element=element, power_of_two=power_of_two)
     config = kernels.Config(scheme, tiling.tile, index, prologue_args)
     return tiling, {"CONFIG": config, "PROLOGUE": prologue, "num_warps": tiling.warps, "exact_warps": True}
+
+
+def scales_of_rows(matrix: torch.Tensor, format: str, **options: Any) -> torch.Tensor:
+    """Of a column of amaxes, these are the scales that they call for."""
+    return ops.quantize(matrix, format, per="row", layout="plain", **options).scale
 
 
 def as_fp8(data: torch.Tensor | None, scale: torch.Tensor | None, dtype: torch.dtype) -> Any:

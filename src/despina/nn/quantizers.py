@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from despina import ops
 from despina.nn import ragged
-from despina.nn.operands import BlockScaled, Quantizer, Source, Unquantized
+from despina.nn.block_scaled import BlockScaled
+from despina.nn.operands import Quantizer, Source, Unquantized
 from despina.nn.per_tensor import PerTensor
 from despina.nn.recipe import Float8BlockScaling, Format, MXFP8BlockScaling, NVFP4BlockScaling, Recipe
 from despina.ops.replay import Constant
@@ -18,6 +20,8 @@ _MATMULS = ("fprop", "dgrad", "wgrad")
 _REMEMBERED_RECIPES = 256
 # Amaxes lie this many floats apart in a workspace. All are then aligned alike, and share one variant of each kernel.
 _SLOT = 4
+# Those of two GEMMs.
+_MAX_COLUMNS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,7 +100,7 @@ class Quantizers(NamedTuple):
 
     def with_workspace(self, columns: int, role: str, device: torch.device) -> Quantizers:
         """One launch clears it for every cast of the pass."""
-        if not isinstance(getattr(self.casts, role), PerTensor):
+        if self.workspace is not None or not isinstance(getattr(self.casts, role), PerTensor):
             return self
         return self._replace(workspace=torch.zeros(_SLOT * columns, dtype=torch.float32, device=device))
 
@@ -131,3 +135,12 @@ class Quantizers(NamedTuple):
             group=self.group,
             amax=self.workspace[_SLOT * column] if self.workspace is not None and isinstance(column, int) else None,
         )
+
+
+def sharing_a_workspace(passes: Sequence[Any], role: str, device: torch.device) -> Sequence[Any]:
+    """The passes through several chains, whose `quantizers` get the parts of one workspace."""
+    whole = passes[0].quantizers.with_workspace(_MAX_COLUMNS * len(passes), role, device).workspace
+    if whole is None:
+        return passes
+    parts = whole.chunk(len(passes))
+    return [each._replace(quantizers=each.quantizers._replace(workspace=part)) for each, part in zip(passes, parts)]

@@ -20,9 +20,10 @@ import torch
 from torch.nn import functional
 
 from despina import ops
+from despina.nn.block_scaled import BlockScaled
 from despina.nn.kernels import ragged_cast as kernels
-from despina.nn.operands import BlockScaled, Operand, Quantized, Quantizer, Source
-from despina.nn.per_tensor import PerTensor, as_fp8
+from despina.nn.operands import Operand, Quantized, Quantizer, Source
+from despina.nn.per_tensor import PerTensor, as_fp8, scales_of_rows
 from despina.ops.device import device_info, launching_on
 from despina.ops.quantization.formats import FP8_DTYPES, MIN_NORMAL, SCALED
 from despina.runtime.helpers import cdiv, next_power_of_2
@@ -151,16 +152,25 @@ class _RowsPerTensor(NamedTuple):
 
 
 class _RowsInBlocks(NamedTuple):
+    """NVFP4's FP32 scale is that of each row's group in the rowwise copy. The columnwise one has one for all groups."""
+
     cast: BlockScaled
     groups: Groups
 
     def __call__(self, source: Source, rowwise: bool, columnwise: bool, sums: torch.dtype | None = None) -> Quantized:
         matrix = source.values()
         return Quantized(
-            self.cast(Source(matrix), rowwise, columnwise=False).rowwise,
+            self._rowwise(matrix) if rowwise else None,
             self.columnwise_of(matrix, None) if columnwise else None,
             sums and self.groups.sums(matrix, sums),
         )
+
+    def _rowwise(self, matrix: torch.Tensor) -> Operand:
+        format, scale = self.cast.format, None
+        if format in SCALED:
+            scales = scales_of_rows(amaxes(matrix, self.groups)[:, None], format)
+            scale = scales.index_select(0, self.groups.of_rows(len(matrix)))
+        return ops.quantize(matrix, format, scale=scale, layout="plain", **self.cast.options)
 
     def columnwise_of(self, matrix: torch.Tensor, scale: torch.Tensor | None) -> Operand:
         return self.cast.columnwise_of(self.groups.padded(matrix), None)

@@ -12,6 +12,7 @@ from despina.nn.arguments import refuse
 from despina.nn.layer import default_device
 from despina.ops import OperandError
 from despina.ops.checks import check_choice
+from despina.ops.rowwise import custom_ops
 
 
 class RotaryPositionEmbedding(torch.nn.Module):
@@ -112,8 +113,18 @@ def apply_fused_qkv_rotary_pos_emb(
 
 
 def rotated(
-    t: torch.Tensor, freqs: torch.Tensor, tensor_format: str, positions: torch.Tensor | None, interleaved: bool
+    t: torch.Tensor,
+    freqs: torch.Tensor,
+    tensor_format: str,
+    positions: torch.Tensor | None,
+    interleaved: bool,
+    backward: bool = False,
 ) -> torch.Tensor:
-    angles = freqs.float()
-    options = {"interleaved": interleaved, "rotary_dim": freqs.shape[-1], "layout": tensor_format}
-    return ops.rope(t, None, angles.cos(), angles.sin(), positions=positions, **options)
+    """With `backward`, `t` is the gradient of a rotation that has been checked, and the result is its input's."""
+    angles, width = freqs.float(), freqs.shape[-1]
+    tables = angles.cos(), angles.sin()
+    if backward:
+        return custom_ops.rope(t, None, *tables, positions, interleaved, width, tensor_format, True)[0]
+    return ops.rope(
+        t, None, *tables, positions=positions, interleaved=interleaved, rotary_dim=width, layout=tensor_format
+    )

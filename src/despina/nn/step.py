@@ -98,6 +98,8 @@ class Steps:
         self._is_ambiguous = False
         # Whether it matters, in the recomputation under way, that the layer's calls come in their first order.
         self.repeats_unlike_calls = False
+        # Whether a call that is to be differentiated has ever quantised or calibrated.
+        self.has_trained_by_recipe = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Steps, ()
@@ -133,6 +135,7 @@ class Steps:
             self._is_ambiguous |= not step.computes_like(self._latest)
         else:
             self._is_ambiguous = False
+        self.has_trained_by_recipe |= not step.is_plain
         self._latest, step.state.awaits_backward = step, True
 
 

@@ -26,7 +26,7 @@ from despina.ops.rowwise.activation import as_activation
 
 _numbers = itertools.count()
 _layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_tickets: dict[int, tuple[Call, list[Tensor | None]]] = {}
+_tickets: dict[int, tuple[Call, list[Tensor | None], gemms.Descriptors]] = {}
 # A CUDA graph would not run their Python again. Before PyTorch 2.8, their CPU tensors keep them out of one.
 _OUTSIDE_GRAPHS = {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 _TENSORS = "Tensor x, Tensor? offsets, Tensor? norm_weight, Tensor? norm_bias, Tensor[] parameters"
@@ -68,13 +68,14 @@ def _forward(x: Tensor, offsets: Any, norm_weight: Any, norm_bias: Any, paramete
                 "recomputed in an order of the compiler's own; enter `autocast` outside the compiled function"
             )
         with torch.no_grad():
-            out, kept = call.forward(form, tuple(needed), [x, offsets, norm_weight, norm_bias, *parameters])
+            tensors = [x, offsets, norm_weight, norm_bias, *parameters]
+            out, kept, descriptors = gemms.forward(call.forward_pass(form, tuple(needed), tensors, x.dtype))
     ticket = torch.tensor([number := next(_numbers)], device="cpu")
     if any(needed):
         # The compiler may give an input's memory to another tensor.
         lent = [tensor.untyped_storage() for tensor in (x, offsets) if tensor is not None]
         kept = [part.clone() if part is not None and part.untyped_storage() in lent else part for part in kept]
-        _tickets[number] = call, kept
+        _tickets[number] = call, kept, descriptors
         weakref.finalize(ticket.untyped_storage(), _tickets.pop, number)
     return out, ticket
 
@@ -97,9 +98,10 @@ def _backward(gradient: Tensor, ticket: Tensor, width: int, needed: Sequence[boo
             "a hook on saved tensors has replaced those of a compiled quantised layer with copies, which it cannot "
             "read; let the hook pass CPU tensors on as they are, or call the layer without `torch.compile`"
         )
-    (call, kept), tensors = _tickets[int(ticket)], [*given[:-1], *given[-1]]
+    (call, kept, descriptors), tensors = _tickets[int(ticket)], [*given[:-1], *given[-1]]
     with torch.no_grad():
-        found: list[Any] = list(itertools.compress(call.backward(gradient, tensors, kept), needed))
+        gradients = gemms.backward(call.backward_pass(tensors, kept, descriptors, gradient), gradient)
+    found: list[Any] = list(itertools.compress(gradients, needed))
     # An operator's results may not share a storage, as the gradients of a split weight do.
     dtypes = [gradient.dtype, *[tensor if tensor is None else tensor.dtype for tensor in tensors[1:]]]
     return [

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from despina.nn import masks
+from despina.nn import masks, whole_layer
 from despina.nn.arguments import OVERLAPS, check_probability, refuse_others
 from despina.nn.layer import Device, Initializer, TensorParallelModule, in_compute_dtype
 from despina.nn.mlp import LayerNormMLP
@@ -167,6 +167,13 @@ class TransformerLayer(TensorParallelModule):
         if (encoder_output is None) != (self.layer_type == "encoder"):
             raise OperandError('a "decoder" layer needs an `encoder_output`, and an "encoder" layer takes none')
         x = in_compute_dtype(hidden_states)
+        mask_type, window = self_attn_mask_type or self.self_attn_mask_type, window_size or self.window_size
+        diagonal = masks.given_or(bottom_right_diagonal, self.bottom_right_diagonal)
+        if not torch.compiler.is_compiling() and of_attention.keys() <= {"rotary_pos_emb"}:
+            angles = of_attention.get("rotary_pos_emb")
+            out = whole_layer.forward(self, x, mask_type, window, diagonal, angles, is_first_microbatch)
+            if out is not None:
+                return out
         # The `_kv` keywords describe the encoder's output. Self attention's keys are its queries.
         own_keys = {
             "cu_seqlens_kv": of_attention.get("cu_seqlens_q"),
@@ -175,9 +182,9 @@ class TransformerLayer(TensorParallelModule):
         attended = self.self_attention(
             x,
             attention_mask=attention_mask,
-            attn_mask_type=self_attn_mask_type or self.self_attn_mask_type,
-            window_size=window_size or self.window_size,
-            bottom_right_diagonal=masks.given_or(bottom_right_diagonal, self.bottom_right_diagonal),
+            attn_mask_type=mask_type,
+            window_size=window,
+            bottom_right_diagonal=diagonal,
             is_first_microbatch=is_first_microbatch,
             **(of_attention | own_keys),
         )

@@ -40,7 +40,7 @@ class Case:
     graphed: bool = True
 
     def error(self, contender: Contender | None = None) -> float:
-        got, expected = (contender or self.ours)(0).float(), self.expected().float()
+        got, expected = (contender or self.ours)(0).detach().float(), self.expected().detach().float()
         return float((got - expected).norm() / expected.norm())
 
 

@@ -31,10 +31,10 @@ def _rms_norm(new: Callable[..., torch.Tensor], width: int) -> Calls:
 def _attention(new: Callable[..., torch.Tensor], width: int) -> Calls:
     """PyTorch has its order of axes ready. Despina's time includes a view that puts the result in that order."""
     q, k, v = (new(1, width // 8, _HEADS, _HEAD_SIZE) for _ in range(3))
-    by_head = [x.transpose(1, 2) for x in (q, k, v)]
+    queries, keys, values = (x.transpose(1, 2) for x in (q, k, v))
     return (
         lambda: ops.attention(q, k, v, causal=True).transpose(1, 2),
-        lambda: functional.scaled_dot_product_attention(*by_head, is_causal=True),
+        lambda: functional.scaled_dot_product_attention(queries, keys, values, is_causal=True),
     )
 
 

@@ -42,8 +42,9 @@ def transformer_step(hidden: int, tokens: int, make_recipe: Callable[[], recipes
     length, batch, hidden = (16, 2, 128) if small else (1024, tokens // 1024, hidden)
     device, dtype = device_for(small), torch.bfloat16
     torch.manual_seed(0)
-    sizes = {"hidden_size": hidden, "ffn_hidden_size": 4 * hidden, "num_attention_heads": hidden // 128}
-    ours = nn.TransformerLayer(**sizes, hidden_dropout=0, attention_dropout=0, params_dtype=dtype, device=device)
+    ours = nn.TransformerLayer(
+        hidden, 4 * hidden, hidden // 128, hidden_dropout=0, attention_dropout=0, params_dtype=dtype, device=device
+    )
     theirs = torch.nn.TransformerEncoderLayer(
         hidden, hidden // 128, 4 * hidden, 0, "gelu", norm_first=True, device=device, dtype=dtype
     )
