@@ -31,6 +31,7 @@ FLOAT_NAMES = {
     dtypes.float32: "f32",
     dtypes.float64: "f64",
 }
+_FP8 = (dtypes.float8e4nv, dtypes.float8e5)
 _FLOAT32_MANTISSA = 23
 
 
@@ -53,6 +54,10 @@ def cast(writer: Writer, target: Target, tile: Tile, source: DType, result: DTyp
             tile, source = _fp8_to_half(writer, target, tile, source), dtypes.float16
         if result is source:
             return tile
+        if source is dtypes.float16 and result in _FP8 and rounding == "rn" and target.has("fp8"):
+            opcode = f"cvt.rn.satfinite.{type_name(result)}x2.f16x2"
+            halves = [writer.pure("h", opcode, word) for word in pack(writer, tile, source)]
+            return unpack([join_halves(writer, low, high) for low, high in _pairs(halves)], result, len(tile))
         tile, source = [_half_to_float(writer, element, source) for element in tile], dtypes.float32
         if result is source:
             return tile
