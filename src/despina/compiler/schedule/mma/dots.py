@@ -126,3 +126,25 @@ def feeding_loads(body: Block) -> dict[Op, Op]:
             elif value.op.name != "dot":
                 pending += inputs_of(value.op)
     return {op: found[op] for op in body.ops if op in found}
+
+
+def scaling_loads(body: Block) -> dict[Op, Op]:
+    """The loads of a loop body that scale a dot's result, if some scale varies by column, each with its dot.
+
+    A thread holds a quarter of the columns, so it has no registers in which to fetch their scales early.
+    """
+    own = set(body.ops)
+    found: dict[Op, Op] = {}
+    for product in (op for op in body.ops if op.name in ("mul", "fma")):
+        factors = product.operands[:2]
+        for dot in filter(None, (produced_by(factor, "dot") for factor in factors)):
+            pending, loads, by_column = [factor for factor in factors if factor.op is not dot], [], False
+            while pending:
+                value = pending.pop()
+                by_column |= value.shape == (1, dot.result.shape[-1])
+                if value.op in own and value.op.name == "load" and value.shape:
+                    loads.append(value.op)
+                elif value.op in own and value.op.name in ("mul", *REARRANGEMENTS, "broadcast"):
+                    pending += value.op.operands
+            found.update((load, dot) for load in loads if by_column and dot in own)
+    return found

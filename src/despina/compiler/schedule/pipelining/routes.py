@@ -7,7 +7,7 @@ from typing import NamedTuple
 from despina.compiler.analysis.dependence import Dependences, Separations, writes_among
 from despina.compiler.schedule.context import Context, Declined, describe
 from despina.compiler.schedule.layouts.rematerialization import result_layout
-from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands
+from despina.compiler.schedule.mma.dots import LOADS, feeding_loads, is_asynchronous, loaded_operands, scaling_loads
 from despina.compiler.schedule.pipelining.async_copies import Copy, plan_copy
 from despina.compiler.schedule.pipelining.legality import hazards
 from despina.compiler.schedule.pipelining.tensor_maps import MAX_BOX_EXTENT, Transfer, Transfers
@@ -108,6 +108,9 @@ class Router:
         for block in blocks_of(self.body):
             in_loop = block in stages
             candidates = feeding_loads(block) if in_loop else {op: direct[op] for op in block.ops if op in direct}
+            if in_loop:
+                wanted = {op: dot for op, dot in scaling_loads(block).items() if self._is_always_a_box(op)} | candidates
+                candidates = {op: wanted[op] for op in block.ops if op in wanted}
             groups: dict[Op, dict[Op, _Fetch]] = {}
             for load in candidates:
                 fetch = self._fetch(load, in_loop)
@@ -122,6 +125,10 @@ class Router:
                 self._route_group(group, stages.get(block, 1), (parent[block] if shares else block, shares, number))
         if not any(load in self.routes for body in stages for load in body.ops):
             raise Declined("no load in the loop can run ahead", loops[0])
+
+    def _is_always_a_box(self, load: Op) -> bool:
+        transfer = self.transfers.describe(load)
+        return not isinstance(transfer, str) and transfer.applies.trivial
 
     def keep_order(self, load: Op, repeated: bool = False) -> bool:
         """Fences whatever the producer's load must not overtake; False if that is inside a pipelined loop.
