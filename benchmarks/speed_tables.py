@@ -25,6 +25,7 @@ PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 _REGION = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _CASES = {case.name: case for case in catalogue.CASES}
 _SLOWEST_SHOWN = 3
+_BEST = "the best peer"
 
 
 class Row(NamedTuple):
@@ -145,14 +146,27 @@ def _listing(rows: Rows, prefix: str = "") -> str:
     return _table(["", "Despina, µs", *(f"Against {peer}" for peer in peers)], lines) + _measured(rows)
 
 
-def _llama(sections: Sections) -> str:
-    rows, cells = _select(sections["operators"], "llama "), {}
+def _against_the_best(rows: Rows) -> Rows:
+    return {
+        name: row._replace(speeds={_BEST: min(row.speeds.values())} if row.speeds else {}) for name, row in rows.items()
+    }
+
+
+def _by_tokens(rows: Rows, prefix: str, peer: str) -> str:
+    """A line for each weight, and a column for each number of tokens."""
+    rows, cells = _select(rows, prefix), {}
     for name, row in rows.items():
-        weight, _, tokens = name.removeprefix("llama ").partition(", ")
-        cells.setdefault(weight, {})[tokens] = _speed(row.speeds.get("cuBLAS")) or _time(None)
+        weight, _, tokens = name.removeprefix(prefix).partition(", ")
+        cells.setdefault(weight, {})[tokens] = _speed(row.speeds.get(peer)) or _time(None)
     counts = list(dict.fromkeys(tokens for line in cells.values() for tokens in line))
     lines = [[weight, *(line.get(tokens, "") for tokens in counts)] for weight, line in cells.items()]
-    return f"{_mean(rows, 'cuBLAS')}.\n\n" + _table(["Weight", *counts], lines) + _measured(rows)
+    return f"{_mean(rows, peer)}.\n\n" + _table(["Weight", *counts], lines) + _measured(rows)
+
+
+def _unseen_int4(sections: Sections) -> str:
+    rows = _select(sections["operators"], "unseen int4 ")
+    each = "".join(f"- {_mean(rows, peer)}\n" for peer in _peers_of(rows, ""))
+    return f"{each}\n{_by_tokens(_against_the_best(rows), 'unseen int4 ', _BEST)}"
 
 
 def _of_batch(rows: Rows, batch: int) -> Rows:
@@ -242,7 +256,10 @@ _TABLES: dict[str, Callable[[Sections], str]] = {
     "third party": _third_party,
     "suite": lambda sections: _listing(sections["suite"]),
     "host": lambda sections: _listing(sections["host"]),
-    "llama": _llama,
+    "llama": lambda sections: _by_tokens(sections["operators"], "llama ", "cuBLAS"),
+    "prompts": lambda sections: _by_tokens(sections["operators"], "prompts ", "cuBLAS FP8"),
+    "unseen bf16": lambda sections: _by_tokens(sections["operators"], "unseen bf16 ", "cuBLAS"),
+    "unseen int4": _unseen_int4,
 }
 
 

@@ -61,7 +61,8 @@ def test_the_products_are_right_at_a_small_size():
     from despina.bench.operators.runner import Operators
 
     operators = Operators(small=True)
-    names = select(operators.describe()["names"], ["four_bit", "experts", "llama bf16 8B out", "llama fp8 8B out"])
+    prefixes = ["four_bit", "experts", "llama bf16 8B out", "llama fp8 8B out", "block_fp8", "prompts int4 4096"]
+    names = select(operators.describe()["names"], [*prefixes, "unseen int4 4096", "unseen bf16 4096"])
     replies = {name: operators.measure(name) for name in names if "8192 tokens" not in name}
     assert len(replies) > 20 and not {name: reply for name, reply in replies.items() if reply.get("left_out", True)}
 

@@ -12,7 +12,20 @@ import torch
 
 from despina.bench.operators.case import Case, Contender, time_in_turns
 
-_FAMILIES = ("four_bit", "experts", "llama", "attention", "quantization", "rowwise", "eager", "layers", "decoding")
+_FAMILIES = (
+    "four_bit",
+    "experts",
+    "llama",
+    "unseen",
+    "prompts",
+    "block_fp8",
+    "attention",
+    "quantization",
+    "rowwise",
+    "eager",
+    "layers",
+    "decoding",
+)
 # A peer may round its operands further than Despina does. One that is this far off solves another problem.
 _PEER_TOLERANCE = 0.15
 
