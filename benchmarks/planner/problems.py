@@ -1,5 +1,9 @@
-"""The GEMMs that the planner is timed on: layers of published models, in each format, at 1 to 4,096 tokens."""
+"""The GEMMs that the planner is timed on: layers of published models, in each format, at 1 to 4,096 tokens.
 
+`timings.csv` also has mixtures of experts and gated activations, which `measure.py` does not draw.
+"""
+
+import functools
 import random
 from typing import NamedTuple
 
@@ -8,7 +12,9 @@ import torch
 from despina import ops
 from despina.ops.device import DeviceInfo
 from despina.ops.gemm.launch import Launch
+from despina.ops.gemm.plans import Problem
 from despina.ops.gemm.request import Matrix, Request
+from despina.ops.quantization.formats import FOUR_BIT
 from despina.ops.rowwise.activation import as_activation
 
 
@@ -30,28 +36,36 @@ MODELS = {
     "qwen3-32b": Model(5120, 10240, 8192, 25600),
     "phi-3-mini": Model(3072, 9216, 3072, 8192),
     "gemma-2-2b": Model(2304, 4096, 2048, 9216),
+    "llama-2-13b": Model(5120, 15360, 5120, 13824),
+    "qwen2.5-1.5b": Model(1536, 2048, 1536, 8960),
+    "qwen3-4b": Model(2560, 6144, 4096, 9728),
+    "internlm2-20b": Model(6144, 8192, 6144, 16384),
+    "yi-34b": Model(7168, 9216, 7168, 20480),
+    "llama-3.3-70b/8": Model(8192, 1280, 1024, 3584),
     "gpt-oss-20b": Model(2880, 5120, 4096, 2880, 32, 4),
     "qwen3-30b-a3b": Model(2048, 5120, 4096, 768, 128, 8),
     "olmoe-1b-7b": Model(2048, 6144, 2048, 1024, 64, 8),
 }
-# No constant is fitted to these.
-HELD_OUT = ("qwen2.5-7b", "gemma-2-2b", "olmoe-1b-7b")
+# No constant is fitted to these, nor to any weight of `despina bench unseen`.
+HELD_OUT = ("qwen2.5-7b", "qwen3-32b", "gemma-2-2b", "olmoe-1b-7b")
 LAYERS = ("qkv", "out", "gate_up", "down")
-TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-# The formats of the activations and of the weight. "plain" is a weight that was not reordered for the card.
+# The formats of the activations and of the weight. "plain" is a weight that was not reordered for the card, and
+# "fast" is FP8's fast accumulation.
 FORMATS = {
     "bf16": (None, None),
     "fp8": ("fp8", "fp8"),
+    "fp8_fast": ("fp8", "fp8"),
     "fp8_block": ("fp8_block", "fp8_block"),
     "bf16_fp8": (None, "fp8"),
     "mxfp4": (None, "mxfp4"),
     "nvfp4": (None, "nvfp4"),
     "int4": (None, "int4"),
     "mxfp4_plain": (None, "mxfp4"),
+    "fp8_int4": ("fp8", "int4"),
+    "fp8_nvfp4": ("fp8", "nvfp4"),
 }
-# The commonest formats come up twice as often.
-_DRAWN_FORMATS = (*FORMATS, "bf16", "fp8", "mxfp4")
-_ROUNDS = 2
+# Token counts are drawn from each of these ranges. Most lie in the middle, where the choice is hardest.
+_TOKEN_RANGES = ((2, 16), (17, 64), (65, 128), (129, 256), (257, 512), (33, 512), (513, 1500), (1501, 4096))
 
 
 class Case(NamedTuple):
@@ -59,6 +73,10 @@ class Case(NamedTuple):
     layer: str
     format: str
     tokens: int
+    # Whether a "gate_up" layer applies its activation.
+    gated: bool = False
+    # Without it, the last tile was the short one, as it is for activations that are stored transposed.
+    short_first: bool = True
 
     @property
     def experts(self) -> int:
@@ -72,14 +90,16 @@ class Case(NamedTuple):
         return (self.experts, *shape) if self.experts else shape
 
 
-def cases() -> list[Case]:
-    """Each format meets each number of tokens, on layers that are drawn at random. The order is random too."""
-    generator, drawn = random.Random(0), []
-    for _ in range(_ROUNDS):
-        pairs = [(format, tokens) for format in _DRAWN_FORMATS for tokens in TOKENS]
-        generator.shuffle(pairs)
-        drawn += [Case(generator.choice(list(MODELS)), generator.choice(LAYERS), *pair) for pair in pairs]
-    return list(dict.fromkeys(drawn))
+def cases(format: str, rounds: int, seed: int) -> list[Case]:
+    """Each round has a token count from each range, on layers that are drawn at random.
+
+    None is a multiple of 16, for which each kernel would be compiled once more.
+    """
+    generator = random.Random(f"{format} {seed}")
+    dense = [name for name, model in MODELS.items() if not model.experts]
+    counts = [generator.randint(*bounds) for _ in range(rounds) for bounds in _TOKEN_RANGES]
+    counts = [count - (count % 16 == 0) for count in counts]
+    return [Case(generator.choice(dense), generator.choice(LAYERS), format, count) for count in counts]
 
 
 def weight_of(case: Case, device: str) -> Matrix:
@@ -87,7 +107,9 @@ def weight_of(case: Case, device: str) -> Matrix:
     format = FORMATS[case.format][1]
     if format is None:
         return values
-    return ops.quantize(values, format, layout="fragments" if case.format in ("mxfp4", "nvfp4", "int4") else "plain")
+    return ops.quantize(
+        values, format, layout="fragments" if format in FOUR_BIT and "plain" not in case.format else "plain"
+    )
 
 
 def request_of(case: Case, weight: Matrix) -> Request:
@@ -102,15 +124,28 @@ def request_of(case: Case, weight: Matrix) -> Request:
             options["gather"] = (order // top_k).int().to(device)
         else:
             rows *= top_k
-    if case.layer == "gate_up":
+    if case.layer == "gate_up" and case.gated:
         options["activation"] = as_activation(ops.Activation("swiglu", interleaved=case.model == "gpt-oss-20b"))
     x = torch.randn(rows, weight.shape[-1], dtype=torch.bfloat16, device=device)
     if format := FORMATS[case.format][0]:
-        x = ops.quantize(x, format, layout="plain", block=(1, 128) if format == "fp8_block" else None)
+        scales = {"block": (1, 128)} if format == "fp8_block" else {} if case.format == "fp8" else {"per": "row"}
+        x = ops.quantize(x, format, layout="plain", **scales)
+        options["rounds_b"] = weight.format in FOUR_BIT
+        options["fast_accumulation"] = options["rounds_b"] or case.format == "fp8_fast"
     return Request(x, weight.mT, torch.bfloat16, **options)
 
 
-def launch_of(case: Case, gpu: DeviceInfo) -> Launch:
-    """For planning only, with no memory behind it."""
+def problem_of(case: Case, gpu: DeviceInfo) -> Problem:
+    """Describing operands is slow, so the dense layers of one format share a description, and differ in its sizes."""
+    if case.experts or case.gated:
+        problem = _described(case, gpu)
+    else:
+        n, k = case.weight_shape
+        problem = _described(Case("llama-3.2-1b", "out", case.format, 2), gpu)._replace(m=case.tokens, n=n, k=k)
+    return problem._replace(short_first=problem.short_first and case.short_first)
+
+
+@functools.cache
+def _described(case: Case, gpu: DeviceInfo) -> Problem:
     request = request_of(case, weight_of(case, "meta"))
-    return Launch(request, gpu, torch.empty(request.out_shape, dtype=request.out_dtype, device="meta"))
+    return Launch(request, gpu, torch.empty(request.out_shape, dtype=request.out_dtype, device="meta")).problem

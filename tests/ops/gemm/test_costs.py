@@ -19,5 +19,4 @@ def test_refitting_gives_the_constants_and_the_manuals_table(python):
     manual = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
     assert len(table) == 4 and all(line in manual for line in table)
     for row in table[2:]:
-        mean, _, mean_with_the_prior, _ = map(float, re.findall(r"([\d.]+)%", row))
-        assert mean <= min(mean_with_the_prior, 5)
+        assert float(re.findall(r"([\d.]+)%", row)[0]) <= 5

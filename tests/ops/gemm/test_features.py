@@ -120,7 +120,7 @@ def test_any_schedule_gives_the_product(device, seed):
     format, gated = choose(["dense", "fp8", "mxfp4", "int4"]), choose([None, "swiglu", INTERLEAVED])
     parts = 2 if gated == "swiglu" else choose([1, 2, 3])
     constraints = {
-        "block_m": choose([8, 32, 64]),
+        "block_m": choose([8, 24, 32, 56, 64]),
         "block_n": parts * 64,
         "block_k": choose([64, 128]),
         "parts": parts,
@@ -130,10 +130,25 @@ def test_any_schedule_gives_the_product(device, seed):
         "warps": choose([4, 8]),
         "persistent": choose([False, True]),
     }
+    constraints["whole_tiles"] = 0 if constraints["split_k"] == 1 else choose([0, 1, 1])
     x, weight = noise(choose([1, 40]), 320, device=device), operand(format, 224, 320, device=device)
     options = {"activation": gated, "constraints": constraints, "noise": 4e-3 if format == "int4" else 2e-5}
     first = assert_right(x, weight.mT, noise(224, device=device), **options)
     assert first.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["batch", "experts", "ragged k", "blocks"])
+def test_only_the_last_tiles_are_split(device, kind):
+    constraints = {"block_m": 24, "block_n": 64, "block_k": 64, "swapped": True, "split_k": 3, "whole_tiles": 2}
+    a, b, options = noise(30, 256, device=device), noise(2, 256, 200, device=device), {}
+    if kind == "experts":
+        options = {"ragged_m": integers([0, 27, 30], device), "gather": torch.randperm(30).to(device)}
+    elif kind == "ragged k":
+        b, options = b[0], {"ragged_k": integers([0, 30, 256], device)}
+    elif kind == "blocks":
+        a, b = (operand("fp8_block", rows, 384, device=device, block=(1, 128)) for rows in (30, 200))
+        b, options = b.mT, {"noise": 1e-3}
+    assert_right(a, b, noise(200, device=device), constraints=constraints, **options)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from despina import ops
+from despina.ops.gemm import launch
 
 from .reference import FP16, FP32, assert_near, exact, exact_matmul, integers, noise, operand
 
@@ -64,6 +65,15 @@ def test_each_weight_is_rounded_as_defined(device, kind):
     identity = torch.eye(163, device=device)
     got = ops.linear(identity, weight, activation_format="fp8", activation_scale=1.0)
     torch.testing.assert_close(got.cpu().double().T, rounded_weight(weight), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["int4 with zero points", "nvfp4", "swizzled mxfp4"])
+def test_many_tokens_meet_a_copy_with_the_same_values(device, kind, monkeypatch):
+    format, options = WEIGHTS[kind]
+    monkeypatch.setitem(launch._TOKENS_TO_EXPAND, format, 8)
+    weight, picked = operand(format, 24, 1100, device=device, **options), torch.arange(0, 1100, 99)
+    got = ops.linear(torch.eye(1100)[picked].to(device), weight, activation_format="fp8", activation_scale=1.0)
+    torch.testing.assert_close(got.cpu().double().T, rounded_weight(weight)[:, picked], rtol=2e-7, atol=0)
 
 
 def test_on_every_target(any_device):

@@ -10,7 +10,7 @@ from despina.ops.gemm.plans import Choice, Problem
 from despina.ops.quantization.layouts import UNIT_COLUMNS
 
 _USUAL = {
-    "block_m": (8, 16, 32, 64, 128, 256),
+    "block_m": (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
     "block_n": (32, 64, 128, 192, 256),
     "block_k": (32, 64, 128, 256),
     "parts": (1, 2, 3),
@@ -29,7 +29,7 @@ def tilings(problem: Problem, fixed: Mapping[str, int]) -> Iterator[Choice]:
         Choice(m, n, k, parts, bool(swapped), warps, 1, 1)
         for m, n, k, parts, swapped, warps in itertools.product(*values)
     ]
-    obstacles = [_obstacle(problem, choice) for choice in every]
+    obstacles = [_obstacle(problem, choice) or _obstacle_to_whole_tiles(problem, choice, fixed) for choice in every]
     if fixed.get("split_k", 1) > MAX_SPLITS:
         raise OperandError(f"the constraint `split_k` is {fixed['split_k']}, and can be at most {MAX_SPLITS}")
     if all(obstacles):
@@ -44,8 +44,10 @@ def _is_power_of_two(value: int, minimum: int, maximum: int = _MAX_EXTENT) -> bo
 
 def _obstacle(problem: Problem, choice: Choice) -> str:
     part_n, rest = divmod(choice.block_n, choice.parts)
-    if not _is_power_of_two(choice.block_m, 8):
-        return f"block_m is a power of two from 8 to {_MAX_EXTENT}"
+    if choice.block_m % 8 or choice.block_m > _MAX_EXTENT:
+        return f"block_m is a multiple of 8 up to {_MAX_EXTENT}"
+    if not _is_power_of_two(choice.block_m, 8) and not problem.a.has_independent_rows:
+        return "for this format of the left operand, block_m is a power of two"
     if not _is_power_of_two(choice.warps, 1, _MAX_WARPS):
         return f"warps is a power of two up to {_MAX_WARPS}"
     min_k = max(_min_run(problem, k_major=True), 32 if problem.mma.dtype.is_fp8() else 16)
@@ -62,6 +64,16 @@ def _obstacle(problem: Problem, choice: Choice) -> str:
         return f"block_n is `parts` times a power of two from {min_n} to {_MAX_EXTENT}"
     if problem.halves and choice.parts != 2:
         return "parts is 2, for the gates and their values"
+    return ""
+
+
+def _obstacle_to_whole_tiles(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> str:
+    if not fixed.get("whole_tiles"):
+        return ""
+    if problem.second_pass:
+        return "whole_tiles is 0, since this gated activation needs a second kernel for every tile"
+    if fixed.get("split_k") == 1 or fixed["whole_tiles"] * choice.block_n >= problem.n:
+        return "whole_tiles leaves some tiles of each row, to be split in two or more"
     return ""
 
 

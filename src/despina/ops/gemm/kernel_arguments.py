@@ -16,6 +16,7 @@ from despina.ops.gemm.request import Matrix, Request
 from despina.ops.quantization import layouts
 from despina.ops.quantization.kernels.tiles import Plain
 from despina.ops.quantization.tensor import QuantizedTensor
+from despina.runtime.helpers import cdiv
 
 _FP8_FORMATS = ("fp8", "fp8_block")
 # A block that is longer than any row.
@@ -105,17 +106,28 @@ def describe(request: Request) -> GemmArgs:
     b_aligned = not takes_halves(request) or columns // 2 % _ANY_TILE == 0
     gather, k_offsets = _consecutive(request.gather), _consecutive(request.ragged_k)
     shape = GemmShape(math.prod(batch), rows, columns, k, None, k_offsets, gather)
+    b = request.b.mT
+    if rows > _ANY_TILE and _has_runs_of_fp8(b):
+        a, b = _with_scales_by_step(a) if gather is None else a, _with_scales_by_step(b)
     a_args = operand_args(a, batch, gather is None and request.ragged_m is None)
-    return GemmArgs(a_args, operand_args(_with_scales_by_step(request.b.mT, rows), batch, b_aligned), shape, batch)
+    return GemmArgs(a_args, operand_args(b, batch, b_aligned), shape, batch)
 
 
-def _with_scales_by_step(weight: Matrix, rows: int) -> Matrix:
-    """Each step needs an FP32 scale for each column. Where many tiles read them, they are first put side by side."""
-    if isinstance(weight, QuantizedTensor) and weight.format == "fp8_block" and weight.block[0] == 1:
-        assert weight.block_scales is not None
-        if rows > _ANY_TILE and not weight.transposed:
-            return dataclasses.replace(weight, block_scales=weight.block_scales.mT.contiguous().mT)
-    return weight
+def _has_runs_of_fp8(matrix: Matrix) -> bool:
+    """Whether it has an FP32 scale for each row and each 128 of K."""
+    if not isinstance(matrix, QuantizedTensor):
+        return False
+    return matrix.format == "fp8_block" and matrix.block[0] == 1 and not matrix.transposed
+
+
+def _with_scales_by_step(matrix: Matrix) -> Matrix:
+    """The scales of one step side by side, and starting where TMA can fetch them. It pays if many tiles read them."""
+    if not _has_runs_of_fp8(matrix):
+        return matrix
+    assert isinstance(matrix, QuantizedTensor) and matrix.block_scales is not None
+    *leading, rows, steps = matrix.block_scales.shape
+    padded = matrix.block_scales.new_empty(*leading, steps, cdiv(rows, 16) * 16)
+    return dataclasses.replace(matrix, block_scales=padded.mT[..., :rows, :].copy_(matrix.block_scales))
 
 
 def _consecutive(vector: torch.Tensor | None) -> torch.Tensor | None:
@@ -133,6 +145,11 @@ def min_part_n(request: Request) -> int:
     if request.out_scheme is None:
         return 1
     return request.out_scheme.block_columns * (2 if interleaved else 1)
+
+
+def can_start_at_any_row(args: OperandArgs) -> bool:
+    """A tile of an operand that is contiguous along its rows must keep its alignment."""
+    return args.storage.has_independent_rows and args.operand.data.column_stride == 1
 
 
 def can_pair_halves(weight: Storage, columns: int) -> bool:

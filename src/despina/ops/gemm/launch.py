@@ -9,27 +9,30 @@ from typing import Any
 
 import torch
 
-import despina.language as tl
 from despina.compiler.lowered import LoweredKernel
 from despina.ops.device import KERNEL_DTYPES, DeviceInfo, launching_on
 from despina.ops.gemm import kernel_arguments
 from despina.ops.gemm.kernels import checks, tile_scheduler
 from despina.ops.gemm.kernels.epilogue import split_k_reduce_kernel
+from despina.ops.gemm.kernels.expand import expand_kernel
 from despina.ops.gemm.kernels.gemm import gemm_kernel
 from despina.ops.gemm.kernels.params import EpilogueArgs, EpilogueConfig, GemmShape, Operand, Tiling
 from despina.ops.gemm.planner import make_plan
 from despina.ops.gemm.plans import Choice, Plan, Problem
 from despina.ops.gemm.request import Matrix, Request
-from despina.ops.quantization.formats import FOUR_BIT
+from despina.ops.quantization.formats import FOUR_BIT, scheme_of
 from despina.ops.quantization.tensor import QuantizedTensor
 from despina.runtime.ahead import lower_launch
 from despina.runtime.helpers import cdiv, next_power_of_2
 
 _MAX_PLANS = 4096
 _plans: dict[Hashable, Plan] = {}
-_STORE_PARTIALS = EpilogueConfig(tl.float32)
 _REDUCE_COLUMNS = 128
 _REDUCE_ROWS = 8
+# Rounding a weight in the main loop slows it by a sixth, or a fifth for E2M1. Writing it out in FP8 takes as long as
+# multiplying it by some 250 tokens.
+_TOKENS_TO_EXPAND = {"int4": 1536, "mxfp4": 1024, "nvfp4": 1024}
+_EXPAND_TILE = 16, 512, 2
 
 
 def unwritten_rows(request: Request) -> torch.Tensor:
@@ -71,11 +74,29 @@ def compute_quantized(request: Request, gpu: DeviceInfo, scale: torch.Tensor | N
 
 def _write(request: Request, gpu: DeviceInfo, out: Matrix) -> None:
     if _has_work(request):
-        launch = Launch(request, gpu, out)
         with launching_on(out.device):
+            launch = Launch(_with_expanded_weight(request) if _gains_from_expanding(request) else request, gpu, out)
             if request.has_indices:
                 _check_values(request, launch.shape, launch.epilogue_args)
             launch.run(tile_table(request, launch.plan.block_m))
+
+
+def _gains_from_expanding(request: Request) -> bool:
+    if not request.rounds_b or request.b.ndim > 2 or request.constraints or not request.b.shape[0]:
+        return False
+    assert isinstance(request.b, QuantizedTensor)
+    return math.prod(request.out_shape[:-1]) >= _TOKENS_TO_EXPAND[request.b.format]
+
+
+def _with_expanded_weight(request: Request) -> Request:
+    """The same product, of a copy of the weight that is already in FP8."""
+    weight = request.b.mT
+    (n, k), (operand, storage) = weight.shape, kernel_arguments.operand_args(weight, (), True)
+    copy = QuantizedTensor.empty((n, k), scheme_of("fp8", per="row"), weight.dtype, weight.device)
+    rows, columns, steps = _EXPAND_TILE
+    grid = cdiv(k, columns * steps), cdiv(n, rows)
+    expand_kernel[grid](operand, copy.data, copy.scale, n, k, storage, rows, columns, steps, exact_warps=True)
+    return request._replace(b=copy.mT, rounds_b=False)
 
 
 def _check_values(request: Request, shape: GemmShape, epilogue_args: EpilogueArgs) -> None:
@@ -147,7 +168,6 @@ class Launch:
         self.epilogue_args = kernel_arguments.epilogue_args_of(request, out, batch)
         halves = kernel_arguments.takes_halves(request)
         pairs_halves = halves and kernel_arguments.can_pair_halves(self.b.storage, self.shape.n)
-        self.needs_second_pass = halves and not pairs_halves
         ragged = _ragged_axis(request)
         mma = kernel_arguments.mma_config(request, self.a, self.b, gpu.target)
         if mma.method == "split":
@@ -166,6 +186,8 @@ class Launch:
             pairs_halves,
             request.gather is not None,
             kernel_arguments.min_part_n(request),
+            halves and not pairs_halves,
+            ragged != "m" and request.gather is None and kernel_arguments.can_start_at_any_row(self.a),
         )
 
     @functools.cached_property
@@ -180,18 +202,20 @@ class Launch:
         return plan
 
     def _partials(self, choice: Choice, device: torch.device | str) -> torch.Tensor | None:
-        if choice.split_k == 1 and not self.needs_second_pass:
+        if choice.split_k == 1 and not self.problem.second_pass:
             return None
-        sizes = choice.split_k * self.shape.matrices, self.shape.m, cdiv(self.shape.n, 16) * 16
+        columns = self.shape.n - choice.whole_tiles * choice.block_n
+        sizes = choice.split_k * self.shape.matrices, self.shape.m, cdiv(columns, 16) * 16
         return torch.empty(sizes, dtype=torch.float32, device=device)
 
     def _arguments(self, choice: Choice, shape: GemmShape, partials: torch.Tensor | None) -> tuple[Any, ...]:
-        epilogue_args, epilogue, user_fn = self.epilogue_args, _epilogue_config(self.request), self.request.epilogue
+        operands, constants = (self.a.operand, self.b.operand, shape), _constants(self.problem, choice)
+        split: tuple[Any, ...] = None, None, None
         if partials is not None:
-            epilogue_args = EpilogueArgs(kernel_arguments.stacked(partials, ()), shape.m)
-            epilogue, user_fn = _STORE_PARTIALS, None
-        constants = _constants(self.problem, choice)
-        return self.a.operand, self.b.operand, shape, epilogue_args, *constants, epilogue, user_fn
+            split = kernel_arguments.stacked(partials, ()), choice.split_k, choice.whole_tiles
+        if self.problem.second_pass:
+            return *operands, None, *split, *constants, None, None
+        return *operands, self.epilogue_args, *split, *constants, _epilogue_config(self.request), self.request.epilogue
 
     def lower(self, choice: Choice, stages: int, strict: bool = False) -> LoweredKernel:
         """Compiles the kernel for a choice, and runs nothing."""
@@ -210,9 +234,10 @@ class Launch:
             exact_warps=True,
         )
 
-    def run(self, row_tiles: torch.Tensor | None) -> None:
-        """Where M is ragged, `row_tiles` lists tiles of the plan's `block_m`."""
-        plan, choice = self.plan, self.plan.choice
+    def run(self, row_tiles: torch.Tensor | None, plan: Plan | None = None) -> None:
+        """By the planner's plan, unless another is given. Where M is ragged, `row_tiles` lists that plan's tiles."""
+        plan = plan or self.plan
+        choice = plan.choice
         shape = self.shape if row_tiles is None else self.shape._replace(row_tiles=row_tiles)
         partials = self._partials(choice, self.device)
         gemm_kernel[(plan.programs,)](
@@ -223,13 +248,13 @@ class Launch:
             exact_warps=True,
         )
         if partials is not None:
-            _reduce_split_k(partials, shape, self.epilogue_args, self.request, plan.block_m, plan.split_k)
+            _reduce_split_k(partials, shape, self.epilogue_args, self.request, choice)
 
 
 @functools.lru_cache(maxsize=_MAX_PLANS)
 def _constants(problem: Problem, choice: Choice) -> tuple[Any, ...]:
     """The same objects each time, which a launch then knows without looking into them."""
-    return problem.a, problem.b, choice.tiling(problem.halves), problem.mma
+    return problem.a, problem.b, choice.tiling(problem), problem.mma
 
 
 _interned_epilogue = functools.cache(EpilogueConfig)
@@ -241,16 +266,22 @@ def _epilogue_config(request: Request) -> EpilogueConfig:
 
 
 def _reduce_split_k(
-    partials: torch.Tensor, shape: GemmShape, epilogue_args: EpilogueArgs, request: Request, block_m: int, split_k: int
+    partials: torch.Tensor, shape: GemmShape, epilogue_args: EpilogueArgs, request: Request, choice: Choice
 ) -> None:
+    """`choice` is that of the kernel that wrote the partial sums."""
     halves = kernel_arguments.takes_halves(request)
     rows = min(_REDUCE_ROWS, next_power_of_2(shape.m))
-    block_m = rows if shape.row_tiles is None else block_m
-    columns = max(_REDUCE_COLUMNS, kernel_arguments.min_part_n(request))
-    tiling = _interned_tiling(rows, columns, 1, 2 if halves else 1, False, split_k, halves)
-    programs = shape.matrices * cdiv(shape.m, rows) * cdiv(shape.n, columns * tiling.parts)
-    arguments = kernel_arguments.stacked(partials, ()), shape, epilogue_args, block_m, tiling
-    split_k_reduce_kernel[(programs,)](*arguments, _epilogue_config(request), request.epilogue)
+    block_m = rows if shape.row_tiles is None else choice.block_m
+    part_n = max(_REDUCE_COLUMNS, kernel_arguments.min_part_n(request))
+    if choice.whole_tiles:
+        # No tile here may straddle the end of the whole ones.
+        part_n = min(part_n, choice.block_n // choice.parts)
+    tiling = _interned_tiling(rows, part_n, 1, 2 if halves else 1, False, halves)
+    width = part_n * tiling.parts
+    whole_tiles = choice.whole_tiles * choice.block_n // width
+    programs = shape.matrices * cdiv(shape.m, rows) * (cdiv(shape.n, width) - whole_tiles)
+    arguments = kernel_arguments.stacked(partials, ()), shape, epilogue_args, whole_tiles, choice.split_k, block_m
+    split_k_reduce_kernel[(programs,)](*arguments, tiling, _epilogue_config(request), request.epilogue)
 
 
 def run_epilogue(product: torch.Tensor, request: Request) -> torch.Tensor:
@@ -260,7 +291,6 @@ def run_epilogue(product: torch.Tensor, request: Request) -> torch.Tensor:
         *_, shape, batch = kernel_arguments.describe(request)
         shape = shape._replace(row_tiles=tile_table(request, _REDUCE_ROWS))
         partials = product.reshape(shape.matrices, shape.m, shape.n)
-        _reduce_split_k(
-            partials, shape, kernel_arguments.epilogue_args_of(request, out, batch), request, _REDUCE_ROWS, 1
-        )
+        unsplit = Choice(_REDUCE_ROWS, _REDUCE_COLUMNS, 1, 1, False, 1, 1)
+        _reduce_split_k(partials, shape, kernel_arguments.epilogue_args_of(request, out, batch), request, unsplit)
     return out

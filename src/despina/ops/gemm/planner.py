@@ -50,10 +50,11 @@ def make_plan(problem: Problem, constraints: Constraints, allocator: Allocator) 
 def _top_of_range(problem: Problem) -> Problem:
     """Ranking takes milliseconds, so token counts that need the same number of any useful tile share one.
 
-    Tokens are M, or K in a weight's gradient. A range is a quarter of a power of two, or from 512 on whole tiles.
+    Tokens are M, or K in a weight's gradient. Tiles come in steps of 16 rows, and those that serve more
+    than 512 tokens in steps of 64.
     """
     power_of_two = 1 << max(0, problem.m.bit_length() - 1)
-    rows = max(1, power_of_two // 4) if problem.m < 512 else max(128, power_of_two // 16)
+    rows = max(1, min(16, power_of_two // 4)) if problem.m < 512 else max(64, power_of_two // 16)
     depth = 1 if problem.k < 256 else 64
     return problem._replace(m=cdiv(problem.m, rows) * rows, k=cdiv(problem.k, depth) * depth)
 
@@ -126,7 +127,8 @@ def _plan(
     if choice.swapped:
         reasons.append("the weight is the left operand, so the product is computed transposed")
     if choice.split_k > 1:
-        reasons.append("a second kernel adds the splits of K, in a fixed order")
+        which = f"all but the first {choice.whole_tiles} tiles of each row" if choice.whole_tiles else "the tiles"
+        reasons.append(f"{which} are split along K, and a second kernel adds their pieces in a fixed order")
     return Plan(
         *choice,
         stages,

@@ -35,6 +35,10 @@ class Problem(NamedTuple):
     halves: bool
     gathers: bool
     min_part_n: int
+    # Whether every tile leaves its epilogue to the second kernel.
+    second_pass: bool = False
+    # See `tile_scheduler.rows_of`.
+    short_first: bool = False
 
     def max_row_tiles(self, block_m: int) -> int:
         spare = self.groups * (block_m - 1) if self.ragged == "m" else block_m - 1
@@ -44,7 +48,8 @@ class Problem(NamedTuple):
 class Choice(NamedTuple):
     """A tile is `block_m` by `block_n`, in `parts` accumulators. `blocks_per_sm` share an SM's memory.
 
-    With `swapped`, the tensor cores compute the transposed product, whose left operand is the weight.
+    With `swapped`, the tensor cores compute the transposed product, whose left operand is the weight. The first
+    `whole_tiles` of each row of tiles are not split, and the others are in `split_k` pieces along K.
     """
 
     block_m: int
@@ -54,14 +59,17 @@ class Choice(NamedTuple):
     swapped: bool
     warps: int
     blocks_per_sm: int
-    split_k: int
+    split_k: int = 1
+    whole_tiles: int = 0
 
-    def tiling(self, halves: bool) -> Tiling:
+    def tiling(self, problem: Problem) -> Tiling:
         part_n = self.block_n // self.parts
-        return Tiling(self.block_m, part_n, self.block_k, self.parts, self.swapped, self.split_k, halves)
+        return Tiling(self.block_m, part_n, self.block_k, self.parts, self.swapped, problem.halves, problem.short_first)
 
     def max_tiles(self, problem: Problem) -> int:
-        return problem.matrices * problem.max_row_tiles(self.block_m) * cdiv(problem.n, self.block_n) * self.split_k
+        """Each piece of a split tile counts as one."""
+        in_a_row = self.whole_tiles + (cdiv(problem.n, self.block_n) - self.whole_tiles) * self.split_k
+        return problem.matrices * problem.max_row_tiles(self.block_m) * in_a_row
 
 
 class Plan(NamedTuple):
@@ -78,6 +86,7 @@ class Plan(NamedTuple):
     warps: int
     blocks_per_sm: int
     split_k: int
+    whole_tiles: int
     stages: int
     persistent: bool
     programs: int
@@ -118,6 +127,6 @@ def checked_constraints(given: Mapping[str, int] | None) -> Constraints:
         check_choice("constraint", name, CONSTRAINTS)
         if name in _FLAGS:
             check_choice(name, value, (False, True))
-        elif not isinstance(value, int) or value < 1:
+        elif not isinstance(value, int) or value < (0 if name == "whole_tiles" else 1):
             raise OperandError(f"the constraint `{name}` is {value!r}, and must be a positive integer")
     return tuple([(name, int(given[name])) for name in CONSTRAINTS if name in given])

@@ -6,27 +6,31 @@ the blocks on an SM. They are rules of thumb. The planner leaves the last word o
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 
 from despina.core.occupancy import occupancy
 from despina.core.targets import WARP_SIZE, Target
 from despina.ops.gemm.choices import tilings
-from despina.ops.gemm.cost_model import (
-    COSTS,
-    Costs,
+from despina.ops.gemm.cost_model import COSTS, Costs, cycles, in_columns
+from despina.ops.gemm.plans import Choice, Problem
+from despina.ops.gemm.workload import (
+    MAX_STAGES,
     accumulator_shape,
-    cycles,
     expected_tiles,
+    has_scales_by_column,
     is_decoded,
     operand_bytes,
+    share_of,
     splits_decoded_tiles,
     stage_bytes,
+    step_of,
+    tiles_in_a_column,
 )
-from despina.ops.gemm.plans import Choice, Problem
+from despina.runtime.helpers import cdiv
 
-_SPLITS = (1, 2, 3, 4, 6, 8, 16)
-_MAX_STAGES = 12
+_SPLITS = (2, 3, 4, 5, 6, 8, 12, 16)
 _STREAMED_BYTES = 112 << 10
 _MIN_USEFUL_STAGES = 3
 # Beside its tiles, a consumer thread needs about so many registers. The producer is one more warpgroup.
@@ -42,9 +46,10 @@ def ranked(problem: Problem, fixed: Mapping[str, int], costs: Costs = COSTS) -> 
     """Cycles and choices, the fastest first."""
     every = list(tilings(problem, fixed))
     sensible = [choice for choice in every if _is_sensible(problem, choice)] or every
-    return sorted(
-        (cycles(problem, each, costs), each) for choice in sensible for each in _spread(problem, choice, fixed)
-    )
+    steps = {tiling: step_of(problem, tiling) for tiling in sensible}
+    choices = [(choice, steps[tiling]) for tiling in sensible for choice in _spread(problem, tiling, fixed)]
+    columns = in_columns([step for _, step in choices], [share_of(problem, choice) for choice, _ in choices])
+    return sorted(zip(cycles(*columns, costs).tolist(), [choice for choice, _ in choices]))
 
 
 def _decoded_registers(problem: Problem, choice: Choice) -> float:
@@ -61,8 +66,7 @@ def _registers(problem: Problem, choice: Choice) -> float:
     accumulators = choice.parts + 1 if problem.mma.method == "promoted" else choice.parts
     sums = left * right * accumulators
     # A thread holds a quarter of the columns, and each may have its own scale.
-    on_right = problem.a if choice.swapped else problem.b
-    scales = choice.parts * right / 4 if on_right.format == "fp8_block" and on_right.block[0] == 1 else 0
+    scales = choice.parts * right / 4 if has_scales_by_column(problem, choice) else 0
     return sums / (32 * choice.warps) + scales + _decoded_registers(problem, choice)
 
 
@@ -73,14 +77,29 @@ def _min_rows(target: Target) -> int:
     return 64 if target.has("wgmma") else 16
 
 
+def _suits_row_parts(problem: Problem, choice: Choice) -> bool:
+    """Tokens are the columns of wgmma, which may be few. Steps are long enough to pay for a load of each part."""
+    step_bytes = choice.block_k * operand_bytes(problem)
+    return (
+        problem.gpu.target.has("wgmma")
+        and choice.swapped
+        and problem.ragged != "m"
+        and choice.parts == (2 if problem.halves else 1)
+        and step_bytes == (256 if is_decoded(problem.b, problem) and choice.block_m < 128 else 128)
+        and problem.m > choice.block_m * 3 // 4
+    )
+
+
 def _is_sensible(problem: Problem, choice: Choice) -> bool:
     target, (left, right) = problem.gpu.target, accumulator_shape(choice)
     min_rows, method = _min_rows(target), problem.mma.method
     decodes_a, decodes_b = is_decoded(problem.a, problem), is_decoded(problem.b, problem)
     # Only wgmma's left operand can come from registers, and warpgroups that share its rows would each decode them.
     decodes_right = decodes_a != decodes_b and choice.swapped != decodes_b
-    shares_rows = left < 16 * choice.warps and (decodes_a or decodes_b or right < 256)
+    shares_rows = left < 16 * choice.warps and (decodes_a or decodes_b or right < 256 or method == "promoted")
     if target.has("wgmma") and (decodes_right or shares_rows):
+        return False
+    if choice.block_m.bit_count() > 1 and not _suits_row_parts(problem, choice):
         return False
     # Where many small groups stream their weights, two blocks that each take long steps wait the least.
     streams = problem.ragged == "m" and decodes_b and choice.block_m <= 32
@@ -112,26 +131,41 @@ def _max_blocks(problem: Problem, choice: Choice) -> int:
     return min(held, _MAX_WARPS_PER_SM // choice.warps)
 
 
+def _splits(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> Iterator[tuple[int, int]]:
+    """Each useful `split_k`, with the `whole_tiles` that go with it."""
+    sms, columns = problem.gpu.sms, cdiv(problem.n, choice.block_n)
+    height = tiles_in_a_column(problem, choice)
+    if "whole_tiles" in fixed or "split_k" in fixed or problem.second_pass or problem.ragged:
+        wholes = {fixed.get("whole_tiles", 0)}
+    else:
+        # The tiles of all full waves stay whole, or none does.
+        wholes = {0, min(columns - 1, int(height * columns // sms * sms / height))}
+        wholes = wholes if height * columns % sms else {0}
+    if "split_k" in fixed:
+        yield fixed["split_k"], *wholes
+        return
+    if not fixed.get("whole_tiles"):
+        yield 1, 0
+    for whole, split_k in itertools.product(sorted(wholes), _SPLITS):
+        useful = (columns - whole) * height * split_k <= 5 * sms and problem.k >= 2 * split_k * choice.block_k
+        if useful or (split_k == 2 and fixed.get("whole_tiles")):
+            yield split_k, whole
+
+
 def _spread(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> Iterator[Choice]:
     """A tiling with each useful split of K and number of blocks on an SM."""
-    sms, tiles = problem.gpu.sms, expected_tiles(problem, choice)
-    max_blocks = _max_blocks(problem, choice)
-    splits = [
-        split
-        for split in _SPLITS
-        if split == 1 or (tiles * split <= 5 * sms and problem.k >= 2 * split * choice.block_k)
-    ]
-    for split_k in [fixed["split_k"]] if "split_k" in fixed else splits:
-        waves = math.ceil(tiles * split_k / sms)
-        useful = range(1, max(1, min(max_blocks, waves)) + 1)
+    max_blocks, columns = _max_blocks(problem, choice), cdiv(problem.n, choice.block_n)
+    for split_k, whole in _splits(problem, choice, fixed):
+        work = tiles_in_a_column(problem, choice) * (whole + (columns - whole) * split_k)
+        useful = range(1, max(1, min(max_blocks, math.ceil(work / problem.gpu.sms))) + 1)
         for blocks in [fixed["blocks_per_sm"]] if "blocks_per_sm" in fixed else useful:
-            yield choice._replace(blocks_per_sm=blocks, split_k=split_k)
+            yield Choice(*choice[:6], blocks, split_k, whole)
 
 
 def max_stages(problem: Problem, choice: Choice) -> int:
     """No more than there are steps. A narrow weight streams fastest with only enough of it in flight."""
     tiles = math.ceil(choice.max_tiles(problem) / (problem.gpu.sms * choice.blocks_per_sm))
-    limit = min(_MAX_STAGES, tiles * math.ceil(problem.k / (choice.block_k * choice.split_k)))
+    limit = min(MAX_STAGES, tiles * math.ceil(problem.k / (choice.block_k * choice.split_k)))
     if is_decoded(problem.b, problem) and choice.block_m <= 16:
         return min(limit, max(4, int(_STREAMED_BYTES / (choice.blocks_per_sm * stage_bytes(problem, choice)))))
     return limit

@@ -102,7 +102,7 @@ def apply(
         _store(activations.gated(gate, up, ACTIVATION), args, matrix, rows, columns, EPILOGUE, USER_FN)
     elif TILING.parts == 2 and not TILING.halves and not TILING.swapped:
         # As one tile, it can leave by TMA while the next is computed.
-        values = tl.join(parts[0], parts[1]).permute(0, 2, 1).reshape(TILING.block_m, 2 * TILING.part_n)
+        values = tl.join(parts[0], parts[1]).permute(0, 2, 1).reshape(parts[0].shape[0], 2 * TILING.part_n)
         columns = tile_scheduler.span(column_tile * 2 * TILING.part_n, n, 2 * TILING.part_n)
         _apply_to_part(values, args, matrix, group, rows, columns, EPILOGUE, USER_FN)
     else:
@@ -112,30 +112,61 @@ def apply(
 
 
 @despina.jit
+def _partial_columns(
+    column_tile: tl.tensor, part: tl.constexpr, whole_tiles: tl.tensor, n: tl.tensor, TILING: tl.constexpr
+) -> Span:
+    """The partial sums are laid out like a product that lacks the columns of the whole tiles."""
+    return columns_of(column_tile - whole_tiles, part, n - whole_tiles * (TILING.parts * TILING.part_n), TILING)
+
+
+@despina.jit
+def store_partials(
+    parts: tuple[tl.tensor, ...],
+    partials: Array,
+    place: tl.tensor,
+    rows: Span,
+    column_tile: tl.tensor,
+    whole_tiles: tl.tensor,
+    n: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    for part in tl.static_range(TILING.parts):
+        columns = _partial_columns(column_tile, part, whole_tiles, n, TILING)
+        inside = rows.valid[:, None] & columns.valid[None, :]
+        # A matrix would leave by TMA, whose staging takes a stage from the main loop. This goes from the registers.
+        tl.store(operands.address(partials, place, rows, columns)[None], parts[part][None], inside[None])
+
+
+@despina.jit(do_not_specialize=["whole_tiles"])
 def split_k_reduce_kernel(
     partials: Array,
     shape: GemmShape,
     args: EpilogueArgs,
+    whole_tiles: tl.tensor,
+    SPLIT_K: tl.constexpr,
     ROWS: tl.constexpr,
     TILING: tl.constexpr,
     EPILOGUE: tl.constexpr,
     USER_FN: tl.constexpr,
 ) -> None:
-    """Adds the splits of K in a fixed order, so that results repeat. The tiles of a ragged table have `ROWS` rows."""
-    PIECES: tl.constexpr = ROWS // TILING.block_m
-    column_tiles = count_column_tiles(shape.n, TILING)
+    """Adds the pieces of K in a fixed order, so that results repeat. The tiles of a ragged table have `ROWS` rows.
+
+    `whole_tiles` counts this kernel's own tiles, of each row, that need nothing.
+    """
+    SLICES: tl.constexpr = ROWS // TILING.block_m
+    column_tiles = count_column_tiles(shape.n, TILING) - whole_tiles
     row_tiles = tile_scheduler.count_row_tiles(shape, ROWS)
-    tile_count = shape.matrices * row_tiles * PIECES * column_tiles
+    tile_count = shape.matrices * row_tiles * SLICES * column_tiles
     for index in tl.range(tl.program_id(0), tile_count, tl.num_programs(0), independent=True):
-        column_tile, piece = index % column_tiles, index // column_tiles
-        matrix = (piece // PIECES // row_tiles).to(tl.int64)
-        whole, group = tile_scheduler.rows_of(shape, matrix, piece // PIECES % row_tiles, ROWS)
-        rows = tile_scheduler.span(whole.start + piece % PIECES * TILING.block_m, whole.end, TILING.block_m)
+        column_tile, row_slice = whole_tiles + index % column_tiles, index // column_tiles
+        matrix = (row_slice // SLICES // row_tiles).to(tl.int64)
+        (start, end), group = tile_scheduler.rows_of(shape, matrix, row_slice // SLICES % row_tiles, ROWS)
+        rows = tile_scheduler.span(start + row_slice % SLICES * TILING.block_m, end, TILING.block_m)
         parts = ()
         for part in tl.static_range(TILING.parts):
-            columns = columns_of(column_tile, part, shape.n, TILING)
+            columns = _partial_columns(column_tile, part, whole_tiles, shape.n, TILING)
             acc = operands.load(partials, matrix, rows, columns)
-            for split in tl.static_range(1, TILING.split_k):
-                acc += operands.load(partials, split * shape.matrices + matrix, rows, columns)
+            for piece in tl.static_range(1, SPLIT_K):
+                acc += operands.load(partials, piece * shape.matrices + matrix, rows, columns)
             parts += (acc,)
         apply(parts, args, matrix, group, rows, column_tile, shape.n, TILING, EPILOGUE, USER_FN)

@@ -52,6 +52,11 @@ class Storage(NamedTuple):
     scaled_by_row: bool = False
     aligned: bool = True
 
+    @property
+    def has_independent_rows(self) -> bool:
+        """Whether no scale or byte is shared between rows."""
+        return self.k_major and self.layout == "plain" and self.block[0] == 1
+
 
 class GemmShape(NamedTuple):
     """`n` counts the product's columns, before any gate. `row_tiles` is the table of `tile_scheduler.py`."""
@@ -80,7 +85,8 @@ class EpilogueArgs(NamedTuple):
 class Tiling(NamedTuple):
     """A tile has `parts` accumulators side by side, each of `block_m` by `part_n`. With `swapped` they are transposed.
 
-    With `halves` there are two, one from each half of the columns.
+    With `halves` there are two, one from each half of the columns. Where `block_m` is no power of two, each is several
+    in turn, one for each power of two in it. With `short_first`, the tile that the rows do not fill is the first.
     """
 
     block_m: int
@@ -88,8 +94,8 @@ class Tiling(NamedTuple):
     block_k: int
     parts: int
     swapped: bool
-    split_k: int
     halves: bool
+    short_first: bool = False
 
 
 class MmaConfig(NamedTuple):

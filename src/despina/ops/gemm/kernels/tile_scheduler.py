@@ -3,7 +3,14 @@
 Where M is ragged, a table of int32 lists the tiles of rows, so that no tile straddles two groups. Its first entry holds
 their number. Each later one holds a group, a first row and the end of the group. For the offsets
 [0, 100, 100, 130] and tiles of 64 rows, the entries are (3), (0, 0, 100), (0, 64, 100) and (2, 100, 130).
+
+Tiles seldom divide evenly among the SMs. 148 of them take 132 SMs two waves, of which the second is mostly idle. So the
+last columns of tiles may be split along K: 132 tiles stay whole, and 16 make 8 pieces each, which is 1.125 waves. That
+balances as stream-K does. Unlike there, pieces of neighbouring tiles walk through the same steps of K together, and so
+share their operands in the L2 cache. The pieces come first, so their sums drain while the whole tiles are computed.
 """
+
+from typing import NamedTuple
 
 import despina
 import despina.language as tl
@@ -14,7 +21,37 @@ ENTRY_WORDS = 4
 _ENTRY = tl.constexpr(ENTRY_WORDS)
 # Tiles that run together share this many tiles of rows, so that both operands are reused from the L2 cache.
 _GROUP_M = tl.constexpr(8)
+# Tiles start at a multiple of this many rows, so that FP32 scales of rows are read 16 bytes at a time.
+_ROW_STEP = tl.constexpr(4)
 _ENTRIES_AT_ONCE = tl.constexpr(128)
+
+
+class Work(NamedTuple):
+    """A tile, or its piece number `piece` of `pieces`. Those are None in a kernel that splits nothing."""
+
+    matrix: tl.tensor
+    row_tile: tl.tensor
+    column_tile: tl.tensor
+    is_piece: tl.tensor | None
+    piece: tl.tensor | None
+    pieces: tl.tensor | None
+
+
+class KRange(NamedTuple):
+    """A group sums over `first:end`, and may read up to `readable`. Step 0 starts at `origin`."""
+
+    first: tl.tensor
+    end: tl.tensor
+    readable: tl.tensor
+    origin: tl.tensor
+    first_step: tl.tensor
+    end_step: tl.tensor
+
+
+@despina.constexpr_function
+def heights_of(block_m: int) -> tuple[int, ...]:
+    """The powers of two that make up a tile's rows, the largest first."""
+    return tuple(1 << bit for bit in reversed(range(block_m.bit_length())) if block_m >> bit & 1)
 
 
 @despina.jit
@@ -22,6 +59,13 @@ def span(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> Span:
     # `start + steps < end` could wrap around within a tile, which TMA cannot follow.
     steps = tl.arange(0, SIZE)
     return Span(start, end, start + steps, steps < end - start)
+
+
+@despina.jit
+def in_parts(rows: tuple[tl.tensor, tl.tensor], BLOCK_M: tl.constexpr) -> tuple[Span, ...]:
+    """From the first row and the end. 160 rows are parts of 128 and 32."""
+    start, end = rows
+    return [span(start + (BLOCK_M & -2 * height), end, height) for height in heights_of(BLOCK_M)]
 
 
 @despina.jit
@@ -67,13 +111,72 @@ def grouped_tile_order(index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.
 
 
 @despina.jit
-def rows_of(shape: GemmShape, matrix: tl.tensor, row_tile: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[Span, tl.tensor]:
-    """The tile's rows, and the number of the weight that they meet."""
-    if shape.row_tiles is None:
-        return span(row_tile * BLOCK_M, shape.m, BLOCK_M), matrix
+def count_work(
+    shape: GemmShape, grid: tuple[tl.tensor, tl.tensor], split_k: tl.tensor | None, whole_tiles: tl.tensor | None
+) -> tl.tensor:
+    """`grid` is how many rows and columns of tiles a matrix has."""
+    in_a_row = grid[1] if split_k is None else whole_tiles + (grid[1] - whole_tiles) * split_k
+    return shape.matrices * grid[0] * in_a_row
+
+
+@despina.jit
+def work_at(
+    index: tl.tensor,
+    shape: GemmShape,
+    grid: tuple[tl.tensor, tl.tensor],
+    split_k: tl.tensor | None,
+    whole_tiles: tl.tensor | None,
+) -> Work:
+    row_tiles, column_tiles = grid
+    if split_k is None:
+        matrix = 0 if shape.matrices == 1 else quotient(index, row_tiles * column_tiles)
+        row, column = grouped_tile_order(index - matrix * row_tiles * column_tiles, row_tiles, column_tiles)
+        return Work(tl.cast(matrix, tl.int64), row, column, None, None, None)
+    else:
+        pieces = shape.matrices * row_tiles * (column_tiles - whole_tiles) * split_k
+        is_piece = index < pieces
+        index = tl.where(is_piece, index, index - pieces)
+        column_tiles = tl.where(is_piece, column_tiles - whole_tiles, whole_tiles)
+        layer = quotient(index, row_tiles * column_tiles)
+        row, column = grouped_tile_order(index - layer * row_tiles * column_tiles, row_tiles, column_tiles)
+        column += tl.where(is_piece, whole_tiles, 0)
+        matrix, piece = (layer % shape.matrices).to(tl.int64), layer // shape.matrices
+        return Work(matrix, row, column, is_piece, piece, tl.where(is_piece, split_k, 1))
+
+
+@despina.jit
+def k_range_of(shape: GemmShape, group: tl.tensor, work: Work, BLOCK_K: tl.constexpr, MASKS_K: tl.constexpr) -> KRange:
+    """With steps of 64 and `MASKS_K`, the range 100:300 starts at 64 and has 4 steps. Piece 1 of 2 takes steps 2:4."""
+    if shape.k_offsets is None:
+        first, end, origin = 0, shape.k, 0
+    else:
+        first = tl.maximum(tl.load(shape.k_offsets + group), 0).to(tl.int32)
+        end = tl.maximum(tl.minimum(tl.load(shape.k_offsets + group + 1), shape.k).to(tl.int32), first)
+        origin = first // BLOCK_K * BLOCK_K if MASKS_K else first
+    first_step, end_step = 0, tl.cdiv(end - origin, BLOCK_K)
+    if work.pieces is not None:
+        first_step = quotient(end_step * work.piece, work.pieces)
+        end_step = quotient(end_step * (work.piece + 1), work.pieces)
+    return KRange(first, end, shape.k if MASKS_K else end, origin, first_step, end_step)
+
+
+@despina.jit
+def rows_of(
+    shape: GemmShape, matrix: tl.tensor, row_tile: tl.tensor, BLOCK_M: tl.constexpr, SHORT_FIRST: tl.constexpr = False
+) -> tuple[tuple[tl.tensor, tl.tensor], tl.tensor]:
+    """The tile's first row and where its own rows end at the latest, and the number of the weight that they meet.
+
+    TMA takes six times as long to fill a row with zeros as to fetch one. So with `SHORT_FIRST`, 400 rows in tiles of
+    128 are 0:16, 16:144, 144:272 and 272:400, and the first tile reads on into the rows of the second.
+    """
+    if SHORT_FIRST:
+        end = (row_tile + 1) * BLOCK_M - (tl.cdiv(shape.m, BLOCK_M) * BLOCK_M - shape.m) // _ROW_STEP * _ROW_STEP
+        return (tl.maximum(end - BLOCK_M, 0), tl.minimum(end, shape.m)), matrix
+    elif shape.row_tiles is None:
+        return (row_tile * BLOCK_M, shape.m), matrix
     else:
         entry = shape.row_tiles + _ENTRY * (row_tile + 1)
-        return span(tl.load(entry + 1), tl.load(entry + 2), BLOCK_M), tl.load(entry)
+        return (tl.load(entry + 1), tl.load(entry + 2)), tl.load(entry)
 
 
 @despina.jit
