@@ -131,3 +131,16 @@ def test_two_accumulators_leave_by_tma_as_one_tile():
     plan = ops.plan(a, b, target="sm_90", constraints={"block_m": 128, "block_n": 256, "parts": 2})
     assert all("ping-pong" in note.text for note in plan.notes)
     assert any("staging for the store" in entry.owner for entry in plan.ledger)
+
+
+def test_scales_of_both_rows_and_columns_come_with_the_tiles(device):
+    a, b = (operand("fp8_block", rows, 640, device=device, block=(1, 128)) for rows in (528, 80))
+    constraints = {"block_m": 128, "block_n": 128, "parts": 1, "split_k": 1}
+    assert_right(a, b.mT, noise=1e-3, constraints=constraints)
+    plan = ops.plan(a, b.mT, target="sm_90", constraints=constraints)
+    assert sum("ring" in entry.owner for entry in plan.ledger) == 4
+
+
+def test_a_last_wave_that_would_be_mostly_idle_is_split():
+    plan = ops.plan(described("dense", 512, 16384), described("dense", 8960, 16384).mT, target="sm_90")
+    assert plan.split_k > 1 and 0 < plan.whole_tiles * plan.block_n < 8960 and "all but the first" in plan.explain()
