@@ -36,7 +36,7 @@ def test_graphed_microbatches_train_as_eager_ones_do(agree, in_main_grad):
             for microbatch in range(2):
                 x = noise(64, 2, 128, requires_grad=True)
                 with nn.autocast(recipe=recipe):
-                    out = layer(x, **keywords | {"is_first_microbatch": microbatch == 0})
+                    out = layer(x, attention_mask=None, **keywords | {"is_first_microbatch": microbatch == 0})
                 out.backward(noise(64, 2, 128) * 10**-step)
                 found |= {f"out {step} {microbatch}": out.clone(), f"x {step} {microbatch}": x.grad}
             optimizer.step()

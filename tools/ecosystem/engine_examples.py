@@ -44,6 +44,8 @@ SCRIPTS = {
     "fsdp2": "examples/pytorch/quantized_model_init/fully_shard.py",
     "fsdp1": "examples/pytorch/fsdp/fsdp.py",
 }
+GEMMA_WAYS = [{}, {"is_paged": True, "fuse_qkv_params": True}, {"fp8": True, "quantized_model_init": True}]
+GEMMA_WAYS += [way | {"generation_cuda_graphs": True} for way in GEMMA_WAYS if DEVICE == "cuda"]
 FOR_BLACKWELL = ("mxfp8", "nvfp4")
 NEED_A_CARD = ("offload-graphs", "getting-started", "optimizations", "arbitrary-mask", "mnist", "fsdp1", "fsdp2")
 
@@ -156,9 +158,7 @@ def gemma(repository):
         from te_gemma_loading_weights import load_te_model
 
         original = saved_model("gemma", folder, num_key_value_heads=2, head_dim=64, tie_word_embeddings=False)
-        ways = [{}, {"is_paged": True, "fuse_qkv_params": True}, {"fp8": True, "quantized_model_init": True}]
-        ways += [way | {"generation_cuda_graphs": True} for way in ways if DEVICE == "cuda"]
-        for way in ways:
+        for way in GEMMA_WAYS:
             config = type(original.config).from_pretrained(folder)
             settings = dict.fromkeys(("fp8", "is_paged", "fuse_qkv_params", "quantized_model_init"), False)
             settings |= {"generation_cuda_graphs": False, "fp8_model_weights_filename": None, "max_seq_length": 32}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -117,12 +118,17 @@ class _Graphed:
             if hasattr(getattr(layer, name), "main_grad")
         ]
         self.takes_microbatch = "is_first_microbatch" in kwargs
+        self.defaults = {name: each.default for name, each in inspect.signature(module.forward).parameters.items()}
         self.leaves, self.structure = self._flattened(args, kwargs)
         self.samples = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
         self.calls = 0
 
     def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
-        named = {name: kwargs[name] for name in sorted(kwargs) if name != "is_first_microbatch"}
+        """A keyword at its default is the same as none."""
+        given = [
+            name for name, value in kwargs.items() if value is not self.defaults.get(name, inspect.Parameter.empty)
+        ]
+        named = {name: kwargs[name] for name in sorted(given) if name != "is_first_microbatch"}
         return pytree.tree_flatten((tuple(args), named))
 
     def run(self, *tensors: torch.Tensor) -> Any:
