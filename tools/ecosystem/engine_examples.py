@@ -47,7 +47,16 @@ SCRIPTS = {
 GEMMA_WAYS = [{}, {"is_paged": True, "fuse_qkv_params": True}, {"fp8": True, "quantized_model_init": True}]
 GEMMA_WAYS += [way | {"generation_cuda_graphs": True} for way in GEMMA_WAYS if DEVICE == "cuda"]
 FOR_BLACKWELL = ("mxfp8", "nvfp4")
-NEED_A_CARD = ("offload-graphs", "getting-started", "optimizations", "arbitrary-mask", "mnist", "fsdp1", "fsdp2")
+NEED_A_CARD = (
+    "16-bits",
+    "offload-graphs",
+    "getting-started",
+    "optimizations",
+    "arbitrary-mask",
+    "mnist",
+    "fsdp1",
+    "fsdp2",
+)
 
 
 @contextlib.contextmanager
