@@ -1,4 +1,4 @@
-"""Helion's own autotuner, with its forked compilers and its benchmarking process."""
+"""Helion's own autotuner, which compiles in forked processes."""
 
 import importlib.util
 from pathlib import Path
