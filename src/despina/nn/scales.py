@@ -23,11 +23,21 @@ class History:
     factors, and 0 until a step has ended. Both change in place, so a CUDA graph can hold them. Columns are contiguous.
     """
 
+    # The length and the device that the arrays are known to have.
+    _fitted: tuple[int, torch.device] | None = None
+
     def __init__(self, amaxes: torch.Tensor, scales: torch.Tensor, is_new: bool = False) -> None:
         self.amaxes, self.scales, self.is_new = amaxes, scales, is_new
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle may be loaded to another device."""
+        return vars(self) | {"_fitted": None}
+
     def fit(self, length: int, device: torch.device) -> None:
         """A shorter history keeps the newest steps."""
+        if self._fitted == (length, device):
+            return
+        self._fitted = length, device
         if length != self.amaxes.shape[0]:
             kept = min(length, len(self.amaxes)) - 1
             resized = self.amaxes.new_zeros(length, self.amaxes.shape[1])

@@ -250,8 +250,7 @@ class Recorder:
         inputs, script = self._script.inputs, self._script
         for index, limit in sorted(bound.size_limits):
             if (root := roots[index]).home in inputs:
-                is_large = root.tensor.untyped_storage().nbytes() >= limit
-                script.miss_if(f"{root.home}.untyped_storage().nbytes() {'<' if is_large else '>='} {limit}")
+                script.keep_size(root.home, root.tensor, limit)
         for first, second in sorted(bound.separations):
             one, other = roots[first], roots[second]
             if one is not other and one.home in inputs and other.home in inputs:

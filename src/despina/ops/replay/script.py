@@ -2,7 +2,8 @@
 
     def replay(t0, t1):
       if is_capturing(): return MISS
-      if t0.untyped_storage().nbytes() >= 2147483648: return MISS
+      storage = t0.untyped_storage(); size_t0 = storage.nbytes()
+      if size_t0 >= 2147483648: return MISS
       stream = current_stream(device)
       a0 = t0.data_ptr()
       a1 = t1.data_ptr()
@@ -75,6 +76,8 @@ class Script:
         self._tensor_count = inputs
         self._constants: dict[str, Any] = {}
         self._misses: dict[str, None] = {}
+        # The inputs whose storage's size a miss reads, and whether one reads its start too.
+        self._storages: dict[str, bool] = {}
         self._statements: list[_Statement] = []
         self._allocations: dict[str, _Statement] = {}
 
@@ -94,9 +97,21 @@ class Script:
         """It may read only the inputs, and is tested before anything is done."""
         self._misses[condition] = None
 
+    def keep_size(self, name: str, tensor: torch.Tensor, limit: int) -> None:
+        """An input's storage must be on the same side of so many bytes as this one's."""
+        self._storages.setdefault(name, False)
+        self.miss_if(f"size_{name} {'<' if tensor.untyped_storage().nbytes() >= limit else '>='} {limit}")
+
     def keep_distance(self, name: str, other_name: str, tensor: torch.Tensor, other: torch.Tensor) -> None:
         """Two inputs must lie as these two do: in storages apart, or else as far from each other."""
-        self.miss_if(f"distance({name}, {other_name}) != {_distance(tensor, other)}")
+        self._storages |= {name: True, other_name: True}
+        overlap = f"-size_{other_name} < start_{other_name} - start_{name} < size_{name}"
+        storage, other_storage = tensor.untyped_storage(), other.untyped_storage()
+        if -other_storage.nbytes() < other_storage.data_ptr() - storage.data_ptr() < storage.nbytes():
+            distance = other.data_ptr() - tensor.data_ptr()
+            self.miss_if(f"not {overlap} or {other_name}.data_ptr() - {name}.data_ptr() != {distance}")
+        else:
+            self.miss_if(overlap)
 
     def add(self, targets: str, expression: str, has_effect: bool) -> None:
         self._statements.append(_Statement(targets, expression, has_effect))
@@ -119,6 +134,9 @@ class Script:
         lines = ["if is_capturing(): return MISS"]
         if cuda.device_count() > 1:
             lines += ["if current_device() != device:", f"  with on_device(device): return replay({inputs})"]
+        for name, has_start in self._storages.items():
+            lines.append(f"storage = {name}.untyped_storage(); size_{name} = storage.nbytes()")
+            lines += [f"start_{name} = storage.data_ptr()"] if has_start else []
         lines += [f"if {condition}: return MISS" for condition in self._misses]
         lines += ["stream = current_stream(device)", *self._body(result)]
         current_device, current_stream = cuda.torch_readers(torch)
@@ -129,7 +147,6 @@ class Script:
             "current_stream": current_stream,
             "on_device": torch.cuda.device,
             "is_capturing": torch.cuda.is_current_stream_capturing,
-            "distance": _distance,
             # Inductor's way to the allocator of the current device. It takes half as long as `torch.empty_strided`.
             "empty": getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}"),
         }
@@ -195,10 +212,3 @@ def _arena(statements: list[_Statement], last_uses: dict[str, int], as_tensors: 
         taken.append((place, place + size, last_uses[number]))
         offsets[number], total = place, max(total, place + size)
     return (offsets, total) if len(offsets) > 1 else ({}, 0)
-
-
-def _distance(tensor: torch.Tensor, other: torch.Tensor) -> int | None:
-    storage, other_storage = tensor.untyped_storage(), other.untyped_storage()
-    if -other_storage.nbytes() < other_storage.data_ptr() - storage.data_ptr() < storage.nbytes():
-        return other.data_ptr() - tensor.data_ptr()
-    return None

@@ -36,18 +36,18 @@ class NoSignature(Exception):
 
 def describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor]) -> None:
     """Appends to both lists. A container starts with its class and its length, so no two calls read alike."""
+    append = signature.append
     for value in values:
-        kind = type(value)
-        if kind is Tensor or kind is Parameter:
+        if value is None:
+            append(None)
+        elif (kind := type(value)) is Tensor or kind is Parameter:
             misalignment = value.data_ptr() & _MISALIGNMENT
-            signature.append(
-                (value.dtype, value.shape, value.stride(), value.get_device(), value.requires_grad, misalignment)
-            )
+            append((value.dtype, value.shape, value.stride(), value.get_device(), value.requires_grad, misalignment))
             tensors.append(value)
         elif kind in CONSTANTS:
-            signature.append(value)
+            append(value)
         elif kind is bool:
-            signature.append(_BOOLEANS[value])
+            append(_BOOLEANS[value])
         elif kind is float:
             # As numbers, 0.0 equals -0.0, and a NaN equals nothing.
             signature += float, value.hex()
@@ -59,7 +59,7 @@ def describe(values: Iterable[Any], signature: list[Any], tensors: list[Tensor])
             describe(value, signature, tensors)
             describe(value.values(), signature, tensors)
         elif is_record(kind):
-            signature.append(kind)
+            append(kind)
             describe(value.__dict__.values(), signature, tensors)
         elif isinstance(value, enum.Enum):
             signature += kind, value.name
