@@ -18,8 +18,9 @@ from torch import nn
 from despina.models.calibration.streaming import Streamed
 from despina.models.slots import Slot
 
-# Experts are handed over together, with this many elements at most in their weights or their Hessians.
-_BATCH_ELEMENTS = 1 << 25
+# Experts are handed over together, with this many elements at most in their weights or their Hessians. A batch
+# takes as many launches as one expert does, which matters most on a GPU.
+_BATCH_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 26}
 # A product of BF16 matrices is rounded to BF16. Summing many short ones in FP32 averages that error away.
 _TOKENS_AT_ONCE = {torch.bfloat16: 512, torch.float32: 4096}
 # A few tokens, such as a sequence's first, have inputs hundreds of times the usual size. None counts for more than
@@ -120,7 +121,7 @@ class _Observer:
         count, width = up.get().shape[0], x.shape[-1]
         typical = _hessian(x) * (top_k_weights.float().square().mean() / len(x)) if solve else None
         largest = max(each.shape[-1] * max(each.shape[-2:]) for each in (up.get(), down.get()))
-        out, step = torch.zeros_like(x, dtype=torch.float32), max(1, _BATCH_ELEMENTS // largest)
+        out, step = torch.zeros_like(x, dtype=torch.float32), max(1, _BATCH_ELEMENTS[x.device.type] // largest)
         for first in range(0, count, step):
             outer, inner, tokens = [], [], []
             for expert in range(first, min(first + step, count)):
