@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import torch
 import transformers
 
 from despina.core.errors import DespinaWarning
-from despina.models import attention
+from despina.models.calibration import stepping
 from despina.models.calibration.streaming import Streamed
 from despina.models.errors import ModelError
 
@@ -30,7 +29,6 @@ _FEWEST_TOKENS = 256
 _CHAT_EVERY = 4
 # Some templates tell the model the date, which must not change the checkpoint.
 _DATE = datetime.date(2026, 12, 31)
-_FOLDED = "despina_folded"
 
 
 class Text(NamedTuple):
@@ -84,7 +82,7 @@ def sampled(streamed: Streamed, tokens: int, room: int, progress: Callable[[int,
     steps, drawn = itertools.count(1), torch.empty_like(forced)
     # Text goes on after an end of sequence, as it does in pretraining.
     model.generation_config = transformers.GenerationConfig(max_length=length, pad_token_id=0, use_cache=True)
-    with streamed.keeping(room), _heads_folded(model):
+    with streamed.keeping(room), stepping.heads_folded(model), stepping.cache_allocated_once(model, length):
         for rows in batches:
             chooser = _Chooser(forced[rows], draws[rows], banned, lambda: progress(next(steps), len(batches) * length))
             first = forced[rows, :1].to(streamed.device)
@@ -98,33 +96,6 @@ def _cached_elements(config: Any) -> int:
     heads = getattr(config, "num_attention_heads", None) or 1
     shared = getattr(config, "num_key_value_heads", None) or heads
     return int(2 * config.num_hidden_layers * config.hidden_size * shared // heads)
-
-
-@contextlib.contextmanager
-def _heads_folded(model: Any) -> Iterator[None]:
-    """PyTorch's attention on the CPU is four times slower for one 16-bit query than for several.
-
-    So in a step of sampling, the query heads that share their keys go in as several queries of one head.
-    """
-    if model.device.type != "cpu" or model.config._attn_implementation != "sdpa" or attention.why_not(model):
-        yield
-        return
-    stock = transformers.AttentionInterface()["sdpa"]
-
-    def attend(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **options: Any) -> Any:
-        if mask is not None or q.shape[2] > 1 or options.get("position_bias") is not None:
-            return stock(module, q, k, v, mask, **options)
-        folded = q.reshape(*k.shape[:2], -1, q.shape[-1])
-        out = torch.nn.functional.scaled_dot_product_attention(folded, k, v, scale=options.get("scaling"))
-        return out.reshape(len(q), 1, q.shape[1], -1), None
-
-    transformers.AttentionInterface.register(_FOLDED, attend)
-    transformers.AttentionMaskInterface.register(_FOLDED, transformers.AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation(_FOLDED)
-    try:
-        yield
-    finally:
-        model.set_attn_implementation("sdpa")
 
 
 class _Chooser(transformers.LogitsProcessor):

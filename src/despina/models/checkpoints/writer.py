@@ -32,6 +32,7 @@ from despina.models.weights import Scheme, check_format
 
 ROUNDINGS = ("gptq", "nearest")
 _SHARD_BYTES = 4 << 30
+_SLAB_BYTES, _ALIGNMENT = 64 << 20, 64
 # Progress is counted in thousandths, of which each stage has about its share of the time.
 _STAGES = {"sampling": (0, 400), "calibrating": (400, 900), "writing": (900, 980), "measuring": (980, 1000)}
 _WITHOUT_RUNNING = "`--rounding nearest --no-measure` quantises it without running it"
@@ -276,16 +277,23 @@ class _Shards:
         self._pending: Tensors = {}
         self._pending_bytes = 0
         self._contents: list[list[str]] = []
+        self._slab = torch.empty(0, dtype=torch.uint8)
 
     def add(self, tensors: Tensors) -> None:
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending and self._pending_bytes + size > self.limit:
             self._flush()
-        self._pending |= {
-            name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-        }
+        self._pending |= {name: self._copy_of(tensor) for name, tensor in tensors.items()}
         self._pending_bytes += size
         self.total_bytes += size
+
+    def _copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In a slab, since thousands of small copies among short-lived activations would fragment the heap."""
+        size = tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        if size > len(self._slab):
+            self._slab = torch.empty(max(size, _SLAB_BYTES), dtype=torch.uint8)
+        room, self._slab = self._slab[: tensor.nbytes], self._slab[size:]
+        return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def _flush(self) -> None:
         path = self.folder / str(len(self._contents))
