@@ -7,7 +7,13 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-_COMMON = {"max_position_embeddings": 131072, "dtype": "bfloat16", "tie_word_embeddings": False, "eos_token_id": 0}
+_COMMON = {
+    "transformers_version": "5.17.0",
+    "max_position_embeddings": 131072,
+    "dtype": "bfloat16",
+    "tie_word_embeddings": False,
+    "eos_token_id": 0,
+}
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 _W8A8 = {
     "targets": ["Linear"],

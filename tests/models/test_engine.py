@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import gc
 import itertools
 import json
@@ -18,7 +19,7 @@ from safetensors.torch import load_file, save_file
 import despina
 from despina import models, ops
 from despina.models import Engine, Request, Sampling
-from despina.models.engine import kernels
+from despina.models.engine import fused, kernels
 from despina.models.engine.generic import Unsupported
 from despina.runtime.variant import Variant
 
@@ -262,6 +263,7 @@ def test_misuse_is_named(small, model):
         (Request([1], 1, logit_bias={-1: 1}), "`logit_bias` holds an id"),
         (Request([1], 1, logit_bias={1: float("nan")}), "NaN"),
         (Request([1], 1, repetition_penalty=0), "above 0"),
+        (Request([1], 1.5), "a whole number"),
         (Request([1], 1, logprobs=21), "from 0 to 20"),
     ):
         with pytest.raises(models.ModelError, match=complaint):
@@ -355,7 +357,7 @@ def test_one_kernel_normalises_rotates_and_appends(backend, size, normed, dtype)
     cache = types.SimpleNamespace(keys=stored[0], values=stored[1], k_scale=k_scale, v_scale=v_scale)
     norms = [(gain, 0.1) if normed else None for gain in gains]
     batch = types.SimpleNamespace(positions=positions, slots=slots)
-    kernels.rope_and_append(qkv, (angles.cos(), angles.sin()), norms, cache, batch)
+    kernels.rope_and_append(qkv, None, (angles.cos(), angles.sin()), norms, cache, batch)
     torch.testing.assert_close(qkv[:, :3].float().cpu(), q, atol=0.03, rtol=0.02)
     for got, new, scale in zip(stored.float().cpu().flatten(1, 2), (k, v), scales.cpu()[..., None]):
         wanted, scale = torch.zeros_like(got), scale if dtype.itemsize == 1 else torch.ones(())
@@ -393,8 +395,11 @@ def test_graphs_answer_under_load_and_nothing_compiles_after_the_warm_up(small, 
         assert all(output.logprobs.logprob == output.logprobs.top[0][1] for output in each)
 
 
-def test_the_kernels_take_padded_steps_and_steps_that_are_all_padding(small):
+def test_the_kernels_take_padded_steps_and_add_up_the_splits_of_a_matmul(small, monkeypatch):
+    splitting = functools.partial(fused.linear_or_partials, constraints={"split_k": 2, "block_k": 32})
+    monkeypatch.setattr(fused, "linear_or_partials", splitting)
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
+    sizes["attention_bias"] = True
     reference, given = optimized(small("qwen3", torch.bfloat16, hidden_size=64, **sizes)), [[5, 6, 7], [8, 9]]
     with despina.configure(target="sm_90"):
         engine = as_on_a_gpu(Engine(reference, max_requests=3, cache_tokens=32, step_tokens=6))

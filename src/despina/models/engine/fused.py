@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,11 @@ from despina.models.engine import kernels
 from despina.models.engine.batches import Batch
 from despina.models.engine.cache import Attention, LayerCache
 from despina.models.engine.precision import Precision
-from despina.ops.device import has_kernels
+from despina.ops import QuantizedTensor
+from despina.ops.device import device_info
+from despina.ops.gemm.partials import linear_or_partials
+from despina.ops.rowwise.output import Output
+from despina.ops.rowwise.tuning import MAX_ROW_WIDTH
 
 
 def why_not(model: nn.Module) -> str | None:
@@ -58,6 +62,13 @@ def _is_ours(block: nn.Module) -> bool:
     return isinstance(getattr(block, "experts", block), (fusion.GatedMLP, layers.Experts))
 
 
+class _Stream(NamedTuple):
+    """The residual stream, and the last matmul's result if that has yet to be added."""
+
+    hidden: torch.Tensor
+    partials: kernels.Partials | None = None
+
+
 class FusedNetwork:
     """For a model that `why_not` lets pass."""
 
@@ -66,6 +77,8 @@ class FusedNetwork:
     def __init__(self, model: nn.Module, precision: Precision) -> None:
         self.model, self.precision = model, precision
         self.vocabulary: int = model.lm_head.weight.shape[0]
+        # Without it, the steps between the matmuls are the operators' own.
+        self._gpu = device_info(model.device) if _takes_our_kernels(model) else None
         self.max_context: int | None = None
         self.calls = [
             Attention(name, block.heads[1], block.head_dim, block.head_dim, block.sliding_window)
@@ -85,18 +98,28 @@ class FusedNetwork:
         hidden = base.embed_tokens(tokens)
         if (factor := getattr(base, "embedding_multiplier", 1)) != 1:
             hidden = hidden * factor
+        stream = _Stream(hidden)
         for layer, cache in zip(base.layers, caches):
             block, factor = layer.self_attn, getattr(layer, "residual_multiplier", 1)
-            qkv = self._linear(block.qkv_proj, self._normed(layer.input_layernorm, hidden, block.qkv_proj))
-            q = self._rotated(block, qkv.view(qkv.shape[0], -1, block.head_dim), cache, batch)
-            attended = cache.attend(q, batch, scale=block.scaling, sinks=block.sinks).flatten(1)
-            hidden = _added(hidden, factor, self._linear, block.o_proj, attended)
             mlp = layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
-            run = self._mlp if isinstance(mlp, fusion.GatedMLP) else self._mixture
-            hidden = _added(hidden, factor, run, mlp, layer.post_attention_layernorm, hidden)
-        if batch.shape.is_packed:
-            hidden = hidden.index_select(0, batch.rows)
-        logits = model.lm_head(base.norm(hidden), out_dtype=torch.float32)
+            gate_up = mlp.gate_up_proj if isinstance(mlp, fusion.GatedMLP) else None
+
+            x = self._normed(layer.input_layernorm, stream, block.qkv_proj)
+            q = self._rotated(block, x, cache, batch)
+            attended = cache.attend(q, batch, scale=block.scaling, sinks=block.sinks).flatten(1)
+            stream = self._added(stream.hidden, factor, block.o_proj, attended)
+
+            x = self._normed(layer.post_attention_layernorm, stream, gate_up)
+            if gate_up is None:
+                stream = _Stream(self._mixture(stream.hidden, factor, mlp, x))
+            else:
+                stream = self._added(stream.hidden, factor, mlp.down_proj, self._activated(mlp, x))
+        if stream.partials is None and batch.shape.is_packed:
+            x = self._normed(base.norm, _Stream(stream.hidden.index_select(0, batch.rows)))
+        else:
+            x = self._normed(base.norm, stream)
+            x = x.index_select(0, batch.rows) if batch.shape.is_packed else x
+        logits = model.lm_head(x, out_dtype=torch.float32)
         return logits.div_(model.config.logits_scaling) if model.config.model_type.startswith("granite") else logits
 
     def _linear(self, layer: nn.Module, x: Any, **fused: Any) -> torch.Tensor:
@@ -104,20 +127,46 @@ class FusedNetwork:
             return torch.cat([self._linear(part, x) for part in layer], -1)
         return self.precision.linear(layer, x, **fused) if layer in self.precision.inputs else layer(x, **fused)
 
-    def _normed(self, norm: nn.Module, x: torch.Tensor, consumer: nn.Module) -> Any:
-        """Already in FP8, if that is what the `consumer` takes."""
-        if consumer not in self.precision.inputs or consumer.columns is not None or not _is_plain(norm, x):
-            return norm(x)
-        rounding = dict(self.precision.inputs[consumer])
-        return ops.rms_norm(x, norm.weight, norm.eps, out_format=rounding.pop("format"), **rounding)
+    def _product(self, layer: nn.Module, x: Any, **fused: Any) -> torch.Tensor | kernels.Partials:
+        """`_linear`, unless it is split along K and one of our kernels comes next, which then adds the splits."""
+        if self._gpu is None or x.shape[0] > kernels.FEW_TOKENS or not _is_simple(layer):
+            return self._linear(layer, x, **fused)
+        options = self.precision.options(layer, x) | fused
+        result = linear_or_partials(self._gpu, x, layer.weight, bias=layer.bias, **options)
+        return result if result.ndim == 2 else kernels.Partials.of(result, layer.bias)
 
-    def _rotated(self, block: nn.Module, qkv: torch.Tensor, cache: LayerCache, batch: Batch) -> torch.Tensor:
+    def _added(self, hidden: torch.Tensor, factor: float, layer: nn.Module, x: torch.Tensor) -> _Stream:
+        """`hidden + factor * layer(x)`"""
+        if factor != 1:
+            return _Stream(hidden.add(self._linear(layer, x), alpha=factor))
+        result = self._product(layer, x, residual=hidden)
+        return _Stream(hidden, result) if isinstance(result, kernels.Partials) else _Stream(result)
+
+    def _normed(self, norm: nn.Module, stream: _Stream, consumer: nn.Module | None = None) -> Any:
+        """Already in FP8, if that is what the `consumer` takes. It leaves `stream.hidden` complete."""
+        hidden = stream.hidden
+        if self._gpu is None:
+            return norm(hidden)
+        scheme, scale = self.precision.rounding_for(consumer)
+        output = Output((hidden.shape, hidden.dtype), hidden.device, scheme.text if scheme else "", scale)
+        kernels.add_and_norm(self._gpu, hidden, stream.partials, (norm.weight, norm.eps), output)
+        if scheme is None:
+            return output.data
+        parts = output.data, output.block_scales, output.scale, None
+        return QuantizedTensor.from_parts(parts, scheme, hidden.shape, hidden.dtype)
+
+    def _rotated(self, block: nn.Module, x: Any, cache: LayerCache, batch: Batch) -> torch.Tensor:
         """The queries. The keys and values go to the cache."""
+        result, shape = self._product(block.qkv_proj, x), (x.shape[0], sum(block.heads), block.head_dim)
+        if isinstance(result, kernels.Partials):
+            qkv, partials = torch.empty(shape, dtype=x.dtype, device=x.device), result
+        else:
+            qkv, partials = result.view(shape), None
         q, k, v = qkv.split(block.heads, 1)
         norms = [] if block.q_norm is None else [block.q_norm, block.k_norm]
-        if has_kernels(qkv.device) and all(_is_plain(norm, qkv) for norm in norms):
+        if self._gpu is not None:
             q_norm, k_norm = [(norm.weight, norm.eps) for norm in norms] or (None, None)
-            kernels.rope_and_append(qkv, self._tables, (q_norm, k_norm), cache, batch)
+            kernels.rope_and_append(qkv, partials, self._tables, (q_norm, k_norm), cache, batch)
             return q
         if norms:
             q, k = block.q_norm(q), block.k_norm(k)
@@ -125,27 +174,30 @@ class FusedNetwork:
         cache.append(k, v, batch)
         return q
 
-    def _mlp(self, block: nn.Module, norm: nn.Module, x: torch.Tensor, **fused: Any) -> torch.Tensor:
-        first, x = block.gate_up_proj, self._normed(norm, x, block.gate_up_proj)
-        if isinstance(first, fusion.SideBySide):
-            inner = ops.activate(self._linear(first, x), block.activation)
-        else:
-            inner = self._linear(first, x, activation=block.activation)
-        return self._linear(block.down_proj, inner, **fused)
+    def _activated(self, block: nn.Module, x: Any) -> torch.Tensor:
+        if isinstance(block.gate_up_proj, fusion.SideBySide):
+            return ops.activate(self._linear(block.gate_up_proj, x), block.activation)
+        return self._linear(block.gate_up_proj, x, activation=block.activation)
 
-    def _mixture(self, block: nn.Module, norm: nn.Module, x: torch.Tensor, **fused: Any) -> torch.Tensor:
-        router, x = block.router if hasattr(block, "router") else block.gate, norm(x)
+    def _mixture(self, hidden: torch.Tensor, factor: float, block: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        """`hidden + factor * block(x)`"""
+        router = block.router if hasattr(block, "router") else block.gate
         logits = ops.linear(x, router.weight, getattr(router, "bias", None))
         routes = ops.route(logits, router.top_k, renormalize=getattr(router, "norm_topk_prob", True))
-        if rounding := self.precision.inputs.get(block.experts):
-            fused["activation_format"] = rounding["format"]
-        return block.experts(x, *routes, **fused)
+        options = self.precision.expert_options(block.experts)
+        if factor != 1:
+            return hidden.add(block.experts(x, *routes, **options), alpha=factor)
+        return block.experts(x, *routes, residual=hidden, **options)
 
 
-def _is_plain(norm: nn.Module, x: torch.Tensor) -> bool:
-    return isinstance(norm, layers.RMSNorm) and not norm.zero_centered and norm.weight.dtype == x.dtype
+def _is_simple(layer: nn.Module) -> bool:
+    return isinstance(layer, layers.Projection) and layer.columns is None and not layer.is_expanded
 
 
-def _added(hidden: torch.Tensor, factor: float, run: Any, *arguments: Any) -> torch.Tensor:
-    """`hidden + factor * run(*arguments)`, in the last kernel of `run` where it can be."""
-    return run(*arguments, residual=hidden) if factor == 1 else hidden.add(run(*arguments), alpha=factor)
+def _takes_our_kernels(model: nn.Module) -> bool:
+    """Whether every norm is a plain RMSNorm that fits in a tile."""
+    norms = [module for name, module in model.named_modules() if name.endswith("norm")]
+    return model.config.hidden_size <= MAX_ROW_WIDTH and all(
+        isinstance(norm, layers.RMSNorm) and not norm.zero_centered and norm.weight.dtype == model.dtype
+        for norm in norms
+    )

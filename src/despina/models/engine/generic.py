@@ -44,9 +44,9 @@ class GenericNetwork:
         self.max_context: int | None = getattr(model.config.get_text_config(), "attention_chunk_size", None)
         self._takes_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
-        for layer, rounding in precision.inputs.items():
+        for layer in precision.inputs:
             if isinstance(layer, layers.Experts):
-                self._forwards[layer] = functools.partial(layer.forward, activation_format=rounding["format"])
+                self._forwards[layer] = functools.partial(layer.forward, **precision.expert_options(layer))
             else:
                 self._forwards[layer] = functools.partial(precision.linear, layer)
         self.calls, self.vocabulary = self._trial()
@@ -67,9 +67,12 @@ class GenericNetwork:
 
         return self._logits(tokens, batch.positions.long(), batch.rows, attend)
 
-    def _logits(self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, attend: Any) -> torch.Tensor:
+    def _logits(
+        self, tokens: torch.Tensor, positions: torch.Tensor | None, rows: torch.Tensor, attend: Any
+    ) -> torch.Tensor:
         # Given no mask, transformers would take the positions for packed sequences and spell one out.
-        given = {"position_ids": positions[None], "attention_mask": torch.ones_like(tokens, dtype=torch.bool)[None]}
+        given = {"attention_mask": torch.ones_like(tokens, dtype=torch.bool)[None]}
+        given |= {} if positions is None else {"position_ids": positions[None]}
         with _running(self._forwards):
             result = self.model(tokens[None], **given, use_cache=False, logits_to_keep=rows, despina_attend=attend)
         return (result.logits[0] if self._takes_rows else result.logits[0, rows]).float().contiguous()
@@ -86,9 +89,12 @@ class GenericNetwork:
         tokens = (places + 1) * (self.model.get_input_embeddings().weight.shape[0] // (_TRIAL_TOKENS + 2))
         backwards = self._logits(tokens.flip(0), places.flip(0), places, attend).flip(0)
         calls.clear()
-        logits = self._logits(tokens, places, places, attend)
-        if not calls or (logits - backwards).norm() > _TRIAL_TOLERANCE * logits.norm():
-            raise Unsupported("more than its attention depends on the order of the tokens")
+        # Some models count positions from another number than 0 unless they are told.
+        logits = self._logits(tokens, None, places, attend)
+        if not calls:
+            raise Unsupported("it does not hand its keywords on to the attention function")
+        if (logits - backwards).norm() > _TRIAL_TOLERANCE * logits.norm():
+            raise Unsupported("outside attention, it uses more than each token and its position")
         return calls, logits.shape[-1]
 
     def _window_of(self, mask: torch.Tensor | None) -> int | None:

@@ -89,19 +89,23 @@ class Request:
             if ids.size and not (ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < vocabulary):
                 raise ModelError(f"{name} holds an id outside the vocabulary, which is 0 to {vocabulary - 1}")
         rules = {
-            "max_tokens": (self.max_tokens >= 0, "0 or more"),
+            "max_tokens": (_is_count(self.max_tokens), "a whole number, 0 or more"),
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
             "presence_penalty": (math.isfinite(self.presence_penalty), "finite"),
             "frequency_penalty": (math.isfinite(self.frequency_penalty), "finite"),
             "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
-            "logprobs": (0 <= (self.logprobs or 0) <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
-            "prompt_logprobs": (0 <= (self.prompt_logprobs or 0) <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+            "logprobs": (_is_count(self.logprobs or 0, MAX_LOGPROBS), f"from 0 to {MAX_LOGPROBS}"),
+            "prompt_logprobs": (_is_count(self.prompt_logprobs or 0, MAX_LOGPROBS), f"from 0 to {MAX_LOGPROBS}"),
         }
         for name, (holds, wanted) in rules.items():
             if not holds:
                 raise ModelError(f"`{name}` is {getattr(self, name)}, and must be {wanted}")
         if not all(bias < math.inf for bias in self.logit_bias.values()):
             raise ModelError("`logit_bias` holds NaN or infinity; give a large number instead")
+
+
+def _is_count(value: int, most: float = math.inf) -> bool:
+    return isinstance(value, (int, np.integer)) and 0 <= value <= most
 
 
 class Logprobs(NamedTuple):

@@ -234,8 +234,13 @@ class Launch:
             exact_warps=True,
         )
 
-    def run(self, row_tiles: torch.Tensor | None, plan: Plan | None = None) -> None:
-        """By the planner's plan, unless another is given. Where M is ragged, `row_tiles` lists that plan's tiles."""
+    def run(
+        self, row_tiles: torch.Tensor | None, plan: Plan | None = None, leaves_partials: bool = False
+    ) -> torch.Tensor | None:
+        """By the planner's plan, unless another is given. Where M is ragged, `row_tiles` lists that plan's tiles.
+
+        With `leaves_partials`, splits of K that cover every column are returned, and the result is not written.
+        """
         plan = plan or self.plan
         choice = plan.choice
         shape = self.shape if row_tiles is None else self.shape._replace(row_tiles=row_tiles)
@@ -247,8 +252,10 @@ class Launch:
             exact_stages=True,
             exact_warps=True,
         )
-        if partials is not None:
-            _reduce_split_k(partials, shape, self.epilogue_args, self.request, choice)
+        if partials is None or (leaves_partials and not choice.whole_tiles):
+            return partials
+        _reduce_split_k(partials, shape, self.epilogue_args, self.request, choice)
+        return None
 
 
 @functools.lru_cache(maxsize=_MAX_PLANS)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 import despina.language as tl
+from despina.language.extra.cuda import gdc_launch_dependents
 from despina.ops.flash_attention.kernels import softmax
 from despina.ops.flash_attention.kernels.scores import (
     NEG_INF,
@@ -220,6 +221,8 @@ def combine_kernel(
     DIMS: tl.constexpr,
 ) -> None:
     """All five are contiguous, and the parts have a leading axis of splits. A program takes `DIMS` of one row."""
+    # This is over in a moment, so the next kernel may as well set itself up meanwhile.
+    gdc_launch_dependents()
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     index = tl.program_id(0)
     by_head = (index // (tokens * heads) * heads + index % heads) * tokens + index // heads % tokens
