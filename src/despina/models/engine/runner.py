@@ -18,8 +18,10 @@ from despina.models.engine.cache import LayerCache
 from despina.models.engine.fused import FusedNetwork
 from despina.models.engine.generic import GenericNetwork
 from despina.models.engine.precision import Precision
+from despina.models.engine.products import products_of
 from despina.models.weights import ARRAYS
-from despina.ops.device import launching_on
+from despina.ops.device import device_info, launching_on
+from despina.ops.gemm.ahead import compiling
 
 Network = FusedNetwork | GenericNetwork
 NAN_LOGITS = "the model's logits are NaN; look for an overflow, as of FP16"
@@ -68,7 +70,7 @@ class Runner:
     """Its methods are called inside `inferring`."""
 
     def __init__(self, network: Network, precision: Precision, limits: Limits, pages: int, page_size: int) -> None:
-        self.network, self.device = network, network.model.device
+        self.network, self.device, self._precision = network, network.model.device, precision
         network.prepare(limits.context)
         self.caches = [LayerCache(call, pages, page_size, precision, self.device) for call in network.calls]
         self.inputs = Inputs(limits, page_size, self.device)
@@ -84,8 +86,10 @@ class Runner:
 
     def warm_up(self) -> Step:
         """Compiles and captures every shape, with steps that are all padding. The largest takes the memory first."""
-        for shape in reversed(self.shapes or _CPU_SHAPES):
-            step = self._run([], shape)
+        gpu, products = device_info(self.device), products_of(self.network, self._precision, self.shapes)
+        with compiling(gpu, products) if gpu else contextlib.nullcontext():
+            for shape in reversed(self.shapes or _CPU_SHAPES):
+                step = self._run([], shape)
         return step
 
     def mark(self) -> torch.cuda.Event | None:

@@ -1,0 +1,61 @@
+"""Compiles products in other processes, so that this one finds their kernels in the disk cache."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from despina.core import settings, workers
+from despina.ops.device import DeviceInfo
+from despina.ops.gemm.functions import _request
+from despina.ops.gemm.launch import Launch
+from despina.ops.gemm.request import Matrix
+from despina.runtime.gpu import assembler
+
+# Each takes seconds to import PyTorch, so more would finish no sooner.
+_MAX_HELPERS = 8
+
+
+class Product(NamedTuple):
+    """The arguments of `linear`, on the "meta" device."""
+
+    x: Matrix
+    weight: Matrix
+    options: dict[str, Any]
+
+
+def compile_product(gpu: DeviceInfo, product: Product) -> None:
+    request = _request(("x", "weight"), product.x, product.weight.mT, **product.options)
+    launch = Launch(request, gpu, torch.empty(request.out_shape, dtype=request.out_dtype, device="meta"))
+    lowered = launch.lower(launch.plan.choice, launch.plan.stages)
+    assembler.assemble(lowered.ptx, assembler.machine_of(gpu.target), settings.current())
+
+
+@contextlib.contextmanager
+def compiling(gpu: DeviceInfo, products: Iterable[Product]) -> Iterator[None]:
+    """While the block runs, the spare cores compile these in order. What it needs sooner, it compiles itself."""
+    remaining, folder = collections.deque(products), settings.current().cache_dir
+    count = min(_MAX_HELPERS, workers.cores() // 2 - 1)
+    helpers = [workers.Worker({"DESPINA_CACHE_DIR": folder, "OMP_NUM_THREADS": "1"}) for _ in range(count)]
+
+    def work(helper: workers.Worker) -> None:
+        # What fails here fails in the block too, which reports it.
+        with helper, contextlib.suppress(workers.WorkerError, IndexError):
+            while True:
+                helper.call(f"{__name__}:compile_product", gpu, remaining.popleft())
+
+    threads = [threading.Thread(target=work, args=(helper,), daemon=True) for helper in helpers]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        remaining.clear()
+        for helper, thread in zip(helpers, threads):
+            helper.stop()
+            thread.join()
