@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -84,6 +85,14 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+# The options that `attention_backward` shares, with their defaults.
+_OPTIONS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(attention).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name != "return_lse"
+}
+
+
 @replayed
 def attention_backward(
     out_gradient: torch.Tensor,
@@ -101,7 +110,7 @@ def attention_backward(
     """
     if options.get("dropout") and options.get("seed") is None:
         raise OperandError("the backward pass must drop what the forward pass did; give both the same `seed`")
-    problem = _problem(q, k, v, **options)
+    problem = _problem(q, k, v, **{**_OPTIONS, **options})
     batch, tokens, heads, _ = problem.q.shape
     results = {"out_gradient": out_gradient, "out": out}
     for name, given in results.items():
@@ -246,21 +255,21 @@ def _problem(
     k: torch.Tensor | QuantizedTensor,
     v: torch.Tensor | QuantizedTensor,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    window: checks.Window | None = None,
-    align: str = "bottom_right",
-    bias: torch.Tensor | None = None,
-    mask: torch.Tensor | None = None,
-    alibi_slopes: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    softcap: float | None = None,
-    dropout: float = 0.0,
-    seed: torch.Tensor | int | None = None,
-    query_lengths: torch.Tensor | None = None,
-    key_lengths: torch.Tensor | None = None,
-    query_offsets: torch.Tensor | None = None,
-    key_offsets: torch.Tensor | None = None,
+    causal: bool,
+    scale: float | None,
+    window: checks.Window | None,
+    align: str,
+    bias: torch.Tensor | None,
+    mask: torch.Tensor | None,
+    alibi_slopes: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    softcap: float | None,
+    dropout: float,
+    seed: torch.Tensor | int | None,
+    query_lengths: torch.Tensor | None,
+    key_lengths: torch.Tensor | None,
+    query_offsets: torch.Tensor | None,
+    key_offsets: torch.Tensor | None,
 ) -> Problem:
     packed = query_offsets is not None
     if packed != (key_offsets is not None):
