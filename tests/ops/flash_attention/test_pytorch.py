@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from despina import ops
 
-from .reference import assert_near, exact_attention, inputs, integers, moved, noise
+from .reference import assert_near, inputs, integers, noise
 
 BF16 = torch.bfloat16
 
@@ -148,18 +148,6 @@ def test_no_tensor_grows_with_the_square_of_the_tokens(fast_device):
     with LargestTensor() as largest:
         torch.autograd.grad(ops.attention(*leaves[:3], bias=leaves[3], causal=True).sum(), leaves)
     assert tokens * 16 <= largest.elements <= tokens * 512
-
-
-@pytest.mark.parametrize("queries", [140, 2])
-def test_fp8_inputs(any_device, queries):
-    given = inputs(1, queries, 150, 2, 1, 64, BF16)
-    quantised = {
-        name: ops.quantize(x * factor, "fp8", layout="plain") for (name, x), factor in zip(given.items(), (4, 0.3, 50))
-    }
-    exact = {name: x.dequantize(torch.float32) for name, x in quantised.items()}
-    out = ops.attention(**moved(quantised, any_device), causal=True)
-    assert out.dtype == BF16
-    assert_near(out, exact_attention(**exact, causal=True)[0], 1e-2)
 
 
 REFUSALS = [

@@ -10,14 +10,17 @@ import despina.language as tl
 from despina.ops.device import DeviceInfo
 from despina.ops.flash_attention import tuning
 from despina.ops.flash_attention.kernels.append import append_kv_kernel
-from despina.ops.flash_attention.kernels.backward import (
+from despina.ops.flash_attention.kernels.backward import flash_bwd_dkdv_kernel, flash_bwd_dq_kernel
+from despina.ops.flash_attention.kernels.backward_stats import (
+    RowInputs,
     SoftmaxStats,
-    flash_bwd_dkdv_kernel,
-    flash_bwd_dq_kernel,
     flash_bwd_lse_kernel,
+    flash_bwd_postprocess_kernel,
+    flash_bwd_preprocess_kernel,
 )
 from despina.ops.flash_attention.kernels.decode import DecodeGrid, PageTable, combine_kernel, flash_decode_kernel
 from despina.ops.flash_attention.kernels.forward import flash_fwd_kernel
+from despina.ops.flash_attention.kernels.fp8_values import ValueTiles, transpose_values_kernel
 from despina.ops.flash_attention.kernels.scores import BiasAndMask, Params
 from despina.ops.flash_attention.kernels.tensors import Scores, Tokens, Vector, padded_size
 from despina.ops.flash_attention.kernels.tile_scheduler import TileScheduler
@@ -66,10 +69,14 @@ def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceI
     if has_few_rows or is_fp8_cache or problem.table is not None or problem.splits is not None:
         _decode(problem, out, lse, gpu)
         return
-    # Tensor cores take FP8 values only transposed. Widening them once also spares the weights a rounding to FP8.
-    v = problem.v.half() if problem.v.dtype in FP8 else problem.v
     plan, (queries, keys) = tuning.tiles_for(problem, gpu.target).forward, _sequences(problem)
     _check_sequences(queries, keys)
+    # Tensor cores take FP8 values only transposed, so they are copied either way.
+    v, v_tiles = problem.v, None
+    if tuning.has_fp8_weights(problem, gpu.target):
+        v_tiles = _transposed_values(v, keys, plan.keys)
+    elif v.dtype in FP8:
+        v = v.half()
     scheduler = _scheduler(problem, queries.slots(plan.queries), problem.q.shape[2], keys.tokens, problem.group)
     programs = scheduler.tiles
     if resident := tuning.persistent_programs(problem, gpu, plan, scheduler.tiles):
@@ -77,6 +84,7 @@ def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceI
         scheduler = scheduler._replace(section=section, persistent=tl.constexpr(True))
     flash_fwd_kernel[(programs,)](
         *(Tokens.of(_streamable(tensor)) for tensor in (problem.q, problem.k, v)),
+        v_tiles,
         Tokens.of(out, like=v),
         lse,
         Params.of(problem),
@@ -86,6 +94,13 @@ def forward(problem: Problem, out: torch.Tensor, lse: torch.Tensor, gpu: DeviceI
         scheduler,
         **plan.keywords,
     )
+
+
+def _transposed_values(v: torch.Tensor, keys: Sequences, tile: int) -> ValueTiles:
+    (batch, _, heads, _), slots = v.shape, keys.slots(tile)
+    tiles = ValueTiles(v.new_empty((batch, heads, slots, padded_size(v), tile)), heads, slots)
+    transpose_values_kernel[(batch * heads * slots,)](Tokens.of(v), tiles, keys, BLOCK_N=tile, num_warps=8)
+    return tiles
 
 
 def _pages(table: torch.Tensor | None, cache: torch.Tensor) -> PageTable:
@@ -139,66 +154,94 @@ def backward(
     gradients: Gradients,
     gpu: DeviceInfo,
 ) -> None:
-    _, by_query, by_key = tuning.tiles_for(problem, gpu.target)
+    fused = tuning.fused_backward_tiles(problem, gpu.target)
+    by_query, by_key = (fused, fused) if fused else tuning.tiles_for(problem, gpu.target)[1:]
     (batch, _, heads, _), (queries, keys) = problem.q.shape, _sequences(problem)
     _check_sequences(queries, keys)
     q, k, v, dout = (Tokens.of(_streamable(x)) for x in (problem.q, problem.k, problem.v, out_gradient))
-    shared = Params.of(problem), BiasAndMask.of(problem), queries, keys
-    slots = queries.slots(by_query.queries)
-    rows = slots * by_query.queries
+    params, slots = Params.of(problem), queries.slots(by_query.queries)
+    rows, grid = slots * by_query.queries, (batch * heads * slots,)
     lse_log2, deltas = (lse.new_empty((batch, heads, rows)) for _ in range(2))
     shifts = None if problem.bias is None else torch.empty_like(deltas)
     stats = SoftmaxStats(lse_log2, deltas, shifts, rows, tl.constexpr(by_query.queries))
-    lse, scheduler = lse.contiguous(), _scheduler(problem, slots, heads, keys.tokens, problem.group)
-    if shifts is not None:
-        flash_bwd_lse_kernel[(batch * heads * slots,)](q, k, lse, stats, *shared, scheduler, **by_query.keywords)
+    dlse = None if lse_gradient is None else lse_gradient.contiguous()
     dsink_parts = None if problem.sinks is None else lse.new_empty((batch, heads, slots))
+    given = RowInputs(Tokens.of(out), lse.contiguous(), dlse, dsink_parts)
+    if fused:
+        sums = lse.new_empty((batch, heads, rows, padded_size(problem.q)))
+        flash_bwd_preprocess_kernel[grid](dout, given, sums, stats, params, queries, WIDTH=q.width)
+        _by_keys(problem, (q, k, v, dout), stats, sums, gradients, by_key, gpu)
+        flash_bwd_postprocess_kernel[grid](sums, Tokens.of(gradients.q), stats, params, queries)
+    else:
+        _by_queries(problem, (q, k, v, dout), stats, given, gradients, by_query)
+        _by_keys(problem, (q, k, v, dout), stats, None, gradients, by_key, gpu)
+    if dsink_parts is not None:
+        gradients.sinks.copy_(dsink_parts.sum((0, 2)))
+
+
+def _by_queries(
+    problem: Problem,
+    operands: Sequence[Tokens],
+    stats: SoftmaxStats,
+    given: RowInputs,
+    gradients: Gradients,
+    plan: tuning.Tiles,
+) -> None:
+    """The statistics, and the gradients of `q` and of the bias. `operands` are `q`, `k`, `v` and the gradient given."""
+    queries, keys = _sequences(problem)
+    scheduler = _scheduler(problem, queries.slots(plan.queries), problem.q.shape[2], keys.tokens, problem.group)
+    shared = stats, Params.of(problem), BiasAndMask.of(problem), queries, keys, scheduler
+    if stats.shifts is not None:
+        flash_bwd_lse_kernel[(scheduler.tiles,)](*operands[:2], given.lse, *shared, **plan.keywords)
     # Packed sequences share the tiles of a bias that straddle their ends.
-    shared_bias = gradients.bias.shape != (*lse.shape, keys.tokens) or queries.cu_seqlens is not None
+    shared_bias = gradients.bias.shape != (*given.lse.shape, keys.tokens) or queries.cu_seqlens is not None
     dbias = None
     if gradients.bias.numel():
         summed_apart = shared_bias and gradients.bias.dtype != torch.float32
         dbias = torch.empty_like(gradients.bias, dtype=torch.float32) if summed_apart else gradients.bias
         dbias.zero_()
-    flash_bwd_dq_kernel[(batch * heads * slots,)](
-        q,
-        k,
-        v,
-        Tokens.of(out),
-        dout,
-        lse,
-        None if lse_gradient is None else lse_gradient.contiguous(),
+    flash_bwd_dq_kernel[(scheduler.tiles,)](
+        *operands,
+        given,
         Tokens.of(gradients.q),
         Scores.of(dbias),
-        dsink_parts,
-        stats,
         *shared,
-        scheduler,
         SHARED_BIAS=shared_bias and dbias is not None,
-        **by_query.keywords,
+        **plan.keywords,
     )
     if dbias is not None:
         gradients.bias.copy_(dbias)
-    if dsink_parts is not None:
-        gradients.sinks.copy_(dsink_parts.sum((0, 2)))
 
-    slots = keys.slots(by_key.keys)
+
+def _by_keys(
+    problem: Problem,
+    operands: Sequence[Tokens],
+    stats: SoftmaxStats,
+    dq_sums: torch.Tensor | None,
+    gradients: Gradients,
+    plan: tuning.Tiles,
+    gpu: DeviceInfo,
+) -> None:
+    """The gradients of `k` and `v`. It adds that of `q` to any `dq_sums`."""
+    (batch, _, heads, _), (queries, keys) = problem.q.shape, _sequences(problem)
+    slots = keys.slots(plan.keys)
     parts = tuning.gqa_splits(problem, gpu, batch * problem.k.shape[2] * slots)
     sums: Sequence[torch.Tensor] = gradients[1:3]
     if parts > 1:
         sums = [x.new_empty((*x.shape[:2], x.shape[2] * parts, x.shape[3]), dtype=torch.float32) for x in sums]
     heads_each = problem.group // parts
     flash_bwd_dkdv_kernel[(batch * heads // heads_each * slots,)](
-        q,
-        k,
-        v,
-        dout,
+        *operands,
         *(Tokens.of(total, like=gradient) for total, gradient in zip(sums, gradients[1:3])),
+        dq_sums,
         stats,
-        *shared,
+        Params.of(problem),
+        BiasAndMask.of(problem),
+        queries,
+        keys,
         _scheduler(problem, slots, heads // heads_each, queries.tokens, 1),
         heads_each,
-        **by_key.keywords,
+        **plan.keywords,
     )
     if parts > 1:
         for gradient, total in zip(gradients[1:3], sums):

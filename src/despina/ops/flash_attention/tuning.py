@@ -1,17 +1,19 @@
 """The tiles of attention's kernels for each kind of target, and how many programs split a sequence's keys.
 
 The constants are rules of thumb, and no script fits them. Those for wgmma and `mma.sync` were chosen by timing a few
-candidates on an H100. Those for tcgen05 follow from what fits, and have not been timed.
+candidates on an H100 or an H200. Those for tcgen05 follow from what fits, and have not been timed.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
+
 from despina.core.targets import Target
 from despina.ops.device import DeviceInfo
 from despina.ops.flash_attention.kernels.tensors import padded_size
-from despina.ops.flash_attention.problem import Problem
+from despina.ops.flash_attention.problem import FP8, Problem
 from despina.runtime.helpers import cdiv, next_power_of_2
 
 MAX_SPLITS = 256
@@ -25,6 +27,8 @@ _MAX_WAVES = 4
 _MIN_TILES_PER_PERSISTENT_PROGRAM = 7
 _FEW_KEYS = 2048
 _PROGRAMS_ON_AN_SM = 2
+# With fewer keys, clearing and rounding the sums of dQ costs what the two dots that they save would.
+_MIN_KEYS_TO_FUSE = 1024
 
 
 class Tiles(NamedTuple):
@@ -59,6 +63,9 @@ _WGMMA = {
     128: _KernelTiles(Tiles(128, 128, 8, 2), Tiles(64, 64, 4, 2), Tiles(64, 128, 8)),
     256: _KernelTiles(Tiles(128, 64, 8, 2), Tiles(128, 32, 8), Tiles(64, 64, 8)),
 }
+_FP8_FORWARD = {64: Tiles(64, 128, 4, 3), 128: Tiles(128, 128, 8, 3)}
+# Narrower heads gain nothing by it, and wider ones have no registers for it.
+_FUSED_BACKWARD = {128: Tiles(64, 128, 8, 2)}
 _TCGEN05 = {
     64: _KernelTiles(Tiles(128, 128, 4), Tiles(128, 64, 4), Tiles(64, 128, 8)),
     128: _KernelTiles(Tiles(128, 64, 8), Tiles(128, 64, 8), Tiles(32, 128, 8)),
@@ -104,24 +111,41 @@ def _table_for(target: Target) -> dict[int, _KernelTiles]:
     return _MMA
 
 
+def has_fp8_weights(problem: Problem, target: Target) -> bool:
+    """Whether the forward pass rounds its weights to FP8. Wide heads have no room for the second accumulator."""
+    return problem.v.dtype in FP8 and _table_for(target) is _WGMMA and _width(problem) in _FP8_FORWARD
+
+
 def tiles_for(problem: Problem, target: Target) -> _KernelTiles:
     if problem.q.element_size() == 4:
         return _FP32[_width(problem)]
     table = _table_for(target)
     forward, by_query, by_key = table[_width(problem)]
-    if forward.stages and _sees_few_keys(problem):
+    if fp8_weights := has_fp8_weights(problem, target):
+        forward = _FP8_FORWARD[_width(problem)]
+    elif forward.stages and _sees_few_keys(problem):
         # This leaves room to send one tile's output off while the next one's keys arrive.
         forward = forward._replace(stages=2)
     # A bias or a mask that varies by query takes a pipeline's buffers. These, a soft cap and dropout all take
     # registers, and only Hopper's tiles for heads of 128 have enough left for one of them.
     pipelined = sum(term is not None and term.shape[2] > 1 for term in (problem.bias, problem.mask))
     extras = pipelined + (problem.softcap is not None) + (problem.seed is not None)
-    spare = 1 if table is _WGMMA and _width(problem) == 128 else 0
+    spare = 1 if table is _WGMMA and _width(problem) == 128 and not fp8_weights else 0
     return _KernelTiles(
         _halved(forward, "keys") if pipelined or extras > spare else forward,
         _halved(by_query, "keys") if extras else by_query,
         _halved(by_key, "queries") if extras > spare else by_key,
     )
+
+
+def fused_backward_tiles(problem: Problem, target: Target) -> Tiles | None:
+    """The tiles of a backward pass in one loop that sums dQ by atomics, or None where two loops are to run."""
+    if _keys_in_reach(problem) < _MIN_KEYS_TO_FUSE or torch.are_deterministic_algorithms_enabled():
+        return None
+    # Beside three accumulators there are no registers for anything else.
+    is_plain = all(x is None for x in (problem.bias, problem.mask, problem.slopes, problem.softcap, problem.seed))
+    suits = _table_for(target) is _WGMMA and problem.q.element_size() == 2 and padded_size(problem.q) == _width(problem)
+    return _FUSED_BACKWARD.get(_width(problem)) if is_plain and suits else None
 
 
 def rows_per_kv_head(problem: Problem) -> int:

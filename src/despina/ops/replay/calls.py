@@ -60,6 +60,7 @@ def replayed(function: Function) -> Function:
         if _has_function_modes():
             return _under_function_modes(call, function, args, kwargs)
         signature: list[Any] = [settings.generation, is_grad_enabled(), _has_autocast() and _autocast_state()]
+        signature.append(torch.are_deterministic_algorithms_enabled())
         tensors: list[Tensor] = []
         try:
             describe(args, signature, tensors)

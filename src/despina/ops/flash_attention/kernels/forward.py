@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import despina.language as tl
 from despina.ops.flash_attention.kernels import softmax
+from despina.ops.flash_attention.kernels.fp8_values import ValueTiles, in_operand_order, tile_addresses, tile_number
 from despina.ops.flash_attention.kernels.scores import (
     NEG_INF,
     BiasAndMask,
@@ -17,10 +18,10 @@ from despina.ops.flash_attention.kernels.scores import (
     seed_of,
     seqlen_info,
 )
-from despina.ops.flash_attention.kernels.softmax import online_softmax, row_addresses
+from despina.ops.flash_attention.kernels.softmax import row_addresses
 from despina.ops.flash_attention.kernels.tensors import Tokens, dot, load_or, load_tokens, store_tokens
 from despina.ops.flash_attention.kernels.tile_scheduler import TileScheduler, scheduled_tile
-from despina.ops.flash_attention.kernels.varlen import Sequences, locate, span_of, without_padding
+from despina.ops.flash_attention.kernels.varlen import Sequences, first_slot, locate, span_of, without_padding
 from despina.runtime.jit import jit
 
 
@@ -29,6 +30,7 @@ def flash_fwd_kernel(
     q: Tokens,
     k: Tokens,
     v: Tokens,
+    v_tiles: ValueTiles | None,
     out: Tokens,
     lse: tl.tensor,
     params: Params,
@@ -39,6 +41,8 @@ def flash_fwd_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    """With `v_tiles`, the values are read from those, and the second product is in FP8."""
+    FP8: tl.constexpr = v_tiles is not None
     program, step = tl.program_id(0), tl.num_programs(0)
     # A program that is not persistent makes one trip, and the compiler inlines such a loop.
     tile_count = scheduler.heads_in_all * scheduler.slots
@@ -52,26 +56,39 @@ def flash_fwd_kernel(
         q_tile = load_tokens(q, batch, head, q_seq.start + rows, rows < q_seq.length)
         this_head, seed = head_info(params, seqlen, head, kv_head), seed_of(params)
 
-        acc, row_max, row_sum = softmax.init(BLOCK_M, v.width)
+        acc, row_max = softmax.init(BLOCK_M, v.width)[:2]
+        origin, sums = row_max, tl.zeros((BLOCK_M, softmax.THREADS_IN_ROW), tl.float32)
+        if FP8:
+            first_tile = tile_number(v_tiles, batch, kv_head, first_slot(keys, sequence, BLOCK_N))
         for first in range(block.start // BLOCK_N * BLOCK_N, block.stop, BLOCK_N):
             tokens = tl.multiple_of(first, BLOCK_N) + tl.arange(0, BLOCK_N)
             at, present, columns = kv_seq.start + tokens[:, None], tokens[:, None] < kv_seq.length, tokens[None, :]
             qk = dot(q_tile, load_tokens(k, batch, kv_head, at, present).T)
             scores, factor, _ = compute_scores(params, bias_and_mask, seqlen, this_head, rows, columns, qk)
-            # With the softmax inside both branches, ptxas cannot lift the wait for the other dot above it.
+            # ptxas lifts the wait for the other dot up to the end of this branch, which the maximum therefore fills.
             if needs_mask(block, first, BLOCK_N):
-                masked = apply_mask(params, seqlen, rows, columns, scores)
-                row_max, row_sum, p, row_scale = online_softmax(row_max, row_sum, masked, factor)
+                scores = apply_mask(params, seqlen, rows, columns, scores)
+                row_max, origin, row_scale = softmax.follow_max(row_max, origin, scores, factor, FP8)
             else:
-                row_max, row_sum, p, row_scale = online_softmax(row_max, row_sum, scores, factor)
+                row_max, origin, row_scale = softmax.follow_max(row_max, origin, scores, factor, FP8)
+            sums, p = softmax.weigh(sums, row_scale, origin, scores, factor)
             if seed is not None:
                 p = tl.where(dropout_keep_mask(params, seed, seqlen, head, rows, columns), p, 0.0)
-            values = load_tokens(v, batch, kv_head, at, present)
-            acc = dot(p.to(values.dtype), values, acc * row_scale)
+            if FP8:
+                values = tl.load(tile_addresses(v_tiles, first_tile + first // BLOCK_N, v.width, BLOCK_N)).T
+                # FP8 tensor cores keep about 14 bits of a sum, so each tile's product is added outside them.
+                acc = acc * row_scale + dot(in_operand_order(p).to(tl.float8e4nv), values)
+            else:
+                values = load_tokens(v, batch, kv_head, at, present)
+                acc = dot(p.to(values.dtype), values, acc * row_scale)
 
+        unit = tl.exp2(origin - row_max) if FP8 else 1.0
+        row_sum = tl.sum(sums, 1, keep_dims=True) * unit
+        if FP8 and params.folds_scale:
+            row_sum = softmax.nan_if_saturated(row_max, row_sum)
         norm, row_max, row_sum = softmax.finalize(row_max, row_sum, load_or(params.sinks, head, None))
         row_lse = softmax.log_sum_exp(row_max, row_sum)
-        acc *= norm * (params.dropout_scale * load_or(params.v_scale, kv_head, 1.0))
+        acc *= norm * unit * (params.dropout_scale * load_or(params.v_scale, kv_head, 1.0))
         out_rows, written = q_seq.start + rows, rows < q_seq.room
         store_tokens(out, batch, head, out_rows, written, without_padding(queries, q_seq, rows, acc, 0.0))
         row_lse = without_padding(queries, q_seq, rows, row_lse, NEG_INF)

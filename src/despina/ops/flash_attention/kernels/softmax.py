@@ -18,6 +18,13 @@ from despina.ops.flash_attention.kernels.varlen import Sequences
 from despina.runtime.jit import jit
 
 MIN_SCORE = tl.constexpr(problem.MIN_SCORE)
+# In a dot's result, this many threads take turns along a row, two columns at a time.
+THREADS_IN_ROW = tl.constexpr(4)
+_FP8_HEADROOM = tl.constexpr(8.0)
+# `acc` grows as the origin falls below `row_max`, and must not overflow. Weights this far down no longer count.
+_MAX_DESCENT = tl.constexpr(32.0)
+# Past the first, a score's rounding error could use up the room between 256 and 448. Past the second, all of the range.
+_MAX_PRECISE_SCORE, _MAX_FP8_SCORE = tl.constexpr(2.0**22), tl.constexpr(2.0**26)
 
 
 @jit
@@ -35,6 +42,40 @@ def online_softmax(
     new_max = tl.maximum(row_max, tl.max(scores, axis=1, keep_dims=True) * factor)
     p, row_scale = tl.exp2(scores * factor - new_max), tl.exp2(row_max - new_max)
     return new_max, row_sum * row_scale + tl.sum(p, axis=1, keep_dims=True), p, row_scale
+
+
+@jit
+def follow_max(
+    row_max: tl.tensor, origin: tl.tensor, scores: tl.tensor, factor: tl.tensor, FP8: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first half of `online_softmax`: the new `row_max`, the `origin` that has a weight of 1, and `row_scale`.
+
+    The origin is `row_max`, unless the weights are to be FP8. E4M3 spans only 18 powers of two, so then each tile's
+    own highest score gets a weight of 256, however low it is beside the row's.
+    """
+    tile_max = tl.max(scores, axis=1, keep_dims=True) * factor
+    new_max = tl.maximum(row_max, tile_max)
+    if not FP8:
+        return new_max, new_max, tl.exp2(row_max - new_max)
+    top = tl.maximum(tile_max, new_max - _MAX_DESCENT)
+    new_origin = top - tl.where(tl.abs(top) < _MAX_PRECISE_SCORE, _FP8_HEADROOM, 0.0)
+    return new_max, new_origin, tl.exp2(origin - new_origin)
+
+
+@jit
+def weigh(
+    sums: tl.tensor, row_scale: tl.tensor, origin: tl.tensor, scores: tl.tensor, factor: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The second half: the new `sums`, and P. Each of the threads that share a row keeps its own part of `row_sum`."""
+    p = tl.exp2(scores * factor - origin)
+    pairs = p.reshape(p.shape[0], p.shape[1] // (2 * THREADS_IN_ROW), THREADS_IN_ROW, 2)
+    return sums * row_scale + tl.sum(tl.sum(pairs, 3), 1), p
+
+
+@jit
+def nan_if_saturated(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    """The origin's rounding error takes a weight out of E4M3's range sooner than `finalize` would notice."""
+    return tl.where((tl.abs(row_max) > _MAX_FP8_SCORE) & (row_sum > 0), float("nan"), row_sum)
 
 
 @jit
