@@ -276,7 +276,9 @@ def test_misuse_is_named(small, model):
     ):
         with pytest.raises(models.ModelError, match=complaint):
             Engine(model, **options)
-    for unfit, complaint in ((small(), "not optimised"), (optimized(small("lfm2")), "state")):
+    # RoBERTa counts its positions from the padding token's id.
+    stateful, shifted = optimized(small("lfm2")), optimized(small("roberta", is_decoder=True))
+    for unfit, complaint in ((small(), "not optimised"), (stateful, "state"), (shifted, "its position")):
         with pytest.raises(Unsupported, match=complaint):
             Engine(unfit)
 
