@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from despina import ops
+from despina.core.targets import Target
 from despina.nn.kernels import prologues
 from despina.nn.operands import Operand, Quantized, Source
 from despina.ops.device import DeviceInfo, device_info, launching_on
@@ -65,7 +66,7 @@ class PerTensor(NamedTuple):
         inputs = kernels.Source(x, (0, *x.stride()), gradient, gradient_strides), (rows, section, None)
 
         variant = self.element, self.power_of_two, activation, gradient is not None, launch.index_type(*x.shape)
-        tiling, options = _plan(*variant, transposes=columnwise)
+        tiling, options = _plan(*variant, gpu.target, transposes=columnwise)
         tile_count = tiling.programs(1, rows, section)
         out = Outputs(
             x.new_empty(rows, columns, dtype=FP8_DTYPES[self.element]) if rowwise else None,
@@ -82,7 +83,7 @@ class PerTensor(NamedTuple):
             scale = x.new_empty((), dtype=torch.float32)
             programs, left_to_store, tiles_cast = tile_count, out, None
             if not source.is_measured and self.given_scale is None:
-                amax_tiling, amax_options = _plan(*variant, transposes=False)
+                amax_tiling, amax_options = _plan(*variant, gpu.target, transposes=False)
                 grid = (amax_tiling.programs(1, rows, section),)
                 kernels.cast_kernel[grid](*inputs, Outputs(None, None, None, columns), Scales(), amax, **amax_options)
             elif not source.is_measured:
@@ -132,17 +133,24 @@ class PerTensor(NamedTuple):
 
 @functools.cache
 def _plan(
-    element: str, power_of_two: bool, activation: ops.Activation | None, is_gradient: bool, index: Any, transposes: bool
+    element: str,
+    power_of_two: bool,
+    activation: ops.Activation | None,
+    is_gradient: bool,
+    index: Any,
+    target: Target,
+    transposes: bool,
 ) -> tuple[tuning.Tiling, dict[str, Any]]:
     """The tiling, and the keywords of a launch."""
     prologue, prologue_args, tiles_read = None, None, 1
     if activation is not None:
         prologue, prologue_args = prologues.of_activation(activation, is_gradient, patch=(1, 8))
         tiles_read += int(activation.is_gated) + int(is_gradient)
-    tiling = tuning.for_fused_cast(tiles_read, transposes)
+    tiling = tuning.for_fused_cast(tiles_read, transposes, target.has("fp8"))
     scheme = scheme_of("fp8", element=element, power_of_two=power_of_two)
     config = kernels.Config(scheme, tiling.tile, index, prologue_args)
-    return tiling, {"CONFIG": config, "PROLOGUE": prologue, "num_warps": tiling.warps, "exact_warps": True}
+    resources = {"num_warps": tiling.warps, "exact_warps": True, "maxnreg": tiling.max_registers}
+    return tiling, {"CONFIG": config, "PROLOGUE": prologue, **resources}
 
 
 def scales_of_rows(matrix: torch.Tensor, format: str, **options: Any) -> torch.Tensor:

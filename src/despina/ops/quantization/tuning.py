@@ -22,6 +22,7 @@ class Tiling(NamedTuple):
     patch: tuple[int, int]
     warps: int
     columnwise_patch: tuple[int, int] = (1, 8)
+    max_registers: int | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -91,8 +92,11 @@ def for_quantizing(
     return Tiling(tile, (1, run), _warps(tile, 64), (16, 4))
 
 
-def for_fused_cast(tiles_read: int, transposes: bool) -> Tiling:
+def for_fused_cast(tiles_read: int, transposes: bool, converts_fp8: bool) -> Tiling:
     """For the FP8 cast of a layer. The more tiles its prologue reads the smaller they are, to keep several on an SM."""
     if transposes:
-        return Tiling((128 if tiles_read == 1 else 64, 64), (1, 8), warps=4)
+        # Left alone, ptxas gives a gated gradient 125 registers. Where one instruction converts to FP8 it fits in 96,
+        # which allows a fifth block on an SM.
+        registers = 96 if tiles_read == 3 and converts_fp8 else None
+        return Tiling((128 if tiles_read == 1 else 64, 64), (1, 8), warps=4, max_registers=registers)
     return Tiling((32 if tiles_read == 1 else 16, 256), (1, 8), warps=4)
