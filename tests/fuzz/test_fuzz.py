@@ -23,7 +23,7 @@ def test_fixed_seeds_pass_through_every_transformation(python):
         ("sm_90", "dots", "0:60"),
         ("sm_90", "ordering", "0:30"),
         ("sm_90", "attention", "0:8"),
-        ("sm_90", "gradients", "0:4"),
+        ("sm_90", "gradients", "10:13"),
         ("sm_90", "quantized", "0:30"),
         ("sm_90", "streams", "0:20"),
         ("sm_90", "tiles", "240:241"),
