@@ -66,8 +66,20 @@ def _candidates(loop: Op) -> list[Op]:
 
 def _pays(loop: Op, context: Context) -> bool:
     """A grid-stride loop often runs only once, and an SM holds half as many large blocks for a few registers more."""
-    is_grid_stride = produced_by(loop.operands[2], "num_programs") is not None
-    return loop.attrs.get("num_stages", 1) > 1 or not (is_grid_stride or context.warps >= _MANY_WARPS)
+    return loop.attrs.get("num_stages", 1) > 1 or not (_is_grid_stride(loop) or context.warps >= _MANY_WARPS)
+
+
+def _is_grid_stride(loop: Op) -> bool:
+    """Whether the size of the grid is the step, or multiplies the index as in `pid + turn * num_programs`."""
+    index = loop.regions[0].args[0]
+    products = [op.operands for op in loop.regions[0].ops if op.name == "mul"]
+    factors = [other for a, b in products for one, other in ((a, b), (b, a)) if _uncast(one) is index]
+    return any(produced_by(_uncast(value), "num_programs") for value in (loop.operands[2], *factors))
+
+
+def _uncast(value: Value) -> Value:
+    cast = produced_by(value, "cast")
+    return value if cast is None else _uncast(cast.operands[0])
 
 
 def _awaited(loads: list[Op], body: Block) -> list[Op]:
