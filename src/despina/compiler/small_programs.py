@@ -19,7 +19,7 @@ from despina.compiler.notes import Notes
 from despina.compiler.schedule.placement import Schedule
 from despina.core.options import CompileOptions
 from despina.core.targets import WARP_SIZE
-from despina.ir import DESCRIPTOR_ACCESSES, DOTS, ELEMENTWISE, LOOPS, POINTER_ACCESSES, Function, Op
+from despina.ir import DESCRIPTOR_ACCESSES, DOTS, ELEMENTWISE, LOOPS, POINTER_ACCESSES, Function, Op, constant_of
 from despina.ir.table import pointee
 from despina.layout.registers import VECTOR_BYTES
 
@@ -27,6 +27,7 @@ _MAX_ELEMENTS, _MAX_REDUCED_ELEMENTS = 8, 16
 _SCHEDULERS = 4
 # What a thread may take on in addition, in instructions. A grid too small to fill the card waits for them.
 _MAX_ADDED_WORK = 128
+_DIVISION_WORK = 8
 # A program that moves more than this takes longer than a block does to start.
 _SMALL_PROGRAM_BYTES = 8192
 _PACKED_THREADS = 256
@@ -47,6 +48,13 @@ def _bytes_moved(access: Op) -> int:
     return access.operands[0].type.size * pointee(access.operands[0].dtype).bytes
 
 
+def _instructions(op: Op) -> int:
+    """For one element, roughly. No instruction divides integers."""
+    if op.name in ("div", "rem") and constant_of(op.operands[1]) is None:
+        return _DIVISION_WORK * max(1, op.result.dtype.bytes // 4)
+    return 1
+
+
 def with_fewer_warps(function: Function, options: CompileOptions, notes: Notes) -> CompileOptions:
     """Halves `num_warps` until each thread has a whole vector to load or store, or two where warps have to combine."""
     if options.exact_warps or not _is_straight(function):
@@ -55,10 +63,10 @@ def with_fewer_warps(function: Function, options: CompileOptions, notes: Notes) 
     widest = max((_bytes_moved(op) for op in ops if op.name in POINTER_ACCESSES), default=0)
     largest = max(result.type.size for op in ops for result in op.results)
     # Addresses are not computed element by element.
-    arithmetic = [op.result.type.size for op in ops if op.name in ELEMENTWISE and op.name != "addptr"]
+    arithmetic = [op for op in ops if op.name in ELEMENTWISE and op.name != "addptr"]
 
     def work(threads: int) -> int:
-        return sum(max(1, size // threads) for size in arithmetic)
+        return sum(_instructions(op) * max(1, op.result.type.size // threads) for op in arithmetic)
 
     threads = asked = options.num_warps * WARP_SIZE
     while threads > WARP_SIZE and widest < VECTOR_BYTES * threads and largest <= _MAX_ELEMENTS * threads // 2:
