@@ -26,7 +26,7 @@ def test_fixed_seeds_pass_through_every_transformation(python):
         ("sm_90", "gradients", "10:13"),
         ("sm_90", "quantized", "0:30"),
         ("sm_90", "streams", "0:20"),
-        ("sm_90", "tiles", "240:241"),
+        ("sm_90", "tiles", "80:100"),
         ("sm_100", "scaled", "0:12"),
         ("sm_120", "scaled", "0:8"),
     ]
