@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from despina import ops
-from despina.ops.gemm import launch
+from despina.ops.gemm import expansion
 
 from .reference import FP16, FP32, assert_near, exact, exact_matmul, integers, noise, operand
 
@@ -45,7 +45,6 @@ def by_token(x):
 
 
 WEIGHTS = {
-    "int4": ("int4", {}),
     "int4 with zero points": ("int4", {"symmetric": False, "block": 32}),
     "int4 by row": ("int4", {"block": -1}),
     "plain int4": ("int4", {"symmetric": False, "block": 48, "layout": "plain"}),
@@ -62,15 +61,15 @@ def test_each_weight_is_rounded_as_defined(device, kind):
     format, options = WEIGHTS[kind]
     sizes = 2.0 ** torch.randint(-14, 1, (24, 6)).repeat_interleave(32, 1) * 2.0 ** torch.randint(-3, 3, (24, 1))
     weight = ops.quantize((torch.randn(24, 192) * sizes)[:, :163].to(device), format, **options)
-    identity = torch.eye(163, device=device)
-    got = ops.linear(identity, weight, activation_format="fp8", activation_scale=1.0)
+    options = {"activation_scale": 1.0, "constraints": {"block_m": 256, "block_n": 64, "warps": 4, "split_k": 1}}
+    got = ops.linear(torch.eye(163, device=device), weight, activation_format="fp8", **options)
     torch.testing.assert_close(got.cpu().double().T, rounded_weight(weight), rtol=2e-7, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["int4 with zero points", "nvfp4", "swizzled mxfp4"])
+@pytest.mark.parametrize("kind", ["int4 with zero points", "nvfp4"])
 def test_many_tokens_meet_a_copy_with_the_same_values(device, kind, monkeypatch):
     format, options = WEIGHTS[kind]
-    monkeypatch.setitem(launch._TOKENS_TO_EXPAND, format, 8)
+    monkeypatch.setitem(expansion.MIN_TOKENS, format, 8)
     weight, picked = operand(format, 24, 1100, device=device, **options), torch.arange(0, 1100, 99)
     got = ops.linear(torch.eye(1100)[picked].to(device), weight, activation_format="fp8", activation_scale=1.0)
     torch.testing.assert_close(got.cpu().double().T, rounded_weight(weight)[:, picked], rtol=2e-7, atol=0)

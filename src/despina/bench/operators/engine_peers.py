@@ -19,7 +19,7 @@ def _is_at_hand(package: str, tensor: torch.Tensor) -> bool:
 
 
 def for_int4(x: torch.Tensor, weight: ops.QuantizedTensor, turns: int) -> dict[str, Contender]:
-    """`weight` is symmetric, in groups of 128."""
+    """`weight` is symmetric, in groups of 128. Machete and Humming take only a multiple of 128 rows."""
     peers = {}
     if _is_at_hand("vllm", x):
         plain = weight.in_layout("plain")
@@ -29,7 +29,7 @@ def for_int4(x: torch.Tensor, weight: ops.QuantizedTensor, turns: int) -> dict[s
         peers["Marlin"] = _marlin(x, words, scales, turns)
         if weight.shape[0] % 128 == 0:
             peers["Machete"] = _machete(x, words, scales, turns)
-    if _is_at_hand("humming", x):
+    if _is_at_hand("humming", x) and weight.shape[0] % 128 == 0:
         peers["Humming"] = _humming(x, weight.dequantize(), turns)
     return peers
 

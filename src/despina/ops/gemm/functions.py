@@ -11,7 +11,7 @@ from despina.core.targets import Target
 from despina.language.source import KernelFunction
 from despina.ops.checks import FLOATS, INDICES, OperandError, check_choice, check_shape, check_tensor, common_device
 from despina.ops.device import DeviceInfo, device_info, has_kernels
-from despina.ops.gemm import custom_ops
+from despina.ops.gemm import custom_ops, expansion
 from despina.ops.gemm.fp8_activations import in_fp8
 from despina.ops.gemm.launch import Launch
 from despina.ops.gemm.plans import Plan, checked_constraints
@@ -131,6 +131,7 @@ def plan(
     if scheme is not None and _can_fuse(request, scheme, out_scale):
         request = request._replace(out_scheme=scheme)
         out = QuantizedTensor.empty(out.shape, scheme, out.dtype, out.device)
+    request = expansion.with_empty_copy(request) if expansion.pays(request) else request
     return Launch(request, gpu._replace(sms=sms or gpu.sms), out).plan
 
 

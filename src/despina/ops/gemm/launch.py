@@ -11,16 +11,15 @@ import torch
 
 from despina.compiler.lowered import LoweredKernel
 from despina.ops.device import KERNEL_DTYPES, DeviceInfo, launching_on
-from despina.ops.gemm import kernel_arguments
+from despina.ops.gemm import expansion, kernel_arguments
 from despina.ops.gemm.kernels import checks, tile_scheduler
 from despina.ops.gemm.kernels.epilogue import split_k_reduce_kernel
-from despina.ops.gemm.kernels.expand import expand_kernel
 from despina.ops.gemm.kernels.gemm import gemm_kernel
 from despina.ops.gemm.kernels.params import EpilogueArgs, EpilogueConfig, GemmShape, Operand, Tiling
 from despina.ops.gemm.planner import make_plan
 from despina.ops.gemm.plans import Choice, Plan, Problem
 from despina.ops.gemm.request import Matrix, Request
-from despina.ops.quantization.formats import FOUR_BIT, scheme_of
+from despina.ops.quantization.formats import FOUR_BIT
 from despina.ops.quantization.tensor import QuantizedTensor
 from despina.runtime.ahead import lower_launch
 from despina.runtime.helpers import cdiv, next_power_of_2
@@ -29,10 +28,6 @@ _MAX_PLANS = 4096
 _plans: dict[Hashable, Plan] = {}
 _REDUCE_COLUMNS = 128
 _REDUCE_ROWS = 8
-# Rounding a weight in the main loop slows it by a sixth, or a fifth for E2M1. Writing it out in FP8 takes as long as
-# multiplying it by some 250 tokens.
-_TOKENS_TO_EXPAND = {"int4": 1536, "mxfp4": 1024, "nvfp4": 1024}
-_EXPAND_TILE = 16, 512, 2
 
 
 def unwritten_rows(request: Request) -> torch.Tensor:
@@ -75,28 +70,10 @@ def compute_quantized(request: Request, gpu: DeviceInfo, scale: torch.Tensor | N
 def _write(request: Request, gpu: DeviceInfo, out: Matrix) -> None:
     if _has_work(request):
         with launching_on(out.device):
-            launch = Launch(_with_expanded_weight(request) if _gains_from_expanding(request) else request, gpu, out)
+            launch = Launch(expansion.with_copy(request) if expansion.pays(request) else request, gpu, out)
             if request.has_indices:
                 _check_values(request, launch.shape, launch.epilogue_args)
             launch.run(tile_table(request, launch.plan.block_m))
-
-
-def _gains_from_expanding(request: Request) -> bool:
-    if not request.rounds_b or request.b.ndim > 2 or request.constraints or not request.b.shape[0]:
-        return False
-    assert isinstance(request.b, QuantizedTensor)
-    return math.prod(request.out_shape[:-1]) >= _TOKENS_TO_EXPAND[request.b.format]
-
-
-def _with_expanded_weight(request: Request) -> Request:
-    """The same product, of a copy of the weight that is already in FP8."""
-    weight = request.b.mT
-    (n, k), (operand, storage) = weight.shape, kernel_arguments.operand_args(weight, (), True)
-    copy = QuantizedTensor.empty((n, k), scheme_of("fp8", per="row"), weight.dtype, weight.device)
-    rows, columns, steps = _EXPAND_TILE
-    grid = cdiv(k, columns * steps), cdiv(n, rows)
-    expand_kernel[grid](operand, copy.data, copy.scale, n, k, storage, rows, columns, steps, exact_warps=True)
-    return request._replace(b=copy.mT, rounds_b=False)
 
 
 def _check_values(request: Request, shape: GemmShape, epilogue_args: EpilogueArgs) -> None:

@@ -40,6 +40,7 @@ _PRODUCER_REGISTERS = 24
 _GATHERING_PRODUCER_REGISTERS = 56
 # More consumer warps than this on an SM hide no more latency.
 _MAX_WARPS_PER_SM = 12
+_STREAMING_BLOCKS = 2
 
 
 def ranked(problem: Problem, fixed: Mapping[str, int], costs: Costs = COSTS) -> list[tuple[float, Choice]]:
@@ -90,6 +91,12 @@ def _suits_row_parts(problem: Problem, choice: Choice) -> bool:
     )
 
 
+def _streams_weights(problem: Problem, choice: Choice) -> bool:
+    """Whether many small groups stream their weights. Two blocks that each take long steps then wait the least."""
+    is_small = problem.ragged == "m" and is_decoded(problem.b, problem) and choice.block_m <= 32
+    return is_small and problem.gpu.target.has("wgmma") and expected_tiles(problem, choice) > 4 * problem.gpu.sms
+
+
 def _is_sensible(problem: Problem, choice: Choice) -> bool:
     target, (left, right) = problem.gpu.target, accumulator_shape(choice)
     min_rows, method = _min_rows(target), problem.mma.method
@@ -101,11 +108,12 @@ def _is_sensible(problem: Problem, choice: Choice) -> bool:
         return False
     if choice.block_m.bit_count() > 1 and not _suits_row_parts(problem, choice):
         return False
-    # Where many small groups stream their weights, two blocks that each take long steps wait the least.
-    streams = problem.ragged == "m" and decodes_b and choice.block_m <= 32
-    if streams and target.has("wgmma") and expected_tiles(problem, choice) > 4 * problem.gpu.sms:
+    if _streams_weights(problem, choice):
         min_parts = 2 if problem.halves else 1
         return choice.warps == 4 and _decoded_registers(problem, choice) == 64 and choice.parts == min_parts
+    # With few tokens and a wide weight, the narrowest tiles spend their time filling and reading the same activations.
+    if target.has("wgmma") and decodes_b and choice.block_n < 128 and problem.n >= 128 * problem.gpu.sms:
+        return False
     # Two parts let a promoted step's sum take half the registers. Three parts of 64 make a `block_n` of 192, whose
     # number of tiles may fill the last wave of SMs where that of 128 or 256 leaves it mostly idle.
     has_use = {1: True, 2: problem.halves or method == "promoted", 3: method == "decoded" and not decodes_b}
@@ -128,7 +136,8 @@ def _max_blocks(problem: Problem, choice: Choice) -> int:
     registers = consumers * (_registers(problem, choice) + _CONSUMER_OVERHEAD) + _PRODUCER_THREADS * of_producer
     threads, shared_bytes = consumers + _PRODUCER_THREADS, int(_MIN_USEFUL_STAGES * stage_bytes(problem, choice))
     held = occupancy(problem.gpu.target, threads, shared_bytes, registers=math.ceil(registers / threads)).blocks
-    return min(held, _MAX_WARPS_PER_SM // choice.warps)
+    streams = _streams_weights(problem, choice)
+    return min(held, _STREAMING_BLOCKS if streams else _MAX_WARPS_PER_SM // choice.warps)
 
 
 def _splits(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> Iterator[tuple[int, int]]:
@@ -142,7 +151,7 @@ def _splits(problem: Problem, choice: Choice, fixed: Mapping[str, int]) -> Itera
         wholes = {0, min(columns - 1, int(height * columns // sms * sms / height))}
         wholes = wholes if height * columns % sms else {0}
     if "split_k" in fixed:
-        yield fixed["split_k"], *wholes
+        yield fixed["split_k"], wholes.pop()
         return
     if not fixed.get("whole_tiles"):
         yield 1, 0

@@ -4,7 +4,7 @@ import despina
 import despina.language as tl
 from despina.ops.gemm.kernels import fragments, operands, rounding
 from despina.ops.gemm.kernels.params import Operand
-from despina.ops.gemm.kernels.tile_scheduler import span
+from despina.ops.gemm.kernels.tile_scheduler import quotient, span
 
 
 @despina.jit
@@ -21,14 +21,16 @@ def expand_kernel(
 ) -> None:
     """`codes` is [n, k] in E4M3, and `scales` has one for each row. A program takes `STEPS` tiles, side by side."""
     # Backward, so that the rows which the product reads first are still in the L2 cache.
-    rows = span((tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS, n, ROWS)
+    program, in_a_row = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(k, COLUMNS * STEPS)
+    band = quotient(program, in_a_row)
+    rows, place = span(band * ROWS, n, ROWS), program - band * in_a_row
     units = rounding.units(weight, 0, rows, k, STORAGE)
     for step in tl.static_range(STEPS):
-        columns = span((tl.program_id(0) * STEPS + step) * COLUMNS, k, COLUMNS)
+        columns = span((place * STEPS + step) * COLUMNS, k, COLUMNS)
         values = rounding.rounded(weight, 0, rows, columns, rounding.reciprocal(units), STORAGE)
         values = fragments.in_row_order(values) if STORAGE.layout == "fragments" else values
         at = codes + rows.indices[:, None].to(tl.int64) * k + columns.indices[None, :]
         tl.store(at, values, rows.valid[:, None] & columns.valid[None, :])
-    if tl.program_id(0) == 0:
+    if place == 0:
         outer = operands.outer_scale(weight, 0, rows, STORAGE)
         tl.store(scales + rows.indices, (units if outer is None else units * outer).broadcast_to(ROWS), rows.valid)
