@@ -21,48 +21,48 @@ class Costs(NamedTuple):
     """In cycles of one SM, unless a name says otherwise."""
 
     # For each GB/s of the memory's peak.
-    memory_bytes_per_cycle: float = 0.49
-    cache_bytes_per_cycle: float = 121.0
-    all_cache_bytes_per_cycle: float = 110.0
+    memory_bytes_per_cycle: float = 0.482
+    cache_bytes_per_cycle: float = 141.0
+    all_cache_bytes_per_cycle: float = 117.0
     # Factors for the tensor cores' peak, and for reading and writing shared memory.
-    tensor: float = 0.724
-    tensor_when_all_busy: float = 0.0713
-    operand_reads: float = 0.604
-    stage_writes: float = 0.249
-    narrow: float = 0.414
-    instruction: float = 2.13
+    tensor: float = 0.742
+    tensor_when_all_busy: float = 0.118
+    operand_reads: float = 0.684
+    stage_writes: float = 0.266
+    narrow: float = 0.476
+    instruction: float = 1.55
     # For 1024 elements.
-    decode_fragments: float = 29.8
-    round_fragments: float = 42.4
-    decode_plain: float = 56.8
-    promote: float = 9.14
-    scale_by_column: float = 37.2
-    store: float = 112.0
-    store_directly: float = 83.8
-    store_transposed: float = 152.0
+    decode_fragments: float = 31.6
+    round_fragments: float = 45.6
+    decode_plain: float = 61.0
+    promote: float = 20.1
+    scale_by_column: float = 38.5
+    store: float = 144.0
+    store_directly: float = 72.7
+    store_transposed: float = 147.0
     # The share of the threads' arithmetic that holds up the tensor cores, even with other warps to run.
-    unhidden: float = 0.334
-    own_arithmetic: float = 0.437
+    unhidden: float = 0.221
+    own_arithmetic: float = 0.378
     # For one step of a tile.
-    issue_loads: float = 50.3
-    issue_loads_of_a_dot: float = 42.8
-    fill_line: float = 6.47
-    gather_row: float = 3.46
-    wait_for_dot: float = 163.0
-    wait_for_each_dot: float = 87.2
+    issue_loads: float = 49.1
+    issue_loads_of_a_dot: float = 43.2
+    fill_line: float = 6.04
+    gather_row: float = 3.4
+    wait_for_dot: float = 178.0
+    wait_for_each_dot: float = 77.6
     # For one tile, and for the kernel that adds the pieces.
-    tile: float = 151.0
-    block_tile: float = 166.0
-    launch: float = 3420.0
-    second_kernel: float = 2010.0
-    add_piece: float = 193.0
-    partial_bytes_per_cycle: float = 12.0
-    store_partials: float = 1.05
+    tile: float = 182.0
+    block_tile: float = 282.0
+    launch: float = 3630.0
+    second_kernel: float = 1860.0
+    add_piece: float = 226.0
+    partial_bytes_per_cycle: float = 13.6
+    store_partials: float = 1.5
     # The latency of a load, which the stages of the pipeline divide among them.
-    load_latency: float = 633.0
+    load_latency: float = 813.0
     # How fully a longer time hides a shorter one that overlaps it.
-    sharpness: float = 2.68
-    memory_sharpness: float = 2.72
+    sharpness: float = 2.67
+    memory_sharpness: float = 3.02
 
 
 COSTS = Costs()
