@@ -68,7 +68,7 @@ def compare(writer: Writer, target: Target, relation: str, tiles: list[Tile], dt
         tiles, dtype = [cast(writer, target, tile, dtype, wide) for tile in tiles], wide
         relation = "neu" if relation == "ne" else relation
     elif relation in ("eq", "ne") and is_narrow(dtype) and all(word in writer.constants for word, _ in tiles[1]):
-        return [_equals_in_place(writer, relation, *pair, dtype) for pair in zip(*tiles)]
+        return [_equals_in_place(writer, relation, ours, constant, dtype) for ours, constant in zip(*tiles)]
     opcode = f"setp.{relation}.{type_name(dtype)}"
     return [writer.pure("p", opcode, extend(writer, a, dtype), extend(writer, b, dtype)) for a, b in zip(*tiles)]
 
@@ -146,8 +146,8 @@ def _bitwise(writer: Writer, name: str, kind: str, first: str, second: str) -> s
         return integers.mask(writer, first, writer.constants[second])
     for total, part in ((first, second), (second, first)) if name == "xor" else ():
         # This is how a sorting network fetches an element's partner.
-        if part in (parts := writer.xored.get(total, ())):
-            return parts[parts[0] == part]
+        if (parts := writer.xored.get(total)) and part in parts:
+            return parts[1] if part == parts[0] else parts[0]
     result = writer.pure(kind, f"{name}.b{64 if kind == 'd' else 32}", first, second)
     if name == "xor":
         writer.xored[result] = first, second

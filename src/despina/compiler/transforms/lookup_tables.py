@@ -12,9 +12,10 @@ shuffle looks one up. Only operations with one exact result are followed, so the
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from despina.compiler.analysis.ranges import RangeAnalysis
 from despina.compiler.notes import Notes
@@ -29,7 +30,9 @@ _SOURCE_BITS = 8
 _LEAST_COST = 4.5
 _LOADS = ("load", "descriptor_load")
 _PACKED = ("and", "or", "xor", "shl", "shr")
-_FLOAT_OPERATIONS = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b, "abs": abs}
+_FLOAT_OPERATIONS: dict[str, Callable[..., float]] = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "abs")
+}
 
 
 def tabulate(function: Function, notes: Notes) -> Function:
@@ -146,7 +149,7 @@ class _Functions:
         op = value.op
         if op is None or op.name not in ELEMENTWISE or value.dtype.bits > 32:
             return None
-        inputs = [self._function_of(x) if constant_of(x) is None else constant_of(x) for x in op.operands]
+        inputs: list[Any] = [self._function_of(x) if constant_of(x) is None else constant_of(x) for x in op.operands]
         functions = [each for each in inputs if isinstance(each, _Function)]
         if None in inputs or len({each.source for each in functions}) != 1:
             return None

@@ -88,7 +88,8 @@ class _Cheapener(Rewriter):
         return builder.emit("mul", top, self._reciprocal(bottom))
 
     def _by_repeated(self, dividend: Value, divisor: Value) -> Value | None:
-        builder, source, moves = self.builder, divisor, []
+        builder, source = self.builder, divisor
+        moves: list[Op] = []
         while op := produced_by(source, *REARRANGEMENTS):
             source, moves = op.operands[0], [op, *moves]
         if divisor.type.size < _FEW_REPEATS * max(source.type.size, self.threads):

@@ -53,7 +53,7 @@ def rotate_loops(function: Function, context: Context) -> Function:
         dots = [op for op in body.ops if op.name == "async_dot"]
         if len(dots) != 2 or dots[1] not in _dependents(body.ops, dots[0].result):
             continue
-        if isinstance(found := _plan(body, *dots, context), str):
+        if isinstance(found := _plan(body, dots[0], dots[1], context), str):
             context.notes.add("declined", f"this dot does not overlap the work before it, because {found}", dots[1])
         else:
             rotations[loop] = found
