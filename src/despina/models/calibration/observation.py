@@ -71,8 +71,9 @@ def observe(
                 module.forward = functools.partial(observer.experts, first[0], group_of[f"{name}.down_proj"][0])
                 undo.callback(delattr, module, "forward")
         if (head := model.get_output_embeddings()) is not None:
-            # The logits of so many tokens would be the largest tensor of all.
-            undo.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :1, :]))
+            # The logits of so many tokens would be the largest tensor of all. Given a strided input, PyTorch would
+            # copy the weight for each sequence.
+            undo.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :1, :].contiguous()))
         caching = {"past_key_values": cache} if with_cache else {}
         model(input_ids=tokens.to(streamed.device), use_cache=with_cache, **caching)
     return observer.ranges
