@@ -234,7 +234,8 @@ def _library_summary(sections: Sections) -> str:
             _ranges("4-bit weights, 4096 tokens", rows, "four_bit .*, 4096 token", "cuBLAS FP8", "triton_kernels"),
             _ranges("gpt-oss-120b's experts, 1 to 8192 tokens", rows, "experts ", "triton_kernels"),
             ("BF16 and FP8 on Llama's shapes", llama, _mean(llama, "cuBLAS")),
-            _ranges("Attention, forward", rows, "attention forward", "cuDNN"),
+            _ranges("Attention, forward", rows, "attention forward", "cuDNN", "FlashAttention-3"),
+            _ranges("Attention, forward in FP8", rows, "attention in FP8", "Despina BF16", "FlashAttention-3"),
             _ranges("Attention, backward", rows, "attention backward", "cuDNN", "FlashAttention-2"),
             _ranges(
                 "An MLP's training step, FP8 by tensor", rows, "layers .*MLP.*(delayed|current) scaling", "PyTorch BF16"
