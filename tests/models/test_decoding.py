@@ -26,7 +26,8 @@ def decoded(model, prompt, steps, sampling):
     layers, experts = itertools.cycle(routes), ops.experts
 
     def record(x, indices, *rest, **named):
-        next(layers)[: len(indices)] = indices
+        # On a GPU the prompt is padded.
+        next(layers)[: len(indices)] = indices[: len(prompt)]
         return experts(x, indices, *rest, **named)
 
     # The decoder refuses a model that has hooks.
