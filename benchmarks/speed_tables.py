@@ -241,6 +241,8 @@ def _library_summary(sections: Sections) -> str:
                 "An MLP's training step, FP8 by tensor", rows, "layers .*MLP.*(delayed|current) scaling", "PyTorch BF16"
             ),
             _ranges("The same, FP8 by block", rows, "layers .*block scaling", "PyTorch BF16"),
+            _ranges("An eager TransformerLayer step in FP8", rows, "layers Transformer.* scaling", "PyTorch BF16"),
+            _ranges("An eager call of linear, rms_norm or attention", rows, r"eager \w+$", "PyTorch"),
             _ranges("Decoding Llama-3.1-8B's shape in 4 bits", rows, "decoding ", *_peers_of(rows, "decoding ")),
         ]
     )
