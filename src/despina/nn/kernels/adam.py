@@ -1,10 +1,10 @@
 """One step of Adam for one tensor, in FP32 whatever its arrays are stored in."""
 
-import despina
 import despina.language as tl
+from despina.runtime.jit import jit
 
 
-@despina.jit
+@jit
 def adam_kernel(
     weight: tl.tensor,
     rounded: tl.tensor | None,

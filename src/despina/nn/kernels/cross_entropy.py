@@ -1,13 +1,13 @@
 """Cross entropy over a rank's part of the vocabulary. A program reads one row of logits, a chunk at a time."""
 
-import despina
 import despina.language as tl
+from despina.runtime.jit import jit
 
 # A chunk of nothing but -inf must not make the running maximum -inf, whose difference from itself is NaN.
 _LOWEST = tl.constexpr(-3.0e38)
 
 
-@despina.jit
+@jit
 def statistics_kernel(
     logits: tl.tensor, row_stride: tl.tensor, out: tl.tensor, width: tl.tensor, CHUNK: tl.constexpr
 ) -> None:
@@ -26,7 +26,7 @@ def statistics_kernel(
     tl.store(out + 2 * row + 1, total)
 
 
-@despina.jit
+@jit
 def gradient_kernel(
     logits: tl.tensor,
     row_stride: tl.tensor,

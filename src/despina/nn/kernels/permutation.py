@@ -4,11 +4,11 @@
 then few are used, so a program visits only those.
 """
 
-import despina
 import despina.language as tl
+from despina.runtime.jit import jit
 
 
-@despina.jit
+@jit
 def _used_slots(rows: tl.tensor, slots: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
     """Each slot's number among the used ones, from 1, and 0 for the others."""
     each = tl.arange(0, SLOTS)
@@ -16,12 +16,12 @@ def _used_slots(rows: tl.tensor, slots: tl.tensor, SLOTS: tl.constexpr) -> tl.te
     return tl.where(is_used, tl.cumsum(is_used.to(tl.int32), 0), 0)
 
 
-@despina.jit
+@jit
 def _slot_numbered(numbers: tl.tensor, number: tl.tensor, SLOTS: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(numbers == number, tl.arange(0, SLOTS), 0))
 
 
-@despina.jit
+@jit
 def scatter_kernel(
     x: tl.tensor,
     rows: tl.tensor,
@@ -50,7 +50,7 @@ def scatter_kernel(
             tl.store(dots + at * tl.num_programs(1) + tl.program_id(1), tl.sum(products))
 
 
-@despina.jit
+@jit
 def combine_kernel(
     x: tl.tensor,
     rows: tl.tensor,
