@@ -227,11 +227,15 @@ def _compiler_summary(sections: Sections) -> str:
 
 def _library_summary(sections: Sections) -> str:
     rows = sections["operators"]
-    llama = _select(rows, "llama ")
+    llama, unseen = _select(rows, "llama "), _select(rows, "unseen int4 ")
     return _summary(
         [
             _ranges("4-bit weights, 1 to 16 tokens", rows, "four_bit .*, (1|16) token", "cuBLAS FP8", "triton_kernels"),
             _ranges("4-bit weights, 4096 tokens", rows, "four_bit .*, 4096 token", "cuBLAS FP8", "triton_kernels"),
+            _ranges(
+                "INT4 with FP8 activations, 1024 to 4096 tokens", rows, "prompts int4 .*, (1024|4096) ", "cuBLAS FP8"
+            ),
+            ("INT4 on unseen shapes", unseen, "; ".join(_mean(unseen, peer) for peer in _peers_of(unseen, ""))),
             _ranges("gpt-oss-120b's experts, 1 to 8192 tokens", rows, "experts ", "triton_kernels"),
             ("BF16 and FP8 on Llama's shapes", llama, _mean(llama, "cuBLAS")),
             _ranges("Attention, forward", rows, "attention forward", "cuDNN", "FlashAttention-3"),
