@@ -27,6 +27,8 @@ class Pattern(NamedTuple):
     rare: bool = False
     # What the guard must require of a launch, if vectors of this width are used.
     conditions: frozenset[str] = frozenset()
+    # How many neighbours a thread should load, where that is more than a vector. The first load brings them into L1.
+    run: int = 1
 
     def vector_in(self, layout: Layout) -> Bits:
         """The register bits that one instruction covers."""
@@ -34,11 +36,12 @@ class Pattern(NamedTuple):
 
     def coalesced(self, warps: int, near: Layout | None = None) -> Layout:
         """The best layout for it. Where one will do that keeps elements in the warps of `near`, that one."""
+        width = max(self.width, self.run)
         if near is not None and all(near.warps):
-            local = blocked_within_warps(self.shape, near, self.axis, self.width)
+            local = blocked_within_warps(self.shape, near, self.axis, width)
             if self.suits(local):
                 return local
-        return blocked(self.shape, warps, self.axis, self.width)
+        return blocked(self.shape, warps, self.axis, width)
 
     def suits(self, layout: Layout) -> bool:
         """Whether accessing memory in `layout` costs less than converting to or from the coalesced one."""
@@ -50,6 +53,8 @@ class Pattern(NamedTuple):
             return False
         if self.width == 1 and not all(layout.warps) and layout.per_thread > _MAX_REPEATED_SCALARS:
             return False
-        run = leading(axis_bits(self.shape, self.axis), vector + layout.lanes)
+        along = axis_bits(self.shape, self.axis)
+        held = max(vector, leading(along[: log2(self.run)], layout.registers), key=len)
+        run = leading(along, held + layout.lanes)
         whole_sectors = 1 << len(run) >= min(self.contiguous, SECTOR_BYTES // self.element_bytes)
         return whole_sectors or size <= threads or not all(layout.lanes)

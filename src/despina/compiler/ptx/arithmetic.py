@@ -70,7 +70,12 @@ def compare(writer: Writer, target: Target, relation: str, tiles: list[Tile], dt
     elif relation in ("eq", "ne") and is_narrow(dtype) and all(word in writer.constants for word, _ in tiles[1]):
         return [_equals_in_place(writer, relation, ours, constant, dtype) for ours, constant in zip(*tiles)]
     opcode = f"setp.{relation}.{type_name(dtype)}"
-    return [writer.pure("p", opcode, extend(writer, a, dtype), extend(writer, b, dtype)) for a, b in zip(*tiles)]
+
+    def one(left: str, right: str) -> str:
+        known = integers.known_order(writer, relation, left, right) if dtype.integral else None
+        return writer.pure("p", opcode, left, right) if known is None else writer.constant("p", known)
+
+    return [one(extend(writer, a, dtype), extend(writer, b, dtype)) for a, b in zip(*tiles)]
 
 
 def _equals_in_place(writer: Writer, relation: str, element: Element, number: Element, dtype: DType) -> str:

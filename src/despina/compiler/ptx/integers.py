@@ -24,6 +24,28 @@ def possible_bits(writer: Writer, register: str) -> int:
     return writer.constants.get(register, writer.possible_bits.get(register, _ALL_BITS))
 
 
+def _interval(writer: Writer, register: str) -> tuple[int, int] | None:
+    """The least and the most that a 32-bit register can hold, if it is known not to be negative."""
+    if register in writer.constants:
+        least = most = writer.constants[register]
+    else:
+        base, least = writer.displaced.get(register, (register, 0))
+        most = least + possible_bits(writer, base)
+    return (least, most) if _width(register) == 32 and least >= 0 and most <= _ALL_BITS >> 1 else None
+
+
+def known_order(writer: Writer, relation: str, left: str, right: str) -> bool | None:
+    """The outcome of `lt`, `le`, `gt` or `ge`, if it is the same in every thread.
+
+    Of a row of 6144 in a tile of 8192, a quarter of the registers lie past the mask, and ptxas then drops their work.
+    """
+    ours, theirs = _interval(writer, left), _interval(writer, right)
+    if ours is None or theirs is None or relation not in ("lt", "le", "gt", "ge"):
+        return None
+    outcomes = {getattr(operator, relation)(a, b) for a in ours for b in theirs}
+    return outcomes.pop() if len(outcomes) == 1 else None
+
+
 def _knowing(writer: Writer, register: str, bits: int) -> str:
     writer.possible_bits[register] = bits & _ALL_BITS
     return register

@@ -20,7 +20,7 @@ from despina.compiler.schedule.context import Context
 from despina.compiler.schedule.layouts.reductions import ResultUses, reduced_layout
 from despina.compiler.schedule.layouts.rematerialization import operand_layout, rematerialized_values, result_layout
 from despina.compiler.schedule.layouts.splits import holding, split_bits, would_copy_again
-from despina.compiler.schedule.layouts.vectorization import pattern_of
+from despina.compiler.schedule.layouts.vectorization import pattern_of, with_runs_for_quantizing
 from despina.compiler.schedule.mma.dots import factors_of, is_decoded, k_width
 from despina.compiler.schedule.pipelining.async_copies import MIN_COPY_BYTES
 from despina.core.targets import WARP_SIZE
@@ -65,7 +65,8 @@ class Layouts:
         self.copies: defaultdict[Value, list[Value]] = defaultdict(list)
         self.axis_info, addresses = axis_info, Addresses(axis_info)
         accesses = [op for op in body.walk() if op.name in POINTER_ACCESSES]
-        self.patterns: dict[Op, Pattern] = {op: pattern_of(op, axis_info) for op in accesses}
+        patterns = {op: pattern_of(op, axis_info) for op in accesses}
+        self.patterns: dict[Op, Pattern] = with_runs_for_quantizing(list(body.walk()), patterns, self.threads)
         self.addresses: dict[Op, Address] = {op: addresses.address(op.operands[0]) for op in accesses}
         for op in accesses:
             context.guard.conditions |= self.patterns[op].conditions | self.addresses[op].conditions

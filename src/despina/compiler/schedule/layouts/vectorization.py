@@ -6,10 +6,12 @@ import math
 
 from despina.compiler.analysis.axis_info import AxisInfoAnalysis
 from despina.compiler.analysis.locality import ANYWHERE, Locality
-from despina.ir import Op, Value, operand
+from despina.ir import DOTS, Op, Value, operand
 from despina.ir.table import pointee
 from despina.layout.global_memory import SECTOR_BYTES, Pattern
 from despina.layout.registers import VECTOR_BYTES
+
+_SHORTEST_GROUP, _LONGEST_GROUP = 16, 256
 
 
 def pattern_of(access: Op, axis_info: AxisInfoAnalysis, masked: bool = True) -> Pattern:
@@ -24,6 +26,30 @@ def pattern_of(access: Op, axis_info: AxisInfoAnalysis, masked: bool = True) -> 
         if (proved.axis, proved.width) != (pattern.axis, pattern.width):
             return pattern._replace(conditions=conditions)
     return pattern
+
+
+def with_runs_for_quantizing(ops: list[Op], patterns: dict[Op, Pattern], threads: int) -> dict[Op, Pattern]:
+    """Has a thread load as many neighbours as it stores in one vector of narrower elements, up to a sector.
+
+    Every lane that holds a part of a group repeats the work on the group's scale, so fewer lanes should. And a load
+    that is no vector anyway then needs no change of layout. Dots and splits have their own claims on layouts.
+    """
+    if any(op.name in (*DOTS, "split") for op in ops):
+        return patterns
+    stores = [pattern for op, pattern in patterns.items() if op.name == "store"]
+    reductions = [(op.operands[0].type.size, op.results[0].type.size) for op in ops if op.name == "reduce"]
+    in_groups = {size for size, groups in reductions if _SHORTEST_GROUP <= size // groups <= _LONGEST_GROUP}
+
+    def with_run(load: Op, pattern: Pattern) -> Pattern:
+        size = math.prod(pattern.shape)
+        if load.name != "load" or load.attrs.get("order") or not (size in in_groups or pattern.width == 1):
+            return pattern
+        narrower = [each for each in stores if each.element_bytes < pattern.element_bytes]
+        stored = max((each.width for each in narrower if math.prod(each.shape) == size), default=1)
+        run = min(stored, pattern.contiguous, SECTOR_BYTES // pattern.element_bytes, size // threads)
+        return pattern._replace(run=run) if run > pattern.width else pattern
+
+    return {op: with_run(op, pattern) for op, pattern in patterns.items()}
 
 
 def _widest_pattern(access: Op, axis_info: AxisInfoAnalysis, masked: bool) -> Pattern:
