@@ -133,7 +133,7 @@ def sample(logits: Tensor, seeds: Tensor | None, temperature: Setting, top_k: Se
         weights *= logits >= ordered.gather(-1, last.clamp(max=logits.shape[-1] - 1))
     running = weights.cumsum(-1)
     drawn = (running <= _uniform(seeds, len(logits)) * running[:, -1:]).sum(-1, keepdim=True)
-    return torch.where((temperature > 0) & (running[:, -1:] > 0), drawn, greedy)
+    return torch.where((torch.as_tensor(temperature) > 0) & (running[:, -1:] > 0), drawn, greedy)
 
 
 def _uniform(seeds: Tensor, rows: int) -> Tensor:
