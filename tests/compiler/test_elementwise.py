@@ -190,3 +190,25 @@ def test_random_numbers_are_drawn_once_for_two_layouts(backend):
     assert torch.equal(x, kept.float()) and 900 < x.sum() < 1150
     # Philox has ten rounds of two products, for each of a thread's 16 elements.
     assert kernel.asm["ptx"].count("mul.wide.u32") <= 20 * 16 + 4
+
+
+@despina.jit
+def quantise_groups(x_ptr, codes_ptr, scales_ptr, WIDTH: tl.constexpr, GROUPS: tl.constexpr):
+    groups = tl.arange(0, GROUPS)
+    columns = groups[:, None] * 32 + tl.arange(0, 32)[None, :]
+    x = tl.load(x_ptr + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    amax = tl.max(tl.abs(x), 1)
+    tl.store(scales_ptr + groups, amax, groups * 32 < WIDTH)
+    tl.store(codes_ptr + columns, (x + amax[:, None]).to(tl.int8), columns < WIDTH)
+
+
+@pytest.mark.parametrize("backend", ["sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("width", "stores"), [(8192, 4), (6144, 3), (6176, 4), (2048, 1)])
+def test_a_quantiser_stores_whole_vectors_and_skips_registers_past_its_mask(backend, width, stores):
+    x = torch.randint(-50, 50, (width,), generator=torch.Generator().manual_seed(width)).bfloat16()
+    codes, scales = (torch.zeros(size, dtype=t, device=backend.device) for size, t in ((8192, torch.int8), (256, None)))
+    kernel = quantise_groups[(1,)](x.to(backend.device), codes, scales, width, 256)
+    amax = x.view(-1, 32).float().abs().amax(1)
+    assert torch.equal(scales.cpu(), torch.nn.functional.pad(amax, (0, 256 - len(amax))))
+    assert torch.equal(codes[:width].cpu(), (x.view(-1, 32) + amax[:, None]).flatten().to(torch.int8))
+    assert not codes[width:].any() and kernel.asm["ptx"].count("st.global.v4") == stores

@@ -8,7 +8,9 @@ import torch
 import despina
 import despina.language as tl
 from despina.core import settings
+from despina.core.targets import TARGETS
 from despina.runtime.gpu import assembler
+from despina.runtime.gpu.register_cap import capped
 
 compiled_backends = pytest.mark.parametrize(
     "backend", ["sm_80", "sm_90", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -179,3 +181,22 @@ def test_reshapes_around_a_dot_do_not_keep_it_from_overlapping(backend):
     assert torch.equal(out.cpu().double(), (q.double() @ k.double().T * signs) @ v.double())
     # A rotated loop has its first dot peeled off before it, and its last one after.
     assert kernel.asm["ttgir"].count("= async_dot") == (4 if kernel.variant.target.has("wgmma") else 0)
+
+
+@despina.jit
+def shallow_products(a_ptr, b_ptr, out_ptr, DEPTH: tl.constexpr):
+    a = tl.make_tensor_descriptor(a_ptr, [128, DEPTH], [DEPTH, 1], [128, 16])
+    b = tl.make_tensor_descriptor(b_ptr, [DEPTH, 128], [128, 1], [16, 128])
+    total = tl.zeros((128, 128), tl.float32)
+    for start in range(0, DEPTH, 16):
+        total = tl.dot(a.load([0, start]), b.load([start, 0]), total)
+    tl.make_tensor_descriptor(out_ptr, [128, 128], [128, 1], [128, 128]).store([0, 0], total.to(tl.float16))
+
+
+@hopper
+def test_a_cap_too_low_for_one_wgmma_is_given_up(backend, ptxas):
+    a, b, out = small_integers(128, 256), small_integers(256, 128), torch.empty(128, 128, dtype=torch.float16)
+    kernel = shallow_products[(1,)](a, b, out, 256, num_warps=8, num_stages=1)
+    assert torch.equal(out.float(), a.float() @ b.float())
+    assert capped(kernel.lowered, TARGETS["sm_90"], kernel.assemble().registers) is not None
+    assert kernel.n_regs > 80 and not kernel.n_spills

@@ -204,7 +204,11 @@ class CompiledKernel:
     def _with_fewer_registers(self, first: Assembly, build: Callable[[LoweredKernel], Assembly | None]) -> Assembly:
         assert self.lowered is not None and self.variant.target is not None
         lowered = register_cap.capped(self.lowered, self.variant.target, first.registers)
-        second = build(lowered) if lowered and not self.variant.options.compile.exact_warps else None
+        try:
+            second = build(lowered) if lowered and not self.variant.options.compile.exact_warps else None
+        except AssemblerError:
+            # A wgmma needs its whole accumulator in registers, so under a low cap ptxas refuses and does not spill.
+            return first
         if second is None or second.troubles > first.troubles:
             return first
         text = f"it is held to {second.registers} registers, since with {first.registers} an SM would fit fewer blocks"
