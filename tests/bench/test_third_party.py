@@ -83,7 +83,7 @@ def test_every_case_names_a_function_and_none_is_held_back_by_default(load, monk
         assert function in [getattr(node, "name", None) for node in tree.body], case
     assert len({case.name for case in catalogue.CASES}) == len(catalogue.CASES)
     monkeypatch.setattr(catalogue, "HELD_BACK", {3})
-    assert {case.batch for case in catalogue.select([], [])} == {0, 1, 2}
+    assert {case.batch for case in catalogue.select([], [])} == set(range(len(catalogue.BATCHES))) - {3}
 
 
 def test_a_loop_holds_its_retries_and_not_what_lies_between(load):
