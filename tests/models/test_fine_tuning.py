@@ -146,6 +146,12 @@ def test_an_adapter_that_is_taken_out_of_the_weight_starts_as_the_model(small, r
     assert_same_logits(peft.get_peft_model(optimized(small(), "int4"), config), rounded(small(), "int4"))
 
 
+@pytest.mark.parametrize(("bias", "targets"), [("all", ["down_proj"]), ("lora_only", ["q_proj"])])
+def test_an_adapter_whose_biases_would_be_lost_is_refused(small, bias, targets):
+    with pytest.raises(models.ModelError, match="bias='none'"):
+        adapted(optimized(small("qwen2"), "int4"), targets=targets, bias=bias)
+
+
 def test_an_optimised_model_is_freed_at_once(small):
     model = optimized(small(num_hidden_layers=1), "fp8")
     layer = weakref.ref(model.model.layers[0].mlp.gate_up_proj)

@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from despina.models import fusion, layers
+from despina.models.errors import ModelError
 
 # The values of LoRA's `init_lora_weights` that do not look at the weight.
 _RANDOM_STARTS = (True, False, "gaussian")
@@ -83,6 +84,11 @@ def _changing_the_weight(method: str, layer: nn.Module, *arguments: Any, **named
 def _update_layer(layer: nn.Module, *arguments: Any, **named: Any) -> Any:
     """Adds an adapter. PiSSA and its kin take their first values out of the weight, and DoRA reads it in every call."""
     config = named.get("config")
+    if (bias := getattr(config, "bias", "none")) != "none":
+        raise ModelError(
+            f"an optimised model takes no adapter with bias={bias!r}: its fused biases have other names than "
+            "the original's, so PEFT would drop them between the two. Use bias='none', or merge it into the original"
+        )
     if getattr(config, "use_dora", False):
         layer.forward = layers.WeakMethod(layer, _forward_with_the_weight)
     elif getattr(config, "init_lora_weights", True) in _RANDOM_STARTS:
