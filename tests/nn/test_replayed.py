@@ -174,7 +174,9 @@ def test_a_layer_run_whole_equals_one_that_calls_its_modules(device, step, agree
 
     for x in torch.randn(3, 9, 9, 32):
         agree(results(layer, x), results(hooked, x), 1e-5)
-    is_one_node = all(node is None or not node.next_functions for node, _ in layer(x).grad_fn.next_functions)
+    # Some releases of PyTorch free a node with its output.
+    out = layer(x)
+    is_one_node = all(node is None or not node.next_functions for node, _ in out.grad_fn.next_functions)
     assert len(calls) == 3 and is_one_node
 
 
