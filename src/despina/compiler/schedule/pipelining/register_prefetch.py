@@ -74,7 +74,7 @@ def _is_grid_stride(loop: Op) -> bool:
     index = loop.regions[0].args[0]
     products = [op.operands for op in loop.regions[0].ops if op.name == "mul"]
     factors = [other for a, b in products for one, other in ((a, b), (b, a)) if _uncast(one) is index]
-    return any(produced_by(_uncast(value), "num_programs") for value in (loop.operands[2], *factors))
+    return any(produced_by(value, "num_programs") for value in (loop.operands[2], *map(_uncast, factors)))
 
 
 def _uncast(value: Value) -> Value:
