@@ -1,5 +1,6 @@
 """A real model, through the library and the commands."""
 
+import functools
 import re
 import signal
 import sys
@@ -95,7 +96,10 @@ def names_in(folder):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_leaves_nothing_and_gives_one_line(quantize, tmp_path, monkeypatch, ending):
+def test_a_signal_leaves_nothing_and_gives_one_line(quantize, tmp_path, monkeypatch, request, ending):
+    # A shell starts its background jobs with SIGINT ignored.
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     monkeypatch.setattr(writer, "_copy_companions", lambda *_: signal.raise_signal(ending))
     handler, result = signal.getsignal(ending), quantize("some/new/folder")
     assert result.exit_code == 128 + ending and signal.getsignal(ending) == handler

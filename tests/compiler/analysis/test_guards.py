@@ -20,9 +20,12 @@ def rotate(x, out, start, size, AS_ADDRESS: tl.constexpr):
     tl.store(out + at, tl.load(x + turned) if AS_ADDRESS else turned)
 
 
-def test_a_remainder_is_guarded_only_if_an_address_relies_on_it():
+def test_a_remainder_is_guarded_only_if_the_code_relies_on_its_counting_up():
     x, out = np.arange(4096, dtype=np.int32), np.zeros(1024, np.int32)
-    assert not rotate[(1,)](x, out, 32, 64, False).lowered.guard
+    assert not rotate[(1,)](x, out, 32, 63, False).lowered.guard
+    # Neighbours share one division here, which a negative start must not use.
+    assert "p2 >= 0" in rotate[(1,)](x, out, -32, 64, False).lowered.guard
+    assert (out == np.fmod(np.arange(1024) - 32, 64)).all()
     compiled = rotate[(1,)](x[2048:], out, -32, 64, True)
     assert "p2 >= 0" in compiled.lowered.guard and "ld.global.v4" in compiled.lowered.ptx
     assert (out == 2048 + np.fmod(np.arange(1024) - 32, 64)).all()
