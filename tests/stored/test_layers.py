@@ -44,7 +44,7 @@ class EveryLayer(torch.nn.Module):
 def test_training_resumes(name):
     stored, model = torch.load(FOLDER / f"{name}.pt", weights_only=True), EveryLayer().cpu()
     model.load_state_dict(stored["state_dict"])
-    # A `GroupedLinear` now writes a prefix in front of its scales.
+    # A `GroupedLinear` writes a prefix in front of its scales.
     written = {key: value[-len(stored["state_dict"][key]) :] for key, value in model.state_dict().items()}
     torch.testing.assert_close(written, stored["state_dict"], rtol=0, atol=0)
 
@@ -52,7 +52,7 @@ def test_training_resumes(name):
     with nn.autocast(name != "none", recipe=RECIPES[name]):
         output = model(x)
     output.backward(stored["output_gradient"])
-    # Lost scales would move these by several percent. The groups of a layer now share one stream of random roundings.
+    # Lost scales would move these by several percent. The files have other random roundings in their groups.
     assert (output - stored["output"]).norm() < 1e-3 * stored["output"].norm()
     tolerance = 0.2 if name == "nvfp4" else 1e-3
     assert (x.grad - stored["input_gradient"]).norm() < tolerance * stored["input_gradient"].norm()
