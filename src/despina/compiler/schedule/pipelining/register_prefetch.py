@@ -70,7 +70,10 @@ def _pays(loop: Op, context: Context) -> bool:
 
 
 def _is_grid_stride(loop: Op) -> bool:
-    """Whether the size of the grid is the step, or multiplies the index as in `pid + turn * num_programs`."""
+    """Whether the size of the grid is the step, or multiplies the index as in `pid + turn * num_programs`.
+
+    A step that was cast does not count. A loop over rows with such a step is a third slower without prefetching.
+    """
     index = loop.regions[0].args[0]
     products = [op.operands for op in loop.regions[0].ops if op.name == "mul"]
     factors = [other for a, b in products for one, other in ((a, b), (b, a)) if _uncast(one) is index]
