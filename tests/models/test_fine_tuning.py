@@ -152,6 +152,13 @@ def test_an_adapter_whose_biases_would_be_lost_is_refused(small, bias, targets):
         adapted(optimized(small("qwen2"), "int4"), targets=targets, bias=bias)
 
 
+def test_an_earlier_adapter_keeps_the_names_of_the_biases_that_it_trains(small):
+    model = adapted(small("qwen2"), targets=["down_proj"], bias="all")
+    before = copy.deepcopy(peft.get_peft_model_state_dict(model))
+    assert any(name.endswith("q_proj.bias") for name in before)
+    torch.testing.assert_close(peft.get_peft_model_state_dict(optimized(model, "int4")), before, rtol=0, atol=0)
+
+
 def test_an_optimised_model_is_freed_at_once(small):
     model = optimized(small(num_hidden_layers=1), "fp8")
     layer = weakref.ref(model.model.layers[0].mlp.gate_up_proj)

@@ -87,7 +87,7 @@ def _update_layer(layer: nn.Module, *arguments: Any, **named: Any) -> Any:
     if (bias := getattr(config, "bias", "none")) != "none":
         raise ModelError(
             f"an optimised model takes no adapter with bias={bias!r}: its fused biases have other names than "
-            "the original's, so PEFT would drop them between the two. Use bias='none', or merge it into the original"
+            "the original's, so PEFT would drop them between the two. Use bias='none', or add it before `optimize`"
         )
     if getattr(config, "use_dora", False):
         layer.forward = layers.WeakMethod(layer, _forward_with_the_weight)

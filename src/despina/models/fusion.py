@@ -43,7 +43,7 @@ def why_not(block: nn.Module, pinned: Collection[int]) -> str | None:
         if reason := obstacles.why_irreplaceable(part):
             return f"its {name} is left, since {reason}"
         if any(id(parameter) in pinned for parameter in part.parameters()):
-            return f"a parameter of its {name} is tied to another, or has a hook"
+            return f"a parameter of its {name} is tied to another, or has a hook, or an adapter trains its bias"
     if is_mlp and isinstance(block.act_fn, nn.Module):
         if reason := obstacles.why_irreplaceable(block.act_fn):
             return f"its activation is left, since {reason}"

@@ -83,10 +83,16 @@ def hand_over(old: nn.Module, new: nn.Module) -> None:
 
 
 def pinned_parameters(model: nn.Module) -> set[int]:
-    """The ids of the parameters that no copy can stand for: those that are tied to another, or have a hook."""
+    """The ids of the parameters that no copy can stand for: those that are tied to another, or have a hook.
+
+    An adapter that trains biases saves them by their names, so with one they all count.
+    """
     held = [parameter for module in model.modules() for parameter in module.parameters(recurse=False)]
     tied = {key for key, count in collections.Counter(map(id, held)).items() if count > 1}
-    return tied | {id(parameter) for parameter in held if has_hook(parameter)}
+    pinned = tied | {id(parameter) for parameter in held if has_hook(parameter)}
+    if any(getattr(config, "bias", "none") != "none" for config in getattr(model, "peft_config", {}).values()):
+        pinned |= {id(parameter) for name, parameter in model.named_parameters() if name.endswith("bias")}
+    return pinned
 
 
 def has_hook(parameter: nn.Parameter) -> bool:
